@@ -1,0 +1,87 @@
+"""Runs each test marked `cuda` in a fresh process on a GPU: a real one if there is one, else simulated.
+
+The simulator must be preloaded when a process starts, and importing torch is slow. So one server per kind of
+card imports torch once, and forks for each test before CUDA is touched.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchdebug._sizes import parse_size
+
+ROOT = Path(__file__).parent.parent
+INSIDE = "TORCHDEBUG_TEST_CARD"
+
+
+def card(memory="2GiB", devices=2, simulated=False):
+    """`simulated` is for tests that inject faults or count on the card's exact size."""
+    is_real = not simulated and torch.cuda.device_count() >= 1 and hasattr(os, "fork")
+    return memory, devices, is_real
+
+
+@functools.cache
+def server(memory, devices, is_real):
+    """The running server, or the reason why there is none."""
+    if not is_real and sys.platform != "linux":
+        return "there is no GPU, and the simulated one needs Linux"
+    simulator = [sys.executable, ROOT / "tests/cudasim/run", "--memory", memory, "--devices", str(devices)]
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            [*([] if is_real else simulator), sys.executable, "-m", "tests.gpu"],
+            cwd=ROOT,
+            env={**os.environ, INSIDE: memory if is_real else "simulated"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        )
+        if process.stdout.readline():
+            return process
+        errors.seek(0)
+        reason = errors.read().strip()
+    assert reason.startswith("cudasim:") and "build failed" not in reason, reason
+    return f"there is no GPU, and {reason}"
+
+
+def forward(item, marker):
+    process = server(*card(**marker.kwargs))
+    if isinstance(process, str):
+        pytest.skip(process)
+    print(item.nodeid, file=process.stdin, flush=True)
+    status, output = json.loads(process.stdout.readline())
+    if status:
+        pytest.fail(output, pytrace=False)
+    if "1 skipped" in output:
+        pytest.skip(output)
+
+
+def run_forked(nodeid):
+    with tempfile.TemporaryFile("w+") as output:
+        if (child := os.fork()) == 0:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+            if (memory := os.environ[INSIDE]) != "simulated":
+                total = torch.cuda.get_device_properties(0).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, parse_size(memory).of(total) / total))
+            status = pytest.main([nodeid, "-q", "-rs", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider"])
+            sys.stdout.flush()
+            os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        output.seek(0)
+        return status, f"{output.read()}\nexit status {status}"
+
+
+if __name__ == "__main__":
+    import torch._dynamo
+
+    print("ready", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(run_forked(line.strip())), flush=True)

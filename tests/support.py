@@ -1,0 +1,91 @@
+"""Real shells and kernels for the tests."""
+
+import atexit
+import builtins
+import re
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import nbformat
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from nbclient import NotebookClient
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+ANSI = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
+MAIN = sys.modules["__main__"]
+
+
+def torch_hooks():
+    """Everything in torch that torchdebug may patch while a run is active."""
+    return (
+        torch.nn.Module._call_impl,
+        torch.autograd._engine_run_backward,
+        torch.amp.GradScaler.unscale_,
+        len(_global_optimizer_pre_hooks),
+        len(_global_optimizer_post_hooks),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._autograd._top_saved_tensors_default_hooks(False),
+    )
+
+
+@dataclass
+class Cell:
+    text: str
+    """What was printed, without colours."""
+    value: object
+    error: BaseException | None
+
+
+class Notebook:
+    """Runs cells in a shell of this process. `notebook["x"]` is the variable `x`."""
+
+    def __init__(self, shell, capsys):
+        self.shell, self.capsys = shell, capsys
+
+    def __getitem__(self, name):
+        return self.shell.user_ns[name]
+
+    def attempt(self, source):
+        """Run a cell that may fail."""
+        self.capsys.readouterr()
+        result = self.shell.run_cell(textwrap.dedent(source).lstrip("\n"), store_history=True)
+        out, err = self.capsys.readouterr()
+        return Cell(ANSI.sub("", out + err), result.result, result.error_before_exec or result.error_in_exec)
+
+    def run(self, source):
+        """Run a cell that must succeed."""
+        cell = self.attempt(source)
+        assert cell.error is None, cell.text
+        return cell
+
+    @staticmethod
+    def close(shell):
+        atexit.unregister(shell.atexit_operations)
+        shell.user_ns.clear()
+        InteractiveShell.clear_instance()
+        sys.modules["__main__"] = MAIN
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        vars(builtins).pop("get_ipython", None)
+
+
+def run_in_kernel(*sources):
+    """Execute cells in a real kernel with no stdin, errors allowed, and return the executed cells."""
+    cells = [nbformat.v4.new_code_cell(textwrap.dedent(source).strip()) for source in sources]
+    document = nbformat.v4.new_notebook(cells=cells)
+    NotebookClient(document, timeout=300, allow_errors=True, kernel_name="python3").execute()
+    return document.cells
+
+
+def text_of(cell):
+    """All the text in an executed cell's outputs."""
+    pieces = []
+    for output in cell.outputs:
+        pieces += [
+            output.get("text", ""),
+            *output.get("traceback", []),
+            output.get("data", {}).get("text/plain", ""),
+        ]
+    return ANSI.sub("", "\n".join(filter(None, pieces)))

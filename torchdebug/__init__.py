@@ -1,0 +1,78 @@
+"""A debugger for PyTorch training. In IPython, start with `%load_ext torchdebug`.
+
+The names in `__all__` are the public interface; everything else may change. They are imported on first
+use, so that loading the extension imports neither torch nor matplotlib.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from torchdebug import snapshots
+    from torchdebug.errors.explain import explain
+    from torchdebug.errors.uncaught import install, uninstall
+    from torchdebug.memory.allocator import configure_allocator
+    from torchdebug.memory.report import memory_report
+    from torchdebug.memory.reset import reset_caches
+    from torchdebug.recompute.scope import gradient_checkpoint_scope
+    from torchdebug.shell.debug_shell import debug_shell
+    from torchdebug.shell.namespace import Namespace
+    from torchdebug.shell.post_mortem import post_mortem
+    from torchdebug.training.run import TrainingRun
+
+__all__ = [
+    "Namespace",
+    "TrainingRun",
+    "configure_allocator",
+    "debug_shell",
+    "explain",
+    "gradient_checkpoint_scope",
+    "install",
+    "memory_report",
+    "post_mortem",
+    "reset_caches",
+    "snapshots",
+    "uninstall",
+]
+
+_HOMES = {
+    "Namespace": "shell.namespace",
+    "TrainingRun": "training.run",
+    "configure_allocator": "memory.allocator",
+    "debug_shell": "shell.debug_shell",
+    "explain": "errors.explain",
+    "gradient_checkpoint_scope": "recompute.scope",
+    "install": "errors.uncaught",
+    "memory_report": "memory.report",
+    "post_mortem": "shell.post_mortem",
+    "reset_caches": "memory.reset",
+    "uninstall": "errors.uncaught",
+}
+
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        if name == "snapshots":
+            return import_module("torchdebug.snapshots")
+        if name in _HOMES:
+            return getattr(import_module(f"torchdebug.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'torchdebug' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    from torchdebug.notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    from torchdebug.notebook import extension
+
+    extension.unload(shell)

@@ -1,0 +1,132 @@
+"""Reading an autograd graph without running or allocating anything."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode
+
+_RAW = "_raw_saved_"
+
+
+class Packed:
+    """What a checkpoint scope leaves in the graph in place of a saved tensor."""
+
+    __slots__ = ()
+
+    def held(self) -> Iterable[torch.Tensor]:
+        """The tensors that this keeps alive."""
+        raise NotImplementedError
+
+    def problem(self) -> str | None:
+        """The message of the error that backward would raise here, if it would."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SavedValue:
+    name: str
+    """The operator's name for it: `self`, `result`, `weight`."""
+    held: tuple[torch.Tensor, ...]
+    """The tensor itself, or what a checkpoint scope keeps to compute it again."""
+    problem: str | None = None
+    """Autograd's message where backward could not use it: it was freed, or overwritten in place."""
+
+
+class _Peek(threading.local):
+    active = False
+    found: Packed | None = None
+
+
+class _Stop(Exception):
+    pass
+
+
+class _StopAtFirstOperation(OperationMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.detach.default:
+            return func(*args)
+        raise _Stop
+
+
+_peek = _Peek()
+
+
+def yield_to_reader(packed: Packed) -> None:
+    """For the top of an unpack hook: if `saved_values` is the caller, hand `packed` over and do no work."""
+    if _peek.active:
+        _peek.found = packed
+        raise _Stop
+
+
+def walk(roots: Iterable[Node | None], seen: set[Node] | None = None) -> Iterator[Node]:
+    """Every node behind `roots` that is not in `seen`, which grows."""
+    seen = set() if seen is None else seen
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def saved_values(node: Node) -> Iterator[SavedValue]:
+    """What `node` saved for backward. What is behind another library's hooks is left out."""
+    for name in _saved_names(type(node)):
+        try:
+            yield from _read(node, name)
+        except RuntimeError as error:
+            yield SavedValue(name, (), str(error))
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
+
+
+def _read(node: Node, name: str) -> list[SavedValue]:
+    slots = _as_tuple(getattr(node, _RAW + name))
+    if not all(hasattr(slot, "unpack_hook") for slot in slots):
+        return _read_blind(node, name)
+    if any(slot.unpack_hook is not None for slot in slots):
+        return [_from_packed(name, slot.data) for slot in slots if isinstance(slot.data, Packed)]
+    held = tuple(slot.data for slot in slots if slot.data is not None)
+    try:
+        _unpack(node, name)
+    except RuntimeError as error:
+        return [SavedValue(name, held, str(error))]
+    return [SavedValue(name, held)] if held else []
+
+
+def _read_blind(node: Node, name: str) -> list[SavedValue]:
+    """Torch 2.8 cannot say whether a value is behind hooks: unpack it, and stop them before they compute."""
+    _peek.active = True
+    try:
+        with nullcontext() if unavailable(WATCHING) else _StopAtFirstOperation():
+            held = tuple(tensor for tensor in _unpack(node, name) if tensor is not None)
+        return [SavedValue(name, held)] if held else []
+    except _Stop:
+        return [] if _peek.found is None else [_from_packed(name, _peek.found)]
+    finally:
+        _peek.active, _peek.found = False, None
+
+
+def _unpack(node: Node, name: str) -> tuple[Any, ...]:
+    is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
+    return _as_tuple(getattr(node, "saved_tensors" if is_custom else f"_saved_{name}"))
+
+
+def _from_packed(name: str, packed: Packed) -> SavedValue:
+    return SavedValue(name, tuple(packed.held()), packed.problem())
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else () if value is None else (value,)

@@ -1,0 +1,1 @@
+"""Explaining an error afterwards, from its traceback and the autograd graph."""

@@ -1,0 +1,1 @@
+"""Measuring memory, finding who holds it, and getting it back."""

@@ -1,0 +1,1 @@
+"""The IPython extension: its magics, cell rewriting and widgets."""

@@ -1,0 +1,1 @@
+"""Plain data that holds no tensor, frame or module, and its text, HTML and figures."""

@@ -1,0 +1,44 @@
+"""Why a run did or did not try again after running out of memory."""
+
+from dataclasses import dataclass
+
+from torchdebug._sizes import format_size
+
+
+@dataclass(frozen=True)
+class Condition:
+    holds: bool
+    statement: str
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{'yes' if self.holds else 'no':5}{self.statement}" + f" ({self.reason})" * bool(self.reason)
+
+
+@dataclass(frozen=True)
+class Decision:
+    step: int
+    phase: str
+    module: str | None
+    wanted: int | None
+    in_use: int
+    capacity: int
+    conditions: tuple[Condition, ...]
+    action: str
+    outcome: str = ""
+    """Empty while the retry is under way, and where there is none."""
+    retried: bool = False
+    certain: bool = True
+    """False where the error only suggests that memory ran out."""
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        who = "" if self.rank is None else f" on rank {self.rank}"
+        what = "out of memory" if self.certain else "possibly out of memory"
+        where = f", in {self.module}" if self.module else ""
+        wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
+        use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
+        lines = [f"Step {self.step}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
+        lines += [f"  {condition}" for condition in self.conditions]
+        lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome))
+        return "\n".join(lines)

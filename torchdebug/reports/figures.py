@@ -1,0 +1,37 @@
+"""What all figures share. None goes through pyplot, so the user's current figure and style are left alone."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib.style
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#9467bd", "#8a8a8a"
+
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": False,
+}
+
+
+@contextmanager
+def new_figure(width: float, height: float) -> Iterator[Figure]:
+    """A figure to draw on inside the block. It is opaque, so that it reads on a dark theme too."""
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure(figsize=(width, height), dpi=100, facecolor="white", layout="constrained")
+        FigureCanvasAgg(figure)
+        yield figure
+
+
+def to_png(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]):  # Ticks are only made now.
+        figure.savefig(stream, format="png")
+    return stream.getvalue()

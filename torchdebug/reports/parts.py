@@ -1,0 +1,62 @@
+"""The parts that a report is laid out in. Text and HTML are both made from them, so they stay in step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+Tone: TypeAlias = Literal["plain", "muted", "warning"]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Preformatted:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | Text]]
+    right_aligned: Sequence[str] = ()
+    """The columns that hold numbers."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Left out of text."""
+
+    png: bytes
+    description: str
+
+
+Part: TypeAlias = Heading | Text | Preformatted | Table | Picture
+
+
+class Report:
+    """Prints as text and displays as HTML."""
+
+    def parts(self) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        from torchdebug.reports.text import to_text
+
+        return to_text(self.parts())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        from torchdebug.reports.html import to_html
+
+        return to_html(self.parts())

@@ -1,0 +1,1 @@
+"""The debug shell, typed namespaces and post-mortems."""

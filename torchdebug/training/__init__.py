@@ -1,0 +1,1 @@
+"""Watching a training run, and carrying it through running out of memory."""
