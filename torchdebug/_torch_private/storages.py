@@ -1,0 +1,67 @@
+"""The memory behind a tensor of any layout, and what else the tensor keeps alive."""
+
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
+
+_BY_ROW = (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values)
+_BY_COLUMN = (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values)
+_SPARSE_PARTS = {
+    torch.sparse_coo: (torch.Tensor._indices, torch.Tensor._values),
+    torch.sparse_csr: _BY_ROW,
+    torch.sparse_bsr: _BY_ROW,
+    torch.sparse_csc: _BY_COLUMN,
+    torch.sparse_bsc: _BY_COLUMN,
+}
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Call it inside `without_overrides`. A wrapper such as DTensor has none: its attributes have them."""
+    try:
+        storage = torch.Tensor.untyped_storage(tensor)
+    except RuntimeError:  # Sparse, opaque, or inside a torch.func transform.
+        return _sparse_storages(tensor)
+    return [storage] if has_memory(storage) else []
+
+
+def has_memory(storage: torch.UntypedStorage) -> bool:
+    """False for what is empty, on the meta device, or the placeholder of a wrapper."""
+    try:
+        return storage.device.type != "meta" and storage.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Without the warning that `.grad` gives in the middle of a graph."""
+    if _field(tensor, "is_leaf") or _field(tensor, "retains_grad"):
+        gradient: torch.Tensor | None = _field(tensor, "grad")
+        return gradient
+    return None
+
+
+def graph_of(tensor: torch.Tensor) -> Node | None:
+    """The node that `tensor` keeps alive. A view made under `no_grad` keeps that of its base."""
+    try:
+        node: Node | None = _field(tensor, "grad_fn")
+    except RuntimeError:  # A view whose base was changed in a way that autograd forbids.
+        node = None
+    if node is None and (base := _field(tensor, "_base")) is not None:
+        return graph_of(base)
+    return node
+
+
+def _field(tensor: torch.Tensor, name: str) -> Any:
+    # Through the base class, past a subclass's properties and __getattribute__.
+    return getattr(torch.Tensor, name).__get__(tensor)
+
+
+def _sparse_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    if has_own_dispatch(tensor):
+        return []
+    with unobserved():
+        parts = [part(tensor) for part in _SPARSE_PARTS.get(_field(tensor, "layout"), ())]
+    return [storage for part in parts for storage in storages_of(part)]

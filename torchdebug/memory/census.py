@@ -1,0 +1,96 @@
+"""Every live tensor storage in the process, found without running any of the user's code."""
+
+import gc
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from torchdebug._describe import is_tensor
+from torchdebug._torch_private.dispatch import without_overrides
+from torchdebug._torch_private.graph import saved_values, walk
+from torchdebug._torch_private.storages import gradient_of, graph_of, has_memory, storages_of
+
+
+class Deadline:
+    """A time limit that remembers whether it cut anything short."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._end = time.monotonic() + seconds
+        self.was_hit = False
+
+    def passed(self) -> bool:
+        self.was_hit = time.monotonic() > self._end
+        return self.was_hit
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keep tensor subclasses' overrides and the collector, which calls finalizers, from running."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with without_overrides():
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def live_storages(deadline: Deadline | None = None) -> list[torch.UntypedStorage]:
+    """Each storage, once, that Python holds or that a graph held by Python has saved, on any device."""
+    deadline = deadline or Deadline()
+    found: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    seen: set[Node] = set()
+    with undisturbed():
+        pending = _instances_of(torch.Tensor, torch.UntypedStorage)
+        while pending and not deadline.passed():
+            item = pending.pop()
+            if is_tensor(item):
+                storages = storages_of(item)
+                if (gradient := gradient_of(item)) is not None:
+                    storages += storages_of(gradient)
+                for node in walk([graph_of(item)], seen):
+                    pending += kept_by(node)
+                    if deadline.passed():
+                        break
+            else:
+                storages = [item] if has_memory(item) else []
+            for storage in storages:
+                # Two storages can wrap the same memory, as those of one numpy array do.
+                other = found.setdefault(address_of(storage), storage)
+                if other is not storage and other.nbytes() < storage.nbytes():
+                    found[address_of(storage)] = storage
+    return list(found.values())
+
+
+def address_of(storage: torch.UntypedStorage) -> tuple[torch.device, int]:
+    return storage.device, storage.data_ptr()
+
+
+def kept_by(node: Node) -> list[torch.Tensor]:
+    """The tensors that one node keeps alive: what it saved, its leaf, or what was put on its `ctx`."""
+    if type(node).__name__ == "AccumulateGrad":
+        return [node.variable]  # type: ignore[attr-defined]
+    kept = [tensor for value in saved_values(node) for tensor in value.held]
+    if issubclass(type(node), torch.autograd.function.FunctionCtx):
+        kept += filter(is_tensor, vars(node).values())
+    return kept
+
+
+def _instances_of(*kinds: type) -> list[Any]:
+    # No Python code runs for each object: there are half a million once torch and a model are loaded.
+    family = list(kinds)
+    for kind in family:
+        family += type.__subclasses__(kind)
+    wanted = set(map(id, family))
+    objects = gc.get_objects()
+    try:
+        return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
+    finally:
+        objects.clear()

@@ -1,0 +1,56 @@
+"""The host's memory as the operating system and the C library see it."""
+
+import ctypes
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def resident_size() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def capacity() -> int:
+    """The machine's memory, or less where a container or a batch scheduler sets a limit."""
+    group = tightest_cgroup()
+    return min(int(psutil.virtual_memory().total), group[0]) if group else int(psutil.virtual_memory().total)
+
+
+def used_by_others() -> int:
+    """The part of `capacity` that other processes hold."""
+    machine = psutil.virtual_memory()
+    used = machine.total - machine.available
+    if (group := tightest_cgroup()) and group[0] < machine.total:
+        with suppress(OSError, ValueError, KeyError):
+            counts = dict(map(str.split, (group[1] / "memory.stat").read_text().splitlines()))
+            used = int(counts.get("anon") or counts["total_rss"])
+    return max(0, int(used) - resident_size())
+
+
+def trim() -> None:
+    """Return freed heap pages to the system. Only glibc keeps them and can be asked to."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def tightest_cgroup(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tuple[int, Path] | None:
+    """The least memory limit of this process's control group and those above it, and that group's folder."""
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return None
+    limits = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                limits.append((int((base / folder / name).read_text()), base / folder))
+    return min(limits, default=None)
