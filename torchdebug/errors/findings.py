@@ -1,0 +1,53 @@
+"""Where an operation came from, and what tracing found, as plain data that an exception carries."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+_ATTRIBUTE = "_torchdebug_findings"
+
+
+@dataclass(frozen=True)
+class Location:
+    operation: str
+    calls: tuple[tuple[str, str], ...]
+    """The title and the path of each module call around the operation, outermost first."""
+    filename: str | None = None
+    """None where the location is only inferred from the graph."""
+    line: int = 0
+    code: str = ""
+
+    @property
+    def path(self) -> str | None:
+        return self.calls[-1][1] if self.calls else None
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """Where a NaN or an infinity began."""
+
+    location: Location
+    is_nan: bool
+    in_gradient: bool = False
+    was_given: bool = False
+    """It was in a tensor from outside, and this operation was only the first to use it."""
+    infinity: Location | None = None
+    """For a NaN made from an infinity: what made that."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    failed: Location | None = None
+    """The operation whose backward raised."""
+    writer: Location | None = None
+    """The operation that overwrote what `failed` had saved."""
+    non_finite: NonFinite | None = None
+
+    @staticmethod
+    def of(error: BaseException) -> "Findings | None":
+        """None if `error` was not raised under a tracer."""
+        findings = vars(error).get(_ATTRIBUTE)
+        return findings if isinstance(findings, Findings) else None
+
+    @staticmethod
+    def add(error: BaseException, **found: Any) -> None:
+        vars(error)[_ATTRIBUTE] = replace(Findings.of(error) or Findings(), **found)

@@ -1,0 +1,117 @@
+"""The frames of a traceback, and whose code each one runs. Needs no torch."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from inspect import CO_OPTIMIZED
+from types import CodeType, FrameType, TracebackType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_RUNNERS = ("IPython", "runpy")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A live frame, at the place where the exception passed through it."""
+
+    live: FrameType
+    line: int
+    instruction: int
+
+    @property
+    def code(self) -> CodeType:
+        return self.live.f_code
+
+    @property
+    def module_name(self) -> str:
+        return _module_name(self.live)
+
+    @cached_property
+    def library(self) -> str | None:
+        return library_of(self.live)
+
+    @cached_property
+    def locals(self) -> Mapping[str, object]:
+        return self.live.f_locals
+
+    @property
+    def receiver(self) -> object:
+        """`self`, if this is a method."""
+        is_method = self.code.co_argcount and self.code.co_varnames[0] == "self"
+        return self.locals.get("self") if is_method else None
+
+    def runs(self, module: str, *functions: str) -> bool:
+        """Whether this is one of `functions` (any, if none is given) in `module` or below it."""
+        is_named = not functions or self.code.co_name in functions
+        return is_named and f"{self.module_name}.".startswith(f"{module}.")
+
+
+def library_of(frame: FrameType) -> str | None:
+    """The top-level package that `frame` belongs to; None if it runs the user's own code."""
+    filename = frame.f_code.co_filename
+    if filename.startswith(_PACKAGE):
+        return "torchdebug"
+    if filename.startswith("<eval_with_key>"):  # Code that torch.fx generated.
+        return "torch"
+    package = _module_name(frame).partition(".")[0]
+    if package == "torch" or _is_installed(filename):
+        return package or "a library"
+    is_generated = filename == "<string>" and package in sys.stdlib_module_names
+    return package if is_generated else None
+
+
+def is_users(frame: FrameType) -> bool:
+    return library_of(frame) is None
+
+
+def frames_of(traceback: TracebackType | None, *, ours: bool = False) -> list[Frame]:
+    """Outermost first, from the user's cell or script on. torchdebug's own are left out unless `ours`."""
+    frames: list[Frame] = []
+    is_launching = False
+    while traceback is not None:
+        # The line is None where an instruction belongs to none.
+        frame = Frame(traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti)
+        traceback = traceback.tb_next
+        if is_launching and frame.library is None and not frame.code.co_flags & CO_OPTIMIZED:
+            frames.clear()
+        is_launching = frame.library == "torchdebug" or (is_launching and frame.library in _RUNNERS)
+        if ours or frame.library != "torchdebug":
+            frames.append(frame)
+    # A shell catches the exception in a frame of its own.
+    start = next((index for index, frame in enumerate(frames) if frame.library not in _RUNNERS), 0)
+    return frames[start:]
+
+
+def traceback_of(frames: list[Frame]) -> TracebackType | None:
+    """A new traceback of only these frames."""
+    traceback = None
+    for frame in reversed(frames):
+        traceback = TracebackType(traceback, frame.live, frame.instruction, frame.line)
+    return traceback
+
+
+def shown_chain(error: BaseException) -> list[BaseException]:
+    """`error` and those behind it that Python would print, outermost first."""
+    chain: dict[int, BaseException] = {}
+    link: BaseException | None = error
+    while link is not None and id(link) not in chain:
+        chain[id(link)] = link
+        link = link.__cause__ if link.__suppress_context__ else link.__context__
+    return list(chain.values())
+
+
+def _module_name(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if type(name) is str else ""
+
+
+@lru_cache(maxsize=4096)
+def _is_installed(filename: str) -> bool:
+    return filename.startswith((_STANDARD_LIBRARY, "<frozen ")) or any(
+        part in filename for part in _INSTALLED
+    )

@@ -1,0 +1,223 @@
+"""The module calls that a traceback passes through, found from its frames alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from types import CodeType, FrameType
+
+import torch
+from torch import nn
+
+from torchdebug._torch_private import module_calls as torch_calls
+from torchdebug._torch_private.compiled_calls import compiled_call, is_graph
+from torchdebug._torch_private.module_calls import children_of, is_module
+from torchdebug.errors.backward import Backward
+from torchdebug.errors.frames import Frame, frames_of, shown_chain
+from torchdebug.errors.peek import is_a
+from torchdebug.errors.routes import (
+    ROOT,
+    Route,
+    class_name,
+    forward_code,
+    modules_along,
+    routes_taken,
+    routes_to,
+    words_of_call,
+)
+from torchdebug.errors.scripted import scripted_path
+from torchdebug.errors.source import is_raising
+from torchdebug.errors.variables import Variables
+
+_NOT_CALLS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__getitem__", "__delattr__"})
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleCall:
+    module: nn.Module
+    method: str
+    route: Route
+    """From the outermost module, or from the model that the calling code took it from."""
+    arguments: dict[str, object] = field(default_factory=dict)
+    frames: tuple[Frame, ...] = ()
+    """Those from this call down to the next one. Empty inside compiled or scripted code."""
+    caller: Frame | None = None
+    other_paths: tuple[str, ...] = ()
+    """Where a module is shared, the other routes that the call may have taken."""
+    hook: str | None = None
+    """`forward hook NAME`, if the error came through one."""
+
+    @property
+    def path(self) -> str:
+        return self.route.path or ROOT
+
+    @property
+    def title(self) -> str:
+        """`Linear.forward`."""
+        return f"{class_name(self.module)}.{self.method}"
+
+    @property
+    def frame(self) -> FrameType | None:
+        """The live frame of the method itself; failing that, the innermost one of this call."""
+        own = [frame for frame in self.frames if frame.receiver is self.module]
+        named = [frame for frame in own if frame.code.co_name == self.method]
+        return named[0].live if named else own[-1].live if own else None
+
+
+def module_calls(error: BaseException) -> list[ModuleCall]:
+    """The calls that led to `error`, or to the error that it was raised from. Outermost first."""
+    return calls_in(*origin_of(error))
+
+
+def failing_module(error: BaseException) -> str | None:
+    """The path of the module at fault; in backward, of the one nearest to the failing operation."""
+    origin, frames = origin_of(error)
+    if calls := calls_in(origin, frames):
+        return calls[-1].path
+    backward = Backward.of(origin, frames, Variables(frames))
+    return backward.location.path if backward and backward.location else None
+
+
+def origin_of(error: BaseException) -> tuple[BaseException, list[Frame]]:
+    """The error from torch that `error` merely passes on, if any, with every frame that led to it."""
+    frames = frames_of(error.__traceback__)
+    for cause in shown_chain(error)[1:]:
+        inner = frames_of(cause.__traceback__)
+        is_passed_on = error.__cause__ is cause or not frames or is_raising(frames[-1])
+        is_from_torch = is_a(cause, RuntimeError) or any(frame.library == "torch" for frame in inner)
+        if not (inner and is_passed_on and is_from_torch):
+            break
+        # A cause's own traceback starts at the frame that caught it.
+        caught = next((index for index, frame in enumerate(frames) if frame.live is inner[0].live), 0)
+        error, frames = cause, frames[:caught] + inner
+    return error, frames
+
+
+def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
+    calls: list[ModuleCall] = []
+    known: dict[tuple[int, int], list[Route]] = {}
+    for module, start, end in _split(frames):
+        own = tuple(frames[start:end])
+        method = _method(module, own)
+        caller = _caller(frames, start)
+        if method == "__init__":  # It gets its name only once it has been built.
+            routes = [Route("(being built)")]
+        elif not calls or calls[-1].method == "__init__":
+            routes = [_outermost_route(module, frames[:start])]
+        else:
+            routes = _routes(module, calls, known)
+            routes = routes_taken(routes, caller) if caller else routes
+        arguments = _arguments(module, method, own)
+        routes = _in_sequence(routes, calls[-1], arguments) if len(routes) > 1 else routes
+        hooks = (torch_calls.running_hook(outer.live, inner.live) for outer, inner in pairwise(own))
+        others = tuple(route.path for route in routes[1:])
+        hook = next(filter(None, hooks), None)
+        calls.append(ModuleCall(module, method, routes[0], arguments, own, caller, others, hook))
+    return [*calls, *_frameless_calls(calls[-1], error)] if calls else []
+
+
+def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
+    """Each module call, with the indices of its first frame and of the next call's."""
+    starts: list[tuple[nn.Module, int]] = []
+    has_begun = is_compiled = False
+    for index, frame in enumerate(frames):
+        module = frame.receiver
+        is_compiled = is_compiled or frame.runs("torch._dynamo")
+        if not is_module(module) or frame.code.co_name in _NOT_CALLS or (is_compiled and is_graph(module)):
+            continue
+        is_plumbing = torch_calls.is_plumbing(frame.live)
+        is_new = not starts or module is not starts[-1][0]
+        if is_new or (has_begun and is_plumbing and frame.code.co_name != "inner"):
+            starts.append((module, index))
+            has_begun = False
+        has_begun = has_begun or not is_plumbing or torch_calls.is_call(frame.live)
+    ends = [start for _, start in starts[1:]] + [len(frames)]
+    return [(module, start, end) for (module, start), end in zip(starts, ends, strict=False)]
+
+
+def _method(module: nn.Module, frames: Sequence[Frame]) -> str:
+    if any(torch_calls.is_call(frame.live) for frame in frames):
+        return "forward"
+    names = [frame.code for frame in frames if frame.receiver is module]
+    # A decorator's wrapper has `self` too, but it is a nested function.
+    return next(
+        (code.co_name for code in names if "<locals>." + code.co_name not in code.co_qualname),
+        names[0].co_name,
+    )
+
+
+def _caller(frames: Sequence[Frame], start: int) -> Frame | None:
+    """The frame whose code names the module. Wrappers such as `checkpoint` are passed over."""
+    before = (frames[index] for index in range(start - 1, -1, -1))
+    return next((frame for frame in before if frame.library != "torch" or is_module(frame.receiver)), None)
+
+
+def _outermost_route(module: nn.Module, before: Sequence[Frame]) -> Route:
+    """`encoder`, and not the root, for `model.encoder(x)` and for a block that backward computes again."""
+    caller = _caller(before, len(before))
+    is_recomputed = any(frame.runs("torch.autograd") for frame in before)
+    words = words_of_call(caller) if caller else set()
+    if caller is None or not (is_recomputed or len(words) > 1):
+        return Route("")
+    for name, model in Variables(before).models.items():
+        if (is_recomputed or name.rpartition(".")[2] in words) and (routes := routes_to(module, model)):
+            return routes_taken(routes, caller)[0]
+    return Route("")
+
+
+def _routes(
+    module: nn.Module, outer: Sequence[ModuleCall], known: dict[tuple[int, int], list[Route]]
+) -> list[Route]:
+    if again := next((call for call in outer if call.module is module), None):
+        return [again.route]
+    for call in reversed(outer):
+        key = id(call.module), id(module)
+        if key not in known:
+            known[key] = routes_to(module, call.module)
+        if known[key]:
+            return [call.route.then(route) for route in known[key]]
+    return [outer[-1].route.then(Route(f"<{class_name(module)}>", registered=False))]
+
+
+def _in_sequence(routes: list[Route], parent: ModuleCall, arguments: dict[str, object]) -> list[Route]:
+    """A `Sequential` keeps no index, but only its first module gets the very input that it got."""
+    if not is_a(parent.module, nn.Sequential) or not arguments or not parent.arguments:
+        return routes
+    direct = [parent.route.then(Route(name)) for name in children_of(parent.module)]
+    is_first = next(iter(arguments.values())) is next(iter(parent.arguments.values()))
+    return [route for route in routes if route in (direct[:1] if is_first else direct[1:])] or routes
+
+
+def _arguments(module: nn.Module, method: str, frames: Sequence[Frame]) -> dict[str, object]:
+    own = (frame for frame in frames if frame.code.co_name == method and frame.receiver is module)
+    body = next(own, None)
+    call = next((frame for frame in frames if torch_calls.is_call(frame.live)), None)
+    if call is None:
+        count = body.code.co_argcount + body.code.co_kwonlyargcount if body else 0
+        names = body.code.co_varnames[1:count] if body else ()
+        return {name: body.locals[name] for name in names if body and name in body.locals}
+    positional, keywords = torch_calls.call_arguments(call.live)
+    return _named(body.code if body else forward_code(module), positional) | keywords
+
+
+def _named(code: CodeType | None, values: Sequence[object]) -> dict[str, object]:
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    return {
+        names[index] if index < len(names) else f"args[{index}]": value for index, value in enumerate(values)
+    }
+
+
+def _frameless_calls(last: ModuleCall, error: BaseException) -> list[ModuleCall]:
+    """The calls inside compiled or scripted code, which leave no frames."""
+    operands: list[object] = []
+    if is_a(last.module, torch.jit.ScriptModule):
+        path = scripted_path(last.module, " ".join(each for each in error.args if type(each) is str))
+    else:
+        paths, operands = compiled_call([(frame.live, frame.line) for frame in last.frames])
+        path = paths[-1] if paths else ""
+    calls = []
+    for inner, module in modules_along(last.module, path):
+        # The operation's first operand is the module's input only in a layer of torch's own.
+        is_layer = inner == path and type(module).__module__.startswith("torch.nn.")
+        arguments = _named(forward_code(module), operands[:1] if is_layer else ())
+        calls.append(ModuleCall(module, "forward", last.route.then(Route(inner)), arguments))
+    return calls

@@ -1,0 +1,137 @@
+"""Evaluating as much of an expression as can be known without running anyone's code."""
+
+import ast
+import inspect
+import operator
+from collections import ChainMap, UserDict
+from collections.abc import Iterator, Mapping
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torchdebug._describe import is_tensor
+from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
+from torchdebug._torch_private.module_calls import children_of, is_module, registered_in
+from torchdebug.errors.frames import Frame
+
+UNKNOWN: Any = object()
+
+
+class _Pair(NamedTuple):
+    first: object
+
+
+_STORED = (MemberDescriptorType, type(_Pair.first))
+_PLAIN = (bool, int, float, str, type(None), type(...))
+_TENSOR_FACTS = frozenset({"shape", "ndim", "T", "mT", "data"})
+_VIEWS = frozenset({"view", "reshape", "transpose", "permute", "t", "squeeze", "unsqueeze", "size", "dim"})
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+def is_a(value: object, *kinds: type) -> bool:
+    """`isinstance` would ask a proxy for its `__class__`, which runs its code."""
+    return issubclass(type(value), kinds)
+
+
+def scope_of(frame: Frame) -> Mapping[str, object]:
+    return ChainMap(frame.locals, frame.live.f_globals)  # type: ignore[arg-type]
+
+
+def attribute(owner: object, name: str) -> Any:
+    """`owner.name` if it is stored somewhere. A property or a `__getattr__` gives `UNKNOWN`."""
+    found = inspect.getattr_static(owner, name, UNKNOWN)
+    if found is UNKNOWN:
+        return registered_in(owner).get(name, UNKNOWN) if is_module(owner) else UNKNOWN
+    if is_a(found, *_STORED) and not is_a(owner, type):
+        try:
+            return found.__get__(owner)
+        except AttributeError:  # An empty slot.
+            return UNKNOWN
+    return UNKNOWN if is_a(found, property, GetSetDescriptorType) else found
+
+
+def entries(container: object) -> Iterator[tuple[object, object]]:
+    """The keys and values of a list, tuple or dictionary, whatever a subclass overrides."""
+    stored: Any = attribute(container, "data") if is_a(container, UserDict) else container
+    if is_a(stored, dict):
+        yield from dict.items(stored)
+    elif is_a(stored, list):
+        yield from enumerate(list.__iter__(stored))
+    elif is_a(stored, tuple):
+        yield from enumerate(tuple.__iter__(stored))
+
+
+def peek(node: ast.AST | None, scope: Mapping[str, object]) -> Any:
+    """The value of names, stored attributes and items, integer arithmetic and views; else `UNKNOWN`."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return scope.get(name, UNKNOWN)
+        case ast.Attribute(inner, name):
+            owner = peek(inner, scope)
+            if is_tensor(owner) and name in _TENSOR_FACTS:
+                return _on_tensor(owner, "__getattribute__", name)
+            return UNKNOWN if owner is UNKNOWN else attribute(owner, name)
+        case ast.Subscript(inner, key):
+            return _item(peek(inner, scope), peek(key, scope))
+        case ast.Tuple(parts) | ast.List(parts):
+            values = [peek(part, scope) for part in parts]
+            return values if isinstance(node, ast.List) else tuple(values)
+        case ast.Slice(lower, upper, step):
+            return slice(*(part and peek(part, scope) for part in (lower, upper, step)))
+        case ast.UnaryOp(ast.USub(), inner):
+            return -number if type(number := peek(inner, scope)) in (int, float) else UNKNOWN
+        case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+            first, second = peek(left, scope), peek(right, scope)
+            is_safe = type(first) is int and type(second) is int and second != 0
+            return _ARITHMETIC[type(sign)](first, second) if is_safe else UNKNOWN
+        case ast.Call(ast.Attribute(inner, name), arguments, []) if name in _VIEWS:
+            # Unlike `reshape`, `view` never copies.
+            method = "view" if name == "reshape" else name
+            return _on_tensor(peek(inner, scope), method, *(peek(part, scope) for part in arguments))
+    return UNKNOWN
+
+
+def _item(container: Any, key: Any) -> Any:
+    if is_tensor(container):
+        return _on_tensor(container, "__getitem__", key)
+    if type(key) not in (int, str):
+        return UNKNOWN
+    if is_a(container, nn.Sequential, nn.ModuleList, nn.ModuleDict):
+        children = children_of(container)
+        container = children if type(key) is str else list(children.values())
+    for kind in (list, tuple):
+        if is_a(container, kind) and type(key) is int:
+            length = kind.__len__(container)  # type: ignore[arg-type]
+            return kind.__getitem__(container, key) if -length <= key < length else UNKNOWN  # type: ignore[call-overload]
+    stored = attribute(container, "data") if is_a(container, UserDict) else container
+    return dict.get(stored, key, UNKNOWN) if is_a(stored, dict) else UNKNOWN
+
+
+def _on_tensor(tensor: object, method: str, *arguments: object) -> Any:
+    if not is_tensor(tensor) or has_own_dispatch(tensor) or not _is_plain(arguments):
+        return UNKNOWN
+    try:
+        with unobserved():
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                return UNKNOWN
+            return getattr(torch.Tensor, method)(tensor, *arguments)
+    except (RuntimeError, IndexError, TypeError, ValueError):  # It may be the very operation that failed.
+        return UNKNOWN
+
+
+def _is_plain(value: Any) -> bool:
+    """A list or a tensor as an index would copy data, so neither is plain."""
+    if type(value) is slice:
+        return _is_plain((value.start, value.stop, value.step))
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_plain, value))
+    return type(value) in _PLAIN and type(value) is not bool

@@ -1,0 +1,145 @@
+"""Finding a module's path inside another."""
+
+import ast
+import inspect
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from types import CodeType, FunctionType
+
+import torch
+from torch import nn
+
+from torchdebug._torch_private.module_calls import children_of, is_module, plain_attributes_of
+from torchdebug.errors.frames import Frame
+from torchdebug.errors.peek import attribute, entries, is_a, peek, scope_of
+from torchdebug.errors.scripted import script_name
+from torchdebug.errors.source import last_binding, place_of
+
+ROOT = "(root)"
+
+_MOST_ROUTES = 64
+_MOST_ENTRIES = 1000
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    """`encoder.layers.2`; `experts[0]` for a module in a plain list; empty for the module itself."""
+    registered: bool = True
+    """False where `.to()` and `.parameters()` do not get there."""
+
+    def then(self, step: "Route") -> "Route":
+        return Route(".".join(filter(None, (self.path, step.path))), self.registered and step.registered)
+
+
+def modules_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, but it runs no override and has no limit on depth."""
+    seen, pending = set(), [("", root)]
+    while pending:
+        path, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            children = reversed(children_of(module).items())
+            pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+
+
+def class_name(module: nn.Module) -> str:
+    is_scripted = is_a(module, torch.jit.ScriptModule) and type(module).__module__.startswith("torch.jit")
+    return script_name(module) if is_scripted else type(module).__name__
+
+
+def forward_code(module: nn.Module) -> CodeType | None:
+    function = attribute(module, "forward")
+    function = inspect.unwrap(function) if type(function) is FunctionType else None
+    return function.__code__ if type(function) is FunctionType else None
+
+
+def modules_along(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that are called on the way down `path`, with their paths. `root` is left out."""
+    steps = path.split(".") if path else []
+    for depth, name in enumerate(steps, 1):
+        if (child := children_of(root).get(name)) is None:
+            return
+        root = child
+        if class_name(root) not in ("ModuleList", "ModuleDict"):
+            yield ".".join(steps[:depth]), root
+
+
+def routes_to(target: nn.Module, parent: nn.Module) -> list[Route]:
+    """The ways from `parent` down to `target`, shortest first. Registered ones, if there are any."""
+    if target is parent:
+        return [Route("")]
+    return _search(target, parent, plain=False) or _search(target, parent, plain=True)
+
+
+def routes_taken(routes: list[Route], caller: Frame) -> list[Route]:
+    """Those of `routes` that agree best with the code in `caller`, which called the module."""
+    if len(routes) < 2:
+        return routes
+    words = words_of_call(caller)
+
+    def agreement(route: Route) -> tuple[int, int]:
+        steps = re.findall(r"[^.\[\]']+", route.path)
+        return sum(step in words for step in steps), -len(steps)
+
+    best = max(map(agreement, routes))
+    return [route for route in routes if agreement(route) == best]
+
+
+def words_of_call(caller: Frame) -> set[str]:
+    """The names and keys by which the code in `caller` got hold of what it called."""
+    place, scope = place_of(caller), scope_of(caller)
+    call = place.node
+    if not isinstance(call, ast.Call):
+        return set()
+    # `checkpoint(self.body, x)` names the module in an argument.
+    is_direct = is_module(peek(call.func, scope)) or not call.args or not is_module(peek(call.args[0], scope))
+    parts: list[ast.expr] = [call.func if is_direct else call.args[0]]
+    if isinstance(parts[0], ast.Name):
+        binding = last_binding(place.scope, parts[0].id, call.lineno)
+        if isinstance(binding, ast.For):
+            parts += [binding.target, binding.iter]
+        elif isinstance(binding, ast.Assign):
+            parts.append(binding.value)
+    words = set()
+    for node in (node for part in parts for node in ast.walk(part)):
+        if isinstance(node, ast.Name | ast.Attribute):
+            words.add(node.id if isinstance(node, ast.Name) else node.attr)
+        if type(value := peek(node, scope)) in (int, str):
+            words.add(str(value))
+        if isinstance(node, ast.Subscript) and type(index := peek(node.slice, scope)) is int and index < 0:
+            container = peek(node.value, scope)
+            words.add(str(len(children_of(container)) + index) if is_module(container) else "")
+    return words
+
+
+def _search(target: nn.Module, parent: nn.Module, *, plain: bool) -> list[Route]:
+    found: list[Route] = []
+    seen, pending = {id(parent)}, deque([(Route(""), parent)])
+    while pending and len(found) < _MOST_ROUTES:
+        route, module = pending.popleft()
+        steps = [(Route(name), child) for name, child in children_of(module).items()]
+        for step, child in [*steps, *_unregistered(module)] if plain else steps:
+            if child is target:
+                found.append(route.then(step))
+            elif id(child) not in seen:
+                seen.add(id(child))
+                pending.append((route.then(step), child))
+    return found
+
+
+def _unregistered(module: nn.Module) -> Iterator[tuple[Route, nn.Module]]:
+    def inside(path: str, value: object, depth: int) -> Iterator[tuple[Route, nn.Module]]:
+        if is_module(value):
+            yield Route(path, registered=False), value
+        elif depth and is_a(value, list, tuple, dict):
+            for key, item in islice(entries(value), _MOST_ENTRIES):
+                if type(key) in (int, str):
+                    yield from inside(f"{path}[{key!r}]", item, depth - 1)
+
+    for name, value in plain_attributes_of(module).items():
+        yield from inside(name, value, depth=2)

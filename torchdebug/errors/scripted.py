@@ -1,0 +1,65 @@
+"""Finding the module at fault inside a scripted one, from the traceback in TorchScript's message."""
+
+import linecache
+import re
+from collections.abc import Iterator
+
+from torch import nn
+
+from torchdebug._torch_private.module_calls import children_of, tensors_of
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in forward\n(?:(?!  File ").*\n)*?(.*)\n( *)(~+) <--- HERE')
+_CONTAINERS = ("ModuleList", "ModuleDict")
+
+
+def scripted_path(module: nn.Module, message: str) -> str:
+    """The deepest path below `module` that the message settles; empty if it settles none."""
+    frames = _FRAME.findall(message.rpartition("Traceback of TorchScript")[2])
+    candidates = {"": module}
+    for (*_, text, indent, marks), (filename, line, *_) in zip(frames, frames[1:], strict=False):
+        called = text[len(indent) : len(indent) + len(marks)].removeprefix("self.")
+        kind = _class_at(filename, int(line))
+        below = {
+            f"{path}.{name}".lstrip("."): child
+            for path, parent in candidates.items()
+            for name, child in _callable_from(parent)
+            if name == called or called not in children_of(parent)
+        }
+        # An inherited `forward` is in a class of another name.
+        candidates = {path: child for path, child in below.items() if script_name(child) == kind} or below
+    paths = [path for path, child in candidates.items() if _is_mentioned(child, message)] or list(candidates)
+    steps = zip(*(path.split(".") for path in paths), strict=False)
+    shared = []
+    for names in steps:
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)
+
+
+def script_name(module: nn.Module) -> str:
+    """The name of the class that `module` was scripted from."""
+    return str(module.original_name)
+
+
+def _callable_from(parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in children_of(parent).items():
+        if script_name(child) in _CONTAINERS:
+            yield from ((f"{name}.{inner}", part) for inner, part in _callable_from(child))
+        else:
+            yield name, child
+
+
+def _class_at(filename: str, line: int) -> str | None:
+    names = re.findall(r"^\s*class (\w+)", "".join(linecache.getlines(filename)[:line]), re.MULTILINE)
+    return names[-1] if names else None
+
+
+def _is_mentioned(module: nn.Module, message: str) -> bool:
+    """Whether the error quotes the shape of the module's weight."""
+    weight = tensors_of(module).get("weight")
+    shape = [] if weight is None else list(weight.shape)
+    transposed = f"and {'x'.join(map(str, reversed(shape)))})"
+    return bool(shape) and any(
+        text in message.rpartition("<--- HERE")[2] for text in (str(shape), transposed)
+    )

@@ -1,0 +1,52 @@
+"""The module calls and the line that an operation is run from."""
+
+import linecache
+import sys
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+
+from torch import nn
+
+from torchdebug._torch_private.module_calls import is_call
+from torchdebug.errors.findings import Location
+from torchdebug.errors.frames import library_of
+from torchdebug.errors.routes import ROOT, Route, class_name, routes_to
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Cheap to take at every operation; paths are worked out only for the one that matters."""
+
+    operation: str
+    filename: str
+    line: int
+    modules: tuple[weakref.ref[nn.Module], ...]
+    """Innermost first."""
+
+    @classmethod
+    def here(cls, operation: str) -> "Site":
+        filename, line, modules = "", 0, []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if is_call(frame):
+                modules.append(weakref.ref(frame.f_locals["self"]))
+            elif not filename and library_of(frame) not in ("torch", "torchdebug"):
+                filename, line = frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        return cls(operation, filename, line, tuple(modules))
+
+    def location(self, models: list[nn.Module]) -> Location:
+        """Paths start at the one of `models` that holds the outermost module, if one does."""
+        modules = [module for reference in reversed(self.modules) if (module := reference()) is not None]
+        outer = [(Route(""), model) for model in models]
+        calls = []
+        for module in modules:
+            found = (
+                route.then(step) for route, parent in reversed(outer) for step in routes_to(module, parent)
+            )
+            stray = outer[-1][0].then(Route(f"<{class_name(module)}>")) if calls else Route("")
+            outer.append((next(found, stray), module))
+            calls.append((f"{class_name(module)}.forward", outer[-1][0].path or ROOT))
+        code = linecache.getline(self.filename, self.line).strip()
+        return Location(self.operation, tuple(calls), self.filename, self.line, code)
