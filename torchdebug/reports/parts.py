@@ -45,6 +45,10 @@ Part: TypeAlias = Heading | Text | Preformatted | Table | Picture
 class Report:
     """Prints as text and displays as HTML."""
 
+    def __init_subclass__(cls) -> None:
+        # IPython prefers a subclass's own __repr__, which every dataclass has, to an inherited _repr_pretty_.
+        cls._repr_pretty_ = cls._repr_pretty_  # type: ignore[method-assign]
+
     def parts(self) -> Sequence[Part]:
         raise NotImplementedError
 
