@@ -1,0 +1,165 @@
+"""`%debug_shell` and `%%debug_shell`: the post-mortem of the last error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from torchdebug.notebook.magics import LineParser, registered
+from torchdebug.notebook.settings import TorchDebug
+from torchdebug.shell.completion import completing_cells
+from torchdebug.shell.last_error import SavedLastError, forget, last_error
+
+if TYPE_CHECKING:
+    from torchdebug.shell.scope import Scope
+    from torchdebug.shell.session import Session
+
+_LINE = """Show the frames of the last error, and the variables of one of them by type.
+
+In a notebook this does not block: click through the frames, or run cells in one with %%debug_shell.
+In a terminal it opens a prompt, where up, down and frame move between them."""
+_CELL = """Run this cell in a frame of the last error.
+
+The cell sees the frame's variables, and the notebook's behind them. What it assigns is kept for the next
+such cell in the same frame, and never reaches the notebook. Helpers are under the name debug."""
+
+
+def _parser(magic: str, description: str, default: str) -> LineParser:
+    parser = LineParser(magic, description)
+    explanation = f"a frame's number, or a module path such as head.1 (default: {default})"
+    parser.add_argument("frame", metavar="FRAME", nargs="?", help=explanation)
+    return parser
+
+
+class _PostMortems:
+    """Keeps one session, for as long as its error is the last one."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._session: Session | None = None
+        self._saved: SavedLastError | None = None
+        self.line_parser = _parser("%debug_shell", _LINE, "the innermost of your code or of a module")
+        self.cell_parser = _parser("%%debug_shell", _CELL, "the selected one")
+
+    def inspect(self, line: str) -> None:
+        choice = self._choose(self.line_parser, line)
+        self._saved = None  # An error further down this cell is the user's own, and does count.
+        if choice is None:
+            return
+        session, number = choice
+        session.selected = session.stack.start if number is None else number
+        if hasattr(self._shell, "kernel"):
+            from torchdebug.notebook.inspector import show_inspector
+
+            show_inspector(session)
+        else:
+            from torchdebug.shell.post_mortem import prompt_in
+
+            prompt_in(session)
+
+    def run_cell(self, line: str, cell: str) -> None:
+        __tracebackhide__ = True
+        if (choice := self._choose(self.cell_parser, line)) is None:
+            return
+        from torchdebug.shell.cells import run_in_scope
+
+        session, number = choice
+        number = session.selected if number is None else number
+        if session.is_released(number):
+            print("The cell was not run: this frame's tensors were released to free their memory.")
+            print(f"%debug_shell {number} still describes them. To use them, run the failed cell again.")
+            return
+        value = run_in_scope(self._shell, session.scope(number), cell, first_line=2)
+        # Shown as the cell's result, but kept out of Out and _, which would pin it for good.
+        hook = self._shell.displayhook
+        size, hook.cache_size = hook.cache_size, 0
+        try:
+            sys.displayhook(value)
+        finally:
+            hook.cache_size = size
+
+    def scope_for(self, line: str) -> "Scope | None":
+        """For completion, which must print nothing."""
+        if (session := self._current()) is None or not session.stack.frames:
+            return None
+        word = self.cell_parser.parse_line(line).frame
+        number = session.selected if word is None else session.stack.find(word)
+        return None if session.is_released(number) else session.scope(number)
+
+    def after_cell(self, result: Any) -> None:
+        """A mistake in a debugging cell must not replace the error that is being debugged."""
+        if self._saved is not None and result is not None and not result.success:
+            self._saved.restore()
+        self._saved = None
+        self._close_if_stale()
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session = None
+
+    def _choose(self, parser: LineParser, line: str) -> "tuple[Session, int | None] | None":
+        """The session and the frame that `line` names; None once a sentence has said why there is none."""
+        self._saved = SavedLastError()
+        options = parser.parse_line(line)
+        if options.help:
+            print(parser.format_help())
+            return None
+        from torchdebug.shell.post_mortem import NO_ERROR, NO_FRAMES
+        from torchdebug.shell.stack import NoSuchFrame
+
+        session = self._current()
+        if session is None or not session.stack.frames:
+            print(NO_ERROR if session is None else NO_FRAMES)
+            return None
+        if options.frame is None:
+            return session, None
+        try:
+            number = session.stack.find(options.frame)
+        except NoSuchFrame as problem:
+            print(problem)
+            return None
+        if note := session.stack.ambiguity(options.frame):
+            print(note)
+        return session, number
+
+    def _current(self) -> "Session | None":
+        from torchdebug.shell.session import Session
+
+        self._close_if_stale()
+        if self._session is None and (error := last_error()) is not None:
+            self._session = Session(error, self._shell.user_ns)
+        return self._session
+
+    def _close_if_stale(self) -> None:
+        error = last_error()
+        if self._session is not None and not self._session.is_about(error):
+            self.close()
+
+
+def _magic(function: Callable[..., None], parser: LineParser) -> Callable[..., None]:
+    def debug_shell(*arguments: str) -> None:
+        __tracebackhide__ = True
+        function(*arguments)
+
+    debug_shell.__doc__ = parser.format_help()
+    return debug_shell
+
+
+@contextmanager
+def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+    post_mortems = _PostMortems(shell)
+    shell.events.register("post_run_cell", post_mortems.after_cell)
+    try:
+        with (
+            registered(shell, "line", "debug_shell", _magic(post_mortems.inspect, post_mortems.line_parser)),
+            registered(shell, "cell", "debug_shell", _magic(post_mortems.run_cell, post_mortems.cell_parser)),
+            completing_cells(shell, "%%debug_shell", post_mortems.scope_for),
+        ):
+            yield
+    finally:
+        shell.events.unregister("post_run_cell", post_mortems.after_cell)
+        post_mortems.close()
+        forget()

@@ -1,0 +1,112 @@
+"""The post-mortem's widgets: pick a frame to see its table, and a tensor to see its plot."""
+
+from typing import Any
+
+import ipywidgets
+import torch
+from IPython.display import DisplayHandle, display
+
+from torchdebug._describe import describe_tensor
+from torchdebug._text import printable
+from torchdebug.reports.frames import FrameInfo
+from torchdebug.reports.html import to_html
+from torchdebug.reports.parts import Part, Picture, Text
+from torchdebug.reports.tensor_plot import TensorPlot
+from torchdebug.reports.variables import Findings
+from torchdebug.shell.helpers import reachable_tensors
+from torchdebug.shell.plots import plot_tensor
+from torchdebug.shell.session import Session
+
+_MOST_TENSORS = 200
+_MOST_ROWS = 8
+_HINT = "Start a cell with %%debug_shell to run it in this frame."
+
+
+def show_inspector(session: Session) -> None:
+    """The table is an ordinary output that the widgets update, so that a saved notebook still has it."""
+    display(Findings(session.stack_report().parts()))
+    inspector = _Inspector(session)
+    display(inspector.widget)
+    inspector.table = display(inspector.report(), display_id=True)
+
+
+class _Box(ipywidgets.VBox):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        """What a saved notebook shows in place of the widgets."""
+        return "Run this cell to pick frames and plot tensors here."
+
+
+class _Inspector:
+    """Holds names alone, and looks tensors up in the session: widgets live as long as the kernel does."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.table: DisplayHandle | None = None
+        frames = session.stack.frames
+        layout = {"flex": "1 1 0", "width": "auto", "max_width": "34em"}
+        rows = max(min(len(frames), _MOST_ROWS), 4)
+        self._frames = ipywidgets.Select(
+            options=[(_label(frame), frame.number) for frame in frames],
+            value=session.selected,
+            rows=rows,
+            description="Frame",
+            layout=layout,
+        )
+        self._tensors = ipywidgets.Select(rows=rows, description="Tensor", layout=layout)
+        self._plot = ipywidgets.HTML()
+        self.widget = _Box([ipywidgets.HBox([self._frames, self._tensors]), self._plot])
+        self._list_tensors()
+        self._frames.observe(self._pick_frame, "value")
+        self._tensors.observe(self._pick_tensor, "value")
+        session.on_letting_go.append(self._let_go)
+
+    def report(self) -> Findings:
+        report = self._session.frame_report(self._frames.value)
+        return Findings([*report.parts(), *[Text(_HINT, "muted")] * (not report.released)])
+
+    def _pick_frame(self, change: Any) -> None:
+        if self._session.is_closed or self._frames.value is None:
+            return
+        self._session.selected = self._frames.value
+        self._list_tensors()
+        if self.table is not None:
+            self.table.update(self.report())
+
+    def _pick_tensor(self, change: Any) -> None:
+        name = self._tensors.value
+        tensor = None if name is None else self._reachable().get(name)
+        parts: list[Part] = []
+        if tensor is not None:
+            plot = plot_tensor(tensor, name)
+            parts += [Picture(plot.png(), plot.title)] if isinstance(plot, TensorPlot) else plot.parts()
+        self._plot.value = to_html(parts)
+
+    def _list_tensors(self) -> None:
+        labels = [
+            (printable(f"{name}: {describe_tensor(each)}"), name) for name, each in self._reachable().items()
+        ]
+        self._tensors.value = None
+        self._tensors.options = labels
+        self._tensors.value = None  # ipywidgets 7 picks the first of new options.
+
+    def _reachable(self) -> dict[str, torch.Tensor]:
+        """A frame's own tensors first, then those inside its modules and containers."""
+        variables = self._session.variables(self._frames.value)
+        found = [pair for name, value in variables.items() for pair in reachable_tensors(name, value)]
+        found.sort(key=lambda pair: pair[0] not in variables)
+        return dict(found[:_MOST_TENSORS])
+
+    def _let_go(self) -> None:
+        self._tensors.options = []
+        self._tensors.disabled = True
+        self._frames.disabled = self._session.is_closed
+        sentence = (
+            "This is no longer the last error. Run %debug_shell again for that one."
+            if self._session.is_closed
+            else "The tensors were released to free their memory; only descriptions remain."
+        )
+        self._plot.value = to_html([Text(sentence, "muted")])
+
+
+def _label(frame: FrameInfo) -> str:
+    return printable(f"{frame.number}  {frame}" + f", {frame.location}" * (frame.module_path is None))

@@ -1,0 +1,83 @@
+"""The frames of an error, as a post-mortem shows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from torchdebug._text import counted
+from torchdebug.reports.parts import Heading, Part, Preformatted, Report, Table, Text
+from torchdebug.reports.variables import VariablesReport
+
+_ALWAYS_LISTED = 15
+
+
+@dataclass(frozen=True)
+class FrameInfo:
+    number: int
+    function: str
+    module_path: str | None
+    """Only a module's `forward` has one."""
+    location: str
+    line: int
+    source: tuple[tuple[int, str], ...]
+    """The numbered lines around `line`."""
+    is_users: bool
+    error: str
+    """The error that passed through this frame, and how it is tied to the last one."""
+
+    def __str__(self) -> str:
+        """`(Linear.forward) head.1`, as in the module call stack of an error."""
+        return self.function if self.module_path is None else f"({self.function}) {self.module_path}"
+
+
+@dataclass(frozen=True)
+class StackReport(Report):
+    frames: tuple[FrameInfo, ...]
+    selected: int
+
+    def parts(self) -> Sequence[Part]:
+        parts: list[Part] = []
+        for error, frames in groupby(self.frames, lambda frame: frame.error):
+            columns = ("", "frame", "module", "function", "where")
+            parts += [Heading(error), Table(columns, self._rows(list(frames)), ("frame",))]
+        return parts
+
+    def _rows(self, frames: list[FrameInfo]) -> list[list[str | Text]]:
+        def is_listed(frame: FrameInfo) -> bool:
+            from_an_end = min(frame.number - frames[0].number, frames[-1].number - frame.number)
+            return from_an_end < _ALWAYS_LISTED or abs(frame.number - self.selected) <= 2
+
+        rows: list[list[str | Text]] = []
+        for shown, run in groupby(frames, is_listed):
+            if shown:
+                rows += map(self._row, run)
+            else:
+                rows.append(["", "", "", Text(f"... {counted(len(list(run)), 'frame')} ...", "muted"), ""])
+        return rows
+
+    def _row(self, frame: FrameInfo) -> list[str | Text]:
+        marker = "->" if frame.number == self.selected else ""
+        cells = [marker, str(frame.number), frame.module_path or "", frame.function, frame.location]
+        return [Text(cell, "plain" if frame.is_users or frame.module_path else "muted") for cell in cells]
+
+
+@dataclass(frozen=True)
+class FrameReport(Report):
+    frame: FrameInfo
+    variables: VariablesReport
+    released: bool = False
+
+    def parts(self) -> Sequence[Part]:
+        frame = self.frame
+        parts: list[Part] = [Heading(f"Frame {frame.number}: {frame}, {frame.location}")]
+        if frame.source:
+            width = len(str(frame.source[-1][0]))
+            lines = [
+                f"{'->' if number == frame.line else '  '} {number:>{width}} {text}".rstrip()
+                for number, text in frame.source
+            ]
+            parts.append(Preformatted("\n".join(lines)))
+        if self.released:
+            sentence = "This frame's tensors were released to free their memory; only descriptions remain."
+            parts.append(Text(sentence, "warning"))
+        return [*parts, *self.variables.parts()]

@@ -1,0 +1,97 @@
+"""Looking inside values without running any of their code."""
+
+from collections import UserDict, UserList, deque
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._text import counted
+from torchdebug.errors.peek import attribute, is_a
+from torchdebug.shell.sources import fields_of, type_name
+
+_DEEPEST = 8
+_LONGEST_TEXT = 60
+_COLLECTIONS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
+_SCALARS = (bool, float, complex, type(None), range, torch.dtype, torch.device, torch.Size, np.bool_)
+# By identity, since a metaclass decides how its classes compare and hash.
+_PLAIN = {id(kind) for kind in (*_SCALARS, np.float32, np.float64, np.int32, np.int64)}
+_LEAVES = _PLAIN | {id(int), id(str), id(bytes)}
+
+
+def tensors_in(value: object, most_items: int) -> tuple[list[tuple[str, torch.Tensor]], bool]:
+    """The tensors in nested containers, each with its path such as `['x'][0]`, and whether that is all."""
+    found: list[tuple[str, torch.Tensor]] = []
+    pending, seen, complete = deque([("", value, 0)]), {id(value)}, True
+    while pending:
+        path, container, depth = pending.popleft()
+        for key, item, is_field in _items(container):
+            if (most_items := most_items - 1) < 0:
+                return found, False
+            if id(type(item)) in _LEAVES:
+                continue
+            place = f"{path}.{key}" if is_field else f"{path}[{brief(key)}]"
+            if is_tensor(item):
+                found.append((place, item))
+            elif depth == _DEEPEST:
+                complete = False
+            elif id(item) not in seen:
+                seen.add(id(item))
+                pending.append((place, item, depth + 1))
+    return found, complete
+
+
+def brief(value: Any) -> str:
+    """A few words on any value. Only the `repr` of a few known types is trusted."""
+    kind = type(value)
+    if is_tensor(value):
+        return str(describe_tensor(value))
+    if kind is int:
+        return repr(value) if value.bit_length() <= 128 else f"int of {value.bit_length():,} bits"
+    if kind is str or kind is bytes:
+        return repr(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
+    if id(kind) in _PLAIN or (is_a(value, PurePath) and type.__repr__(kind).startswith("<class 'pathlib.")):
+        return repr(value)
+    if kind is np.ndarray:
+        return f"ndarray {value.dtype.name}{list(value.shape)}"
+    if (kind is tuple or kind is list) and 0 < len(value) <= 8 and all(type(item) is int for item in value):
+        return ("[{}]" if kind is list else "({})").format(", ".join(map(brief, value)))
+    if is_a(value, type):
+        return f"class {vars(type)['__name__'].__get__(value)}"
+    if (length := length_of(value)) is not None:
+        return f"{type_name(value)} of {counted(length, 'item')}"
+    return type_name(value)
+
+
+def length_of(value: object) -> int | None:
+    """The length of a built-in collection, or of a subclass of one."""
+    value = _unwrapped(value)
+    return next((base.__len__(value) for base in _COLLECTIONS if is_a(value, base)), None)
+
+
+def first_items(value: object, most: int) -> list[tuple[Any, Any]]:
+    """The first keys or positions of a container, with what is stored there."""
+    return [(key, item) for key, item, _ in islice(_items(value), most)]
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any, bool]]:
+    """Each key and item, and whether the key is the name of a field."""
+    value, kind = _unwrapped(value), type(value)
+    if is_a(value, dict):
+        return ((key, item, False) for key, item in dict.items(value))
+    if kind is not list and kind is not tuple and (fields := fields_of(value)) is not None:
+        return ((name, item, True) for name, item in fields.items())
+    for base in _COLLECTIONS:
+        if is_a(value, base):
+            return ((index, item, False) for index, item in enumerate(base.__iter__(value)))
+    return iter(())
+
+
+def _unwrapped(value: object) -> object:
+    # Not issubclass, which for these abstract classes would hash the type.
+    wraps = type.__subclasscheck__(UserDict, type(value)) or type.__subclasscheck__(UserList, type(value))
+    return attribute(value, "data") if wraps else value

@@ -1,0 +1,56 @@
+"""A prompt on the variables of a running program."""
+
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from torchdebug.reports.parts import Heading
+from torchdebug.shell.namespace import Namespace
+from torchdebug.shell.opening import open_prompt
+from torchdebug.shell.prompt import Conversation
+from torchdebug.shell.scope import Scope
+
+
+class CellStopped(BaseException):
+    """Ends a cell. Like SystemExit it passes `except Exception`, but IPython adds no warning to it."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+def debug_shell(
+    user_ns: Mapping[str, Any] | FrameType | None = None,
+    user_global_ns: Mapping[str, Any] | None = None,
+    exit_afterwards: bool = False,
+) -> None:
+    """Show a typed table of the variables, and open a prompt on them.
+
+    A terminal gets a full IPython, and a notebook an input box. Where no one can answer, the table is printed
+    and the program goes on. Under torch.distributed the prompt opens on one rank while the others wait.
+
+    Args:
+        user_ns: The variables to list; assignments reach them. By default, those of the calling frame.
+        user_global_ns: Further names that the prompt sees. By default, the caller's globals.
+        exit_afterwards: On leaving, end the script with status 1; in IPython or a notebook, stop the cell.
+    """
+    __tracebackhide__ = True
+    caller = sys._getframe(1)
+    source = caller if user_ns is None else user_ns
+    if user_global_ns is None:
+        user_global_ns = (source if isinstance(source, FrameType) else caller).f_globals
+    title = "Debug shell"
+    if isinstance(source, FrameType) and source.f_code.co_name != "<module>":
+        title += f" in {source.f_code.co_qualname.rpartition('<locals>.')[2]}, line {source.f_lineno}"
+    opening = [Heading(title), *Namespace(source).parts()]
+    scope = Scope([source, user_global_ns], write_back=True)
+    try:
+        open_prompt(Conversation(scope), opening)
+    finally:
+        scope.leave()
+    if exit_afterwards:
+        if get_ipython() is None:
+            sys.exit(1)
+        raise CellStopped("debug_shell stopped the cell, as exit_afterwards asked.")

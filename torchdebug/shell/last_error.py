@@ -1,0 +1,52 @@
+"""The last error, or what is remembered of it. Needs no torch."""
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchdebug.shell.released import Remembered
+
+_RECORD = ("last_type", "last_value", "last_traceback", "last_exc")
+_ATTRIBUTE = "_torchdebug_remembered"
+
+# Releasing an error also removes it from `sys`, so this stands in for it until the next one.
+_stand_in: "Remembered | None" = None
+
+
+def last_error() -> "BaseException | Remembered | None":
+    global _stand_in
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException):
+        return _stand_in
+    _stand_in = remembered_for(error)
+    return _stand_in or error
+
+
+def remembered_for(error: BaseException) -> "Remembered | None":
+    remembered: Remembered | None = vars(error).get(_ATTRIBUTE)
+    return remembered
+
+
+def remember(error: BaseException, remembered: "Remembered") -> None:
+    global _stand_in
+    vars(error).setdefault(_ATTRIBUTE, remembered)
+    last = getattr(sys, "last_value", None)
+    if last is None or last is error:
+        _stand_in = remembered
+
+
+def forget() -> None:
+    global _stand_in
+    _stand_in = None
+
+
+class SavedLastError:
+    """`sys.last_value` and its kin as they are now, so that a typing mistake need not replace them."""
+
+    def __init__(self) -> None:
+        self._saved = {name: vars(sys)[name] for name in _RECORD if name in vars(sys)}
+
+    def restore(self) -> None:
+        for name in _RECORD:
+            vars(sys).pop(name, None)
+        vars(sys).update(self._saved)

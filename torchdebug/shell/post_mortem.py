@@ -1,0 +1,93 @@
+"""A prompt in the frames of an error."""
+
+import re
+import sys
+
+from IPython.core.getipython import get_ipython
+
+from torchdebug.reports.parts import Part, Text
+from torchdebug.shell.contents import brief
+from torchdebug.shell.last_error import last_error
+from torchdebug.shell.opening import open_prompt
+from torchdebug.shell.prompt import Conversation, show
+from torchdebug.shell.scope import Scope
+from torchdebug.shell.session import Session
+from torchdebug.shell.stack import NoSuchFrame
+
+NO_ERROR = "There is no error to look at yet."
+NO_FRAMES = "That error has no frames to look at: it was never raised, or no code had started to run."
+
+_MOVE = re.compile(r"(%?)(up|u|down|d|frame|f|where|w|frames|bt)(?:\s+([\w.(<][\w.()\[\]<>]*))?")
+
+
+class _Moving(Conversation):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        super().__init__(self._selected_scope())
+
+    def banner(self) -> list[Part]:
+        moves = "Move with up, down, frame NUMBER or frame MODULE.PATH; where lists the frames."
+        return [*super().banner(), Text(moves)]
+
+    def obey(self, line: str) -> bool:
+        move = _MOVE.fullmatch(line.strip())
+        # A variable such as `up` wins over the command, which is then written `%up`.
+        if move is None or (
+            not move[1] and move[2] in self.scope.names and not (move[3] or " ")[0].isalnum()
+        ):
+            return super().obey(line)
+        session = self._session
+        if move[2] in ("where", "w", "frames", "bt"):
+            show(*session.stack_report().parts())
+            return True
+        try:
+            session.selected = self._destination(move[2][0], move[3] or "")
+        except NoSuchFrame as problem:
+            show(Text(str(problem)))
+        else:
+            self.scope = self._selected_scope()
+            show(*session.frame_report(session.selected).parts())
+        return True
+
+    def _destination(self, command: str, word: str) -> int:
+        stack, selected = self._session.stack, self._session.selected
+        if command == "f":
+            return stack.find(word) if word else selected
+        if word and not word.isdecimal():
+            raise NoSuchFrame(f"up and down take a number of frames; to go to one, type frame {word}.")
+        last = len(stack.frames) - 1
+        if selected == (0 if command == "u" else last):
+            raise NoSuchFrame(f"This is already the {'outermost' if command == 'u' else 'innermost'} frame.")
+        return min(max(selected + int(word or 1) * (-1 if command == "u" else 1), 0), last)
+
+    def _selected_scope(self) -> Scope:
+        if self._session.is_released(self._session.selected):
+            return Scope([{}], write_back=False)
+        return self._session.scope(self._session.selected)
+
+
+def post_mortem(exc: BaseException | None = None) -> None:
+    """Open a prompt in the frame where `exc` was raised; `up`, `down` and `frame` move to the others.
+
+    By default `exc` is the exception being handled, or else the last uncaught one. Where no one can answer,
+    the frames and the table are printed. Under torch.distributed the prompt opens on the rank at fault.
+    """
+    if exc is not None and not isinstance(exc, BaseException):
+        raise TypeError(f"post_mortem takes an exception, or nothing for the last one, not {brief(exc)}")
+    error = next((each for each in (exc, sys.exception(), last_error()) if each is not None), None)
+    if error is None:
+        show(Text(NO_ERROR))
+        return
+    shell = get_ipython()
+    session = Session(error, {} if shell is None else shell.user_ns)
+    try:
+        if session.stack.frames:
+            prompt_in(session)
+        else:
+            show(Text(NO_FRAMES))
+    finally:
+        session.close()
+
+
+def prompt_in(session: Session) -> None:
+    open_prompt(_Moving(session), session.overview(), session.error)

@@ -1,0 +1,74 @@
+"""What the prompt of a terminal and that of a kernel share: who can answer, and the commands."""
+
+import multiprocessing
+import os
+import sys
+from typing import Any, TextIO
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from torchdebug.reports.parts import Part, Text
+from torchdebug.reports.variables import Findings
+from torchdebug.shell.helpers import usage
+from torchdebug.shell.ipython_private.prompts import accepts_input
+from torchdebug.shell.scope import Scope
+
+_LEAVING = ("exit", "quit", "exit()", "quit()", "continue")
+
+
+class Conversation:
+    """A scope to run code in, and the words that are commands rather than code."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.is_over = False
+
+    def banner(self) -> list[Part]:
+        name = self.scope.helpers_name
+        return [Text(f"Type Python, or exit to leave. Helpers are under {name}:"), usage(name)]
+
+    def obey(self, line: str) -> bool:
+        """Carry out `line` if it is a command."""
+        word = line.strip()
+        self.is_over = word.removeprefix("%") in _LEAVING or (
+            word in ("q", "c") and word not in self.scope.names
+        )
+        return self.is_over
+
+
+def in_kernel() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
+def can_prompt() -> bool:
+    """Whether someone is there to answer."""
+    if in_kernel():
+        shell: Any = get_ipython()
+        # A forked worker has a copy of the kernel, with no way to reach the front end.
+        return accepts_input(shell.kernel) and multiprocessing.parent_process() is None
+    return (
+        is_terminal(sys.stdin) and (is_terminal(sys.stdout) or is_terminal(sys.stderr)) and _in_foreground()
+    )
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    try:
+        return stream is not None and stream.isatty()
+    except (ValueError, AttributeError):  # Closed, or replaced by something that only writes.
+        return False
+
+
+def show(*parts: Part) -> None:
+    if in_kernel():
+        display(Findings(parts))
+    else:
+        print(Findings(parts), flush=True)
+
+
+def _in_foreground() -> bool:
+    """Reading from the terminal would stop a background job."""
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except (AttributeError, OSError):  # No job control: Windows, or a worker of torchrun.
+        return True

@@ -1,0 +1,151 @@
+"""Under torch.distributed, one rank gets the prompt and the others wait for it.
+
+They agree through the job's key-value store rather than a collective. A store has no timeout to outlast,
+and a rank that never comes holds no one up for more than a moment.
+"""
+
+import os
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from torchdebug._exceptions import PeerFailedError
+from torchdebug._oom import chain
+from torchdebug._torch_private.process_group import collectives_so_far, default_store
+
+_POLL = 0.05
+_HEARTBEAT = 1.0
+_GIVEN_UP_FOR_DEAD = 120.0
+_WAIT_FOR_OTHERS = 2.0
+_WAIT_FOR_THE_CULPRIT = 15.0
+_LOST_PEER = re.compile(r"Connection (?:closed|reset) by peer|Timed out waiting|remote process exited")
+
+# How much a rank wants the prompt; the lowest wins.
+_EAGER, _RELUCTANT, _UNWILLING = range(3)
+
+_visits: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Job:
+    store: "dist.Store"
+    rank: int
+    size: int
+
+    def read(self, key: str) -> str:
+        return self.store.get(key).decode() if self.store.check([key]) else ""
+
+    def swap(self, key: str, expected: str, wanted: str) -> str:
+        return self.store.compare_set(key, expected, wanted).decode()
+
+
+def current_job() -> Job | None:
+    """None unless this process is one of several ranks."""
+    if not dist.is_available() or get_worker_info() is not None:
+        return None
+    prefix = f"torchdebug/shell/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    with suppress(RuntimeError, KeyError, ValueError):
+        # torchrun's own store is there before init_process_group and after destroy_process_group.
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = dist.TCPStore(address, port, timeout=timedelta(seconds=10)) if size > 1 else None
+        elif dist.is_initialized():
+            store, rank, size = default_store(), dist.get_rank(), dist.get_world_size()
+        else:
+            return None
+        if store is not None and size > 1:
+            return Job(dist.PrefixStore(prefix, store), rank, size)
+    return None
+
+
+@contextmanager
+def turn(job: Job, *, can_prompt: bool, error: BaseException | None) -> Iterator[bool]:
+    """Yield whether this rank has the prompt. The others first wait until that one has left the block."""
+    meeting = _name_meeting(error)
+    innocence = _EAGER if error is None else _innocence(error, job.rank)
+    patience = _WAIT_FOR_OTHERS if innocence == _EAGER else _WAIT_FOR_THE_CULPRIT
+    try:
+        owner = _elect(job, meeting, innocence if can_prompt else _UNWILLING, patience)
+    except RuntimeError:  # The store went with the rank that hosted it, so this one is on its own.
+        yield can_prompt and innocence == _EAGER
+        return
+    if owner == job.rank:
+        with _holding_the_terminal(job, meeting):
+            yield True
+    else:
+        if owner is not None:
+            _wait_while_alive(job, lambda: job.store.check([f"{meeting}/over"]))
+        yield False
+
+
+def _name_meeting(error: BaseException | None) -> str:
+    """A name that ranks share if they stop at the same point, even where others stopped alone before."""
+    place = f"shell/{collectives_so_far()}" if error is None else "post-mortem"
+    _visits[place] += 1
+    return f"{place}/{_visits[place]}"
+
+
+def _innocence(error: BaseException, rank: int) -> int:
+    for link in chain(error):
+        if isinstance(link, PeerFailedError):
+            return _EAGER if link.rank == rank else _UNWILLING
+        message = " ".join(argument for argument in link.args if isinstance(argument, str))
+        if isinstance(link, dist.DistError) or (
+            isinstance(link, RuntimeError) and _LOST_PEER.search(message)
+        ):
+            return _RELUCTANT
+    return _EAGER
+
+
+def _elect(job: Job, meeting: str, willingness: int, patience: float) -> int | None:
+    job.store.append(f"{meeting}/arrived", f"{willingness}:{job.rank} ")
+    deadline = time.monotonic() + patience
+    while not (owner := job.read(f"{meeting}/owner")):
+        arrived = [tuple(map(int, entry.split(":"))) for entry in job.read(f"{meeting}/arrived").split()]
+        best = min(arrived)
+        if best == (_EAGER, 0) or len(arrived) >= job.size or time.monotonic() > deadline:
+            return None if best[0] == _UNWILLING else int(job.swap(f"{meeting}/owner", "", str(best[1])))
+        time.sleep(_POLL)
+    return int(owner)
+
+
+@contextmanager
+def _holding_the_terminal(job: Job, meeting: str) -> Iterator[None]:
+    """Ranks that stop at different points still take turns, as they share one keyboard."""
+    over = threading.Event()
+
+    def beat() -> None:
+        with suppress(RuntimeError):
+            while not over.wait(_HEARTBEAT):
+                job.store.add("heartbeat", 1)
+
+    _wait_while_alive(job, lambda: job.swap("terminal", "", meeting) == meeting)
+    heart = threading.Thread(target=beat, name="torchdebug heartbeat", daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        over.set()
+        heart.join()
+        with suppress(RuntimeError):
+            job.store.set("terminal", "")
+            job.store.set(f"{meeting}/over", "yes")
+
+
+def _wait_while_alive(job: Job, is_done: Callable[[], bool]) -> None:
+    """For as long as it takes, unless the rank at the prompt dies or the store goes away."""
+    beats, heard = 0, time.monotonic()
+    with suppress(RuntimeError):
+        while not is_done() and time.monotonic() - heard < _GIVEN_UP_FOR_DEAD:
+            if beats != (beats := job.store.add("heartbeat", 0)):
+                heard = time.monotonic()
+            time.sleep(_POLL)

@@ -1,0 +1,132 @@
+"""The names that typed code sees: locals and globals in one dictionary, so that lambdas see them all."""
+
+import builtins
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from torchdebug.shell import sources
+from torchdebug.shell.helpers import Helpers
+
+_ABSENT = object()
+
+
+class Scope:
+    """Sees through `layers`, of which the first that has a name wins.
+
+    With `write_back`, an assignment goes to the layer that the name came from, and a new name to the first.
+    Without it, assignments stay in the scope.
+    """
+
+    def __init__(self, layers: Sequence[object], *, write_back: bool) -> None:
+        self._layers, self._write_back = layers, write_back
+        self._module = ModuleType("__main__")
+        self.names: dict[str, Any] = vars(self._module)
+        self.names["__builtins__"] = builtins
+        self._pulled: dict[str, object] = dict(self.names)
+        self._homes: dict[str, object] = {}
+        self._refused: set[str] = set()
+        self._pull()
+        self.helpers_name = "debug"
+        while self.helpers_name in self.names:
+            self.helpers_name += "_"
+        self.names[self.helpers_name] = self._pulled[self.helpers_name] = Helpers(self._own_variables)
+
+    @contextmanager
+    def entered(self, shell: InteractiveShell) -> Iterator[None]:
+        """Make this the shell's namespace, so that magics, `name?` and `!echo {name}` see it too."""
+        self._pull()
+        hidden = shell.user_ns_hidden
+        lent = {name: value for name, value in hidden.items() if name not in self.names}
+        self.names.update(lent)
+        outer = shell.user_module, shell.user_ns
+        shell.user_module, shell.user_ns = self._module, self.names
+        try:
+            with self.completing(shell):
+                yield
+        finally:
+            shell.user_module, shell.user_ns = outer
+            self._return_lent(lent)
+            self._return_lent(hidden)
+            if self._write_back:
+                self._push()
+
+    @contextmanager
+    def completing(self, shell: InteractiveShell) -> Iterator[None]:
+        completer = shell.Completer
+        outer = completer.namespace, completer.global_namespace
+        completer.namespace = completer.global_namespace = self.names
+        try:
+            yield
+        finally:
+            completer.namespace, completer.global_namespace = outer
+
+    def close(self) -> None:
+        """Let go of every value, even where a traceback or a function still refers to `names`."""
+        self._layers = ()
+        for held in (self.names, self._pulled, self._homes):
+            held.clear()
+
+    def leave(self) -> None:
+        """Let go of every value, but keep working any function that was defined here, such as a hook."""
+        self.names.pop(self.helpers_name, None)
+        self._pulled.clear()
+
+    def _own_variables(self) -> dict[str, object]:
+        """Those of the first layer, as they are now, and those that were assigned here."""
+        variables = sources.read(self.names)
+        return {
+            name: value
+            for name, value in variables.items()
+            if self._homes.get(name) is self._layers[0] or value is not self._pulled.get(name, _ABSENT)
+        }
+
+    def _return_lent(self, lent: dict[str, Any]) -> None:
+        """Take out the shell's own names, such as `Out` and `_`, and put back any that they covered."""
+        for name, value in lent.items():
+            if self.names.get(name, _ABSENT) is value:
+                del self.names[name]
+                if name in self._pulled:
+                    self.names[name] = self._pulled[name]
+
+    def _pull(self) -> None:
+        latest, homes = {}, {}
+        for layer in reversed(self._layers):
+            variables = {name: value for name, value in sources.read(layer).items() if type(name) is str}
+            latest.update(variables)
+            homes.update(dict.fromkeys(variables, layer))
+        for name in self._homes.keys() - homes.keys():
+            if self.names.get(name, _ABSENT) is self._pulled.pop(name, _ABSENT):
+                self.names.pop(name, None)
+        for name, value in latest.items():
+            if self.names.get(name, _ABSENT) is self._pulled.get(name, _ABSENT):
+                self.names[name] = self._pulled[name] = value
+        self._homes = homes
+
+    def _push(self) -> None:
+        first = self._layers[0]
+        unbound = sources.own_variables(first) if isinstance(first, FrameType) else set()
+        changed = [
+            name
+            for name in {**self._pulled, **self.names}
+            if self.names.get(name, _ABSENT) is not self._pulled.get(name, _ABSENT)
+            and not name.startswith("__")
+        ]
+        for name in changed:
+            home = first if name in unbound else self._homes.get(name, first)
+            try:
+                if name in self.names:
+                    sources.assign(home, name, self.names[name])
+                elif name in self._homes:
+                    sources.delete(home, name)
+            except (TypeError, AttributeError, KeyError):
+                if name in self._homes and name not in self._refused:
+                    self._refused.add(name)
+                    print(f"{name} cannot be assigned where it came from; it changed in this shell alone.")
+                continue
+            self._pulled.pop(name, None)
+            if name in self.names:
+                self._pulled[name] = self.names[name]

@@ -1,0 +1,83 @@
+"""The state of one post-mortem: its frames, the selected one, and the variables made in each."""
+
+from collections.abc import Callable, Mapping
+from types import FrameType
+
+from torchdebug.reports.frames import FrameReport, StackReport
+from torchdebug.reports.parts import Part
+from torchdebug.reports.variables import VariablesReport
+from torchdebug.shell.last_error import remembered_for
+from torchdebug.shell.released import Remembered, holders
+from torchdebug.shell.scope import Scope
+from torchdebug.shell.sources import own_variables, read
+from torchdebug.shell.stack import read_stack
+from torchdebug.shell.table import Lister
+
+
+class Session:
+    """`notebook` has the names that a frame lacks, so that `plt` works in a frame of torch's too."""
+
+    def __init__(self, error: BaseException | Remembered, notebook: Mapping[str, object]) -> None:
+        origin = error if isinstance(error, Remembered) else remembered_for(error) or error
+        self.error = None if isinstance(origin, Remembered) else origin
+        self._remembered = origin if isinstance(origin, Remembered) else None
+        self.stack, self._frames = (
+            (origin.stack, []) if isinstance(origin, Remembered) else read_stack(origin)
+        )
+        self.is_closed = False
+        self.on_letting_go: list[Callable[[], None]] = []
+        self._notebook = notebook
+        self._scopes: dict[FrameType, Scope] = {}
+        self.selected = self.stack.start
+        holders.add(self)
+
+    def is_about(self, error: BaseException | Remembered | None) -> bool:
+        return error is not None and (error is self.error or error is self._remembered)
+
+    def is_released(self, number: int) -> bool:
+        if not self._frames:
+            return True
+        # Someone else may have cleared it. A frame with arguments is otherwise never empty.
+        frame = self._frames[number]
+        return bool(frame.f_code.co_argcount and not own_variables(frame) & read(frame).keys())
+
+    def variables(self, number: int) -> dict[str, object]:
+        return read(self._frames[number]) if self._frames else {}
+
+    def scope(self, number: int) -> Scope:
+        """Assignments persist in it, and reach neither the frame nor the notebook."""
+        frame = self._frames[number]
+        if frame not in self._scopes:
+            self._scopes[frame] = Scope([frame, frame.f_globals, self._notebook], write_back=False)
+        return self._scopes[frame]
+
+    def frame_report(self, number: int) -> FrameReport:
+        if self._frames:
+            table = Lister().table(self.variables(number), self._frames[number])
+        else:
+            table = self._remembered.tables[number] if self._remembered else VariablesReport(())
+        return FrameReport(self.stack.frames[number], table, self.is_released(number))
+
+    def stack_report(self) -> StackReport:
+        return StackReport(self.stack.frames, self.selected)
+
+    def overview(self) -> list[Part]:
+        return [*self.stack_report().parts(), *self.frame_report(self.selected).parts()]
+
+    def release(self, error: BaseException, remembered: Remembered) -> None:
+        if error is self.error:
+            if remembered.stack != self.stack:
+                self.stack, self.selected = remembered.stack, remembered.stack.start
+            self._remembered = remembered
+            self._let_go()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._let_go()
+
+    def _let_go(self) -> None:
+        for scope in self._scopes.values():
+            scope.close()
+        self.error, self._frames, self._scopes = None, [], {}
+        for callback in self.on_letting_go:
+            callback()

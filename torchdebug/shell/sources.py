@@ -1,0 +1,91 @@
+"""Reading and writing the variables of a mapping, dataclass, named tuple or frame."""
+
+import ctypes
+import dataclasses
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from torchdebug.errors.peek import UNKNOWN, attribute, is_a
+
+_IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|open|get_ipython")
+_LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
+
+
+def type_name(value: object) -> str:
+    """Read past any metaclass, which may be a user's code."""
+    return str(vars(type)["__name__"].__get__(type(value)))
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a named tuple or of a dataclass instance; None for anything else."""
+    if is_a(value, tuple) and type(names := attribute(value, "_fields")) is tuple:
+        return dict(zip(names, tuple.__iter__(value), strict=False))
+    if is_a(value, type) or attribute(value, "__dataclass_fields__") is UNKNOWN:
+        return None
+    stored = {field.name: attribute(value, field.name) for field in dataclasses.fields(type(value))}
+    return {name: item for name, item in stored.items() if item is not UNKNOWN}
+
+
+def read(source: object) -> dict[Any, Any]:
+    """A copy of the variables of `source`, without those that IPython or torchdebug put there."""
+    if isinstance(source, FrameType):
+        variables = dict(source.f_locals)
+        _drop_copied_locals(source)
+    elif (fields := fields_of(source)) is not None:
+        variables = fields
+    elif isinstance(source, Mapping):
+        variables = dict(source.items())
+    else:
+        raise TypeError(
+            f"expected a mapping, a dataclass instance, a named tuple or a frame, not {type_name(source)}; "
+            "for another object's attributes, pass vars() of it"
+        )
+    in_ipython = "_oh" in variables and "_ih" in variables
+    return {
+        name: value
+        for name, value in variables.items()
+        if type(name) is not str
+        or not (name.startswith("_torchdebug") or (in_ipython and _IPYTHONS.fullmatch(name)))
+    }
+
+
+def assign(source: Any, name: str, value: object) -> None:
+    """Raises TypeError or AttributeError if `source` cannot be changed."""
+    if isinstance(source, FrameType):
+        source.f_locals[name] = value
+        if _LOCALS_ARE_A_COPY:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(source), ctypes.c_int(0))
+            _drop_copied_locals(source)
+    elif fields_of(source) is not None:
+        setattr(source, name, value)
+    else:
+        source[name] = value
+
+
+def delete(source: Any, name: str) -> None:
+    if not isinstance(source, FrameType):
+        del source[name]
+    elif name in own_variables(source):  # Python cannot unbind it from outside; this still frees the value.
+        assign(source, name, None)
+    else:
+        del source.f_locals[name]
+
+
+def own_variables(frame: FrameType) -> set[str]:
+    """The names that are local to a function's frame, whether or not they are bound yet."""
+    code = frame.f_code
+    is_function = code.co_flags & inspect.CO_OPTIMIZED
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if is_function else set()
+
+
+def _drop_copied_locals(frame: FrameType) -> None:
+    """Before Python 3.13 a frame keeps the copy that `f_locals` made, and so pins deleted tensors."""
+    if _LOCALS_ARE_A_COPY:
+        copy = frame.f_locals
+        if sys.getrefcount(copy) <= 3:  # Any more, and the function itself holds it as `locals()`.
+            for name in own_variables(frame):
+                copy.pop(name, None)

@@ -1,0 +1,129 @@
+"""The frames of an error and of those behind it, numbered and labelled by module path."""
+
+import linecache
+import os
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from IPython.core.getipython import get_ipython
+
+from torchdebug._text import listed
+from torchdebug._torch_private.module_calls import is_plumbing
+from torchdebug.errors.frames import Frame, frames_of
+from torchdebug.errors.module_stack import calls_in
+from torchdebug.errors.routes import ROOT
+from torchdebug.reports.frames import FrameInfo
+from torchdebug.shell.ipython_private.cell_names import cell_number
+from torchdebug.shell.sources import type_name
+
+_LINES_BEFORE, _LINES_AFTER = 6, 2
+_LONGEST_MESSAGE = 200
+_MOST_ERRORS = 50
+
+
+class NoSuchFrame(LookupError):
+    """The message is a sentence for the user, with the choices."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Plain data. The frames of the last error come first, outermost first."""
+
+    frames: tuple[FrameInfo, ...]
+    start: int
+    """The innermost frame of the user's own code or of a module call."""
+
+    def find(self, word: str) -> int:
+        """The frame that `word` names: a number, a module path, or else a function."""
+        if word.isdecimal() and len(word) < 10 and int(word) < len(self.frames):
+            return int(word)
+        path = ROOT if word == "root" else word.replace("[", ".").replace("]", "").lstrip(".")
+        for matches in (
+            [frame for frame in self.frames if frame.module_path in (word, path)],
+            [frame for frame in self.frames if word in (frame.function, frame.function.rpartition(".")[2])],
+            [frame for frame in self.frames if frame.module_path == path.partition(".")[2]],  # model.head.1
+        ):
+            if matches:
+                return [frame for frame in matches if frame.error == matches[0].error][-1].number
+        paths = list({frame.module_path: None for frame in self.frames if frame.module_path})
+        choices = f"a number from 0 to {len(self.frames) - 1}"
+        choices += f", or a module path: {listed(paths, most=30)}" if paths else ""
+        raise NoSuchFrame(f"There is no frame {word!r} in this error. Choose {choices}.")
+
+    def ambiguity(self, word: str) -> str | None:
+        """A sentence if `word` is both a frame's number and the path of another frame's module."""
+        if word.isdecimal() and self.find(word) != (other := self._module_frame(word)) and other is not None:
+            return f"This is frame {word}. For the module named {word}, write .{word} or {other}."
+        return None
+
+    def _module_frame(self, path: str) -> int | None:
+        return next((frame.number for frame in self.frames if frame.module_path == path), None)
+
+
+def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
+    """The stack, and the live frame for each of its entries."""
+    infos: list[FrameInfo] = []
+    live: list[FrameType] = []
+    for title, frames, paths in _sections(error):
+        for frame in frames:
+            function, path = paths.get(frame.live, (frame.code.co_qualname.rpartition("<locals>.")[2], None))
+            if path is not None or frame.library is None or not _is_machinery(frame):
+                where = _location(frame), frame.line, _source(frame)
+                infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
+                live.append(frame.live)
+    of_interest = [info for info in infos if info.is_users or info.module_path] or infos
+    start = [info.number for info in of_interest if info.error == of_interest[0].error]
+    return Stack(tuple(infos), max(start, default=0)), live
+
+
+def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[FrameType, tuple[str, str]]]]:
+    """For each error its title and frames, and the title and path of each frame that is a module call."""
+    pending: list[tuple[str, BaseException, list[Frame]]] = [("", error, [])]
+    seen = {id(error)}
+    while pending:
+        relation, link, outer = pending.pop(0)
+        frames = frames_of(link.__traceback__)
+        # A cause's traceback starts where it was caught, but its module paths start further out.
+        caught = [index for index, frame in enumerate(outer) if frames and frame.live is frames[0].live]
+        whole = outer[: min(caught, default=0)] + frames
+        calls = calls_in(link, whole)
+        paths = {call.frame: (call.title, call.path) for call in calls if call.frame is not None}
+        yield relation + _summary(link), frames, paths
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        following = [("Caused by ", link.__cause__), ("While handling ", link.__context__)]
+        for relation, each in [*following, *(("In the group: ", member) for member in members)]:
+            if each is not None and id(each) not in seen and len(seen) < _MOST_ERRORS:
+                seen.add(id(each))
+                pending.append((relation, each, whole))
+
+
+def _is_machinery(frame: Frame) -> bool:
+    return frame.library == "IPython" or (frame.library == "torch" and is_plumbing(frame.live))
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        message = str(error).strip().partition("\n")[0]
+    except Exception:
+        message = ""
+    message = message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
+    return f"{type_name(error)}: {message}" if message else type_name(error)
+
+
+def _location(frame: Frame) -> str:
+    filename = frame.code.co_filename
+    if (number := cell_number(get_ipython(), filename)) is not None:
+        return f"In[{number}], line {frame.line}"
+    name = frame.module_name if frame.library and frame.module_name else os.path.basename(filename)
+    return f"{name}, line {frame.line}"
+
+
+def _source(frame: Frame) -> tuple[tuple[int, str], ...]:
+    lines = linecache.getlines(frame.code.co_filename, frame.live.f_globals)
+    first = max(frame.line - _LINES_BEFORE, frame.code.co_firstlineno, 1)
+    ends = [end for _, end, _, _ in frame.code.co_positions() if end]
+    last = min(frame.line + _LINES_AFTER, max(ends, default=frame.line))
+    shown = textwrap.dedent("".join(lines[first - 1 : last])).split("\n")
+    return tuple((number, text) for number, text in enumerate(shown, first) if text.strip())

@@ -1,0 +1,79 @@
+"""The prompt in a terminal: a full IPython that leaves no trace, even inside another one."""
+
+import asyncio
+import atexit
+import builtins
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+from IPython.terminal.ipapp import load_default_config
+from traitlets.config import Config
+
+from torchdebug.reports.parts import Part
+from torchdebug.shell.ipython_private.prompts import singleton_set_aside
+from torchdebug.shell.prompt import Conversation, is_terminal, show
+
+
+def run(conversation: Conversation, opening: list[Part]) -> None:
+    with ExitStack() as stack:
+        is_simple = not is_terminal(sys.stdout) or _loop_is_running()
+        if not is_terminal(sys.stdout):
+            stack.enter_context(redirect_stdout(sys.stderr))
+        shell = stack.enter_context(_fresh_shell(is_simple))
+        show(*opening, *conversation.banner())
+        while not conversation.is_over:
+            print()
+            try:
+                with conversation.scope.completing(shell):
+                    cell = shell.prompt_for_code()
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                continue
+            if cell.strip() and not conversation.obey(cell):
+                with conversation.scope.entered(shell):
+                    shell.run_cell(cell, store_history=True)
+                conversation.is_over = not shell.keep_running
+
+
+@contextmanager
+def _fresh_shell(is_simple: bool) -> Iterator[TerminalInteractiveShell]:
+    config = load_default_config()
+    config.merge(Config({"HistoryManager": {"hist_file": ":memory:"}}))
+    settings = {"simple_prompt": True} if is_simple else {}
+    with (
+        singleton_set_aside(),
+        _restored(vars(sys), "excepthook", "displayhook", "ps1", "ps2", "ps3", "stdout", "stderr"),
+        _restored(vars(builtins), "__IPYTHON__", "display", "_"),
+    ):
+        with _restored(sys.modules, "__main__"):  # At once, so that the script's classes still pickle.
+            shell = TerminalInteractiveShell.instance(config=config, term_title=False, **settings)
+        atexit.unregister(shell.atexit_operations)
+        try:
+            yield shell
+        finally:
+            shell.InteractiveTB.tb = None
+            shell.atexit_operations()  # Empties Out, which would pin every tensor that was looked at.
+
+
+@contextmanager
+def _restored(namespace: dict[str, Any], *names: str) -> Iterator[None]:
+    saved = {name: namespace[name] for name in names if name in namespace}
+    try:
+        yield
+    finally:
+        for name in set(names) - set(saved):
+            namespace.pop(name, None)
+        namespace.update(saved)
+
+
+def _loop_is_running() -> bool:
+    """The full prompt runs an event loop, and cannot do so inside another."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
