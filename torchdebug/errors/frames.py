@@ -69,8 +69,8 @@ def is_users(frame: FrameType) -> bool:
     return library_of(frame) is None
 
 
-def frames_of(traceback: TracebackType | None, *, ours: bool = False) -> list[Frame]:
-    """Outermost first, from the user's cell or script on. torchdebug's own are left out unless `ours`."""
+def frames_of(traceback: TracebackType | None) -> list[Frame]:
+    """Outermost first, from the user's cell or script on. torchdebug's own are left out."""
     frames: list[Frame] = []
     is_launching = False
     while traceback is not None:
@@ -80,7 +80,7 @@ def frames_of(traceback: TracebackType | None, *, ours: bool = False) -> list[Fr
         if is_launching and frame.library is None and not frame.code.co_flags & CO_OPTIMIZED:
             frames.clear()
         is_launching = frame.library == "torchdebug" or (is_launching and frame.library in _RUNNERS)
-        if ours or frame.library != "torchdebug":
+        if frame.library != "torchdebug":
             frames.append(frame)
     # A shell catches the exception in a frame of its own.
     start = next((index for index, frame in enumerate(frames) if frame.library not in _RUNNERS), 0)

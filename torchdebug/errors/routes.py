@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from torchdebug.errors.source import last_binding, place_of
 ROOT = "(root)"
 
 _MOST_ROUTES = 64
+_LONGEST_DETOUR = 2
 _MOST_ENTRIES = 1000
 
 
@@ -119,16 +121,18 @@ def words_of_call(caller: Frame) -> set[str]:
 
 def _search(target: nn.Module, parent: nn.Module, *, plain: bool) -> list[Route]:
     found: list[Route] = []
-    seen, pending = {id(parent)}, deque([(Route(""), parent)])
-    while pending and len(found) < _MOST_ROUTES:
-        route, module = pending.popleft()
+    seen, pending = {id(parent)}, deque([(Route(""), parent, 0)])
+    deepest = sys.maxsize
+    while pending and len(found) < _MOST_ROUTES and pending[0][2] <= deepest:
+        route, module, depth = pending.popleft()
         steps = [(Route(name), child) for name, child in children_of(module).items()]
         for step, child in [*steps, *_unregistered(module)] if plain else steps:
             if child is target:
                 found.append(route.then(step))
+                deepest = min(deepest, depth + _LONGEST_DETOUR)
             elif id(child) not in seen:
                 seen.add(id(child))
-                pending.append((route.then(step), child))
+                pending.append((route.then(step), child, depth + 1))
     return found
 
 

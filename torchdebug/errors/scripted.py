@@ -3,6 +3,7 @@
 import linecache
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from torch import nn
 
@@ -16,7 +17,7 @@ def scripted_path(module: nn.Module, message: str) -> str:
     """The deepest path below `module` that the message settles; empty if it settles none."""
     frames = _FRAME.findall(message.rpartition("Traceback of TorchScript")[2])
     candidates = {"": module}
-    for (*_, text, indent, marks), (filename, line, *_) in zip(frames, frames[1:], strict=False):
+    for (*_, text, indent, marks), (filename, line, *_) in pairwise(frames):
         called = text[len(indent) : len(indent) + len(marks)].removeprefix("self.")
         kind = _class_at(filename, int(line))
         below = {

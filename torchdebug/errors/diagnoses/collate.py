@@ -1,0 +1,85 @@
+"""Samples that a DataLoader cannot make into a batch."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy
+
+from torchdebug._describe import is_tensor
+from torchdebug._torch_private.loader_frames import awaited_indices, fetched_indices
+from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.peek import entries, is_a
+
+_UNEQUAL = re.compile(r"got (\[[\d, ]*\]) at entry 0 and (\[[\d, ]*\]) at entry (\d+)")
+_ADVICE = "Make them alike in the dataset, or pad them in a collate_fn."
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    if failure.inside("torch.utils.data._utils.collate"):
+        yield from _in_this_process(failure)
+    elif "DataLoader worker" in failure.message and "collate" in failure.message:
+        yield from _in_a_worker(failure)
+
+
+def _in_this_process(failure: Failure) -> Iterator[str]:
+    batches = [
+        frame.locals.get("batch") for frame in failure.frames if frame.runs("torch.utils.data", "collate")
+    ]
+    samples = [sample for _, sample in entries(batches[-1])] if batches else []
+    looks = [_look(sample) for sample in samples]
+    if len(set(looks)) < 2:
+        return
+    [(usual, count)] = Counter(looks).most_common(1)
+    odd = next(entry for entry, look in enumerate(looks) if look != usual)
+    indices = next(filter(None, (fetched_indices(frame.live) for frame in failure.frames)), None)
+    indices = indices if indices and len(indices) == len(samples) else None
+    others = "the rest of its batch" if count == len(looks) - 1 > 1 else _sample(looks.index(usual), indices)
+    field = _field(batches)
+    yield (
+        f"The samples differ{field}: {_sample(odd, indices)} has {looks[odd]}, but {others} has {usual}. {_ADVICE}"
+    )
+
+
+def _in_a_worker(failure: Failure) -> Iterator[str]:
+    indices = next(filter(None, (awaited_indices(frame.live) for frame in failure.frames)), None)
+    if unequal := _UNEQUAL.search(failure.message):
+        first, other, entry = unequal.groups()
+        yield (
+            f"The samples differ: {_sample(int(entry), indices)} has shape {other}, "
+            f"but {_sample(0, indices)} has shape {first}. {_ADVICE}"
+        )
+    elif indices:
+        yield f"The batch that cannot be collated starts at dataset index {indices[0]}."
+    if not (unequal and indices):
+        yield "A worker keeps its samples to itself; with num_workers=0 this report can name the odd one."
+
+
+def _sample(entry: int, indices: Sequence[object] | None) -> str:
+    index = indices[entry] if indices and entry < len(indices) else None
+    return f"dataset index {index}" if is_a(index, int, numpy.integer) else f"entry {entry} of the batch"
+
+
+def _look(sample: object) -> str:
+    """What has to be the same in all samples."""
+    if is_tensor(sample):
+        return f"shape {shape_of(sample)}"
+    if type(sample) is numpy.ndarray:
+        return f"shape {list(sample.shape)}"
+    if is_a(sample, list, tuple):
+        return f"length {sum(1 for _ in entries(sample))}"
+    if is_a(sample, dict):
+        return f"keys {sorted(key for key, _ in entries(sample) if type(key) is str)}"
+    return "None" if sample is None else f"type {type(sample).__name__}"
+
+
+def _field(batches: Sequence[object]) -> str:
+    """` in sample['ids']`: collation goes one level into the samples with each call."""
+    firsts = [next((sample for _, sample in entries(batch)), None) for batch in batches]
+    keys = [
+        next((key for key, part in entries(outer) if part is inner), None)
+        for outer, inner in pairwise(firsts)
+    ]
+    path = "".join(f"[{key!r}]" for key in keys if type(key) in (int, str))
+    return f" in sample{path}" if path else ""

@@ -1,0 +1,156 @@
+"""One of torch's layers was given a shape that it was not built for."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from torchdebug._describe import is_tensor
+from torchdebug.errors.failure import Failure, name_of, shape_of
+from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.operands import tensors_among
+from torchdebug.errors.peek import attribute, is_a
+from torchdebug.errors.provenance import source_of_input
+from torchdebug.errors.routes import class_name
+
+Complaint: TypeAlias = tuple[str, str] | None
+"""What the layer got, and a sentence to add."""
+
+
+class _Settings:
+    """A layer's stored attributes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return attribute(self._module, name)
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    call = failure.layer
+    tensor = next(iter(call.arguments.values()), None) if call else None
+    if call is None or not is_tensor(tensor) or not (shape := shape_of(tensor)) or -1 in shape:
+        return
+    layer = _Settings(call.module)
+    for kinds, settings, check in _LAYERS:
+        if is_a(call.module, *kinds):
+            shown = ", ".join(f"{name}={getattr(layer, name)}" for name in settings)
+            subject = f"{name_of(call)} is {class_name(call.module)}({shown})"
+            if complaint := check(layer, shape, class_name(call.module)):
+                yield f"{subject} but got {complaint[0]}{source_of_input(failure)}.{complaint[1]}"
+            elif other := _other_argument(call, layer, shape):
+                yield f"{subject}, so {other}."
+            return
+
+
+def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    if shape[-1] == layer.in_features:
+        return None
+    rest = 1
+    for size in shape[1:]:
+        rest *= size
+    hint = ""
+    if rest == layer.in_features:
+        hint = f" Flattening {shape} from dimension 1 would give {rest}."
+    elif layer.in_features in shape[1:-1]:
+        hint = f" Linear works on the last dimension of {shape}; transpose it."
+    return f"{shape[-1]} features", hint
+
+
+def _channels(wanted: int, shape: list[int], dimension: int) -> Complaint:
+    if shape[dimension] == wanted:
+        return None
+    is_last = shape[-1] == wanted and dimension != len(shape) - 1
+    hint = f" The last dimension of {shape} has {wanted}, but channels come first; permute it." * is_last
+    return f"{shape[dimension]} channel{'s' * (shape[dimension] != 1)}", hint
+
+
+def _convolution(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    space = len(layer.kernel_size)
+    if len(shape) not in (space + 1, space + 2):
+        return (
+            f"{len(shape)} dimensions, {shape},",
+            f" It takes {space + 2}: batch, channels and {space} of space.",
+        )
+    if complaint := _channels(layer.in_channels, shape, len(shape) - space - 1):
+        is_unbatched = len(shape) == space + 1 and not complaint[1]
+        return complaint[0], complaint[
+            1
+        ] + f" {shape} is read as one sample: is the channel dimension missing?" * is_unbatched
+    if layer.transposed or isinstance(layer.padding, str):
+        return None
+    sizes = zip(shape[-space:], layer.padding, layer.kernel_size, layer.dilation, strict=True)
+    if any(size + 2 * padding < (kernel - 1) * dilation + 1 for size, padding, kernel, dilation in sizes):
+        return (
+            f"a size of only {shape[-space:]}",
+            f" That is less than its kernel, {list(layer.kernel_size)}.",
+        )
+    return None
+
+
+def _batch_norm(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    ranks = {"1d": (2, 3), "2d": (4,), "3d": (5,)}.get(kind[-2:], (len(shape),))
+    if len(shape) not in ranks or len(shape) < 2:
+        return f"{len(shape)} dimensions, {shape},", f" It takes {' or '.join(map(str, ranks))}."
+    if layer.training and shape[1] == layer.num_features and {shape[0], *shape[2:]} == {1}:
+        return "a batch of one", " Training needs two or more; drop_last=True drops a short last batch."
+    return _channels(layer.num_features, shape, 1)
+
+
+def _group_norm(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    return _channels(layer.num_channels, shape, 1) if len(shape) > 1 else None
+
+
+def _layer_norm(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    wanted = list(layer.normalized_shape)
+    if shape[-len(wanted) :] == wanted:
+        return None
+    is_elsewhere = len(wanted) == 1 and wanted[0] in shape[1:-1]
+    hint = f" It works on the last dimension, and {wanted[0]} is an earlier one; transpose it." * is_elsewhere
+    return f"a shape {shape} that ends in {shape[-len(wanted) :]}", hint
+
+
+def _recurrent(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    return None if shape[-1] == layer.input_size else (f"{shape[-1]} features", "")
+
+
+def _attention(layer: _Settings, shape: list[int], kind: str) -> Complaint:
+    return None if shape[-1] == layer.embed_dim else (f"{shape[-1]} features", "")
+
+
+def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str | None:
+    """A hidden state or a mask that does not go with the input."""
+    tensors = {name: shape_of(tensor) for name, tensor in tensors_among(call.arguments).items()}
+    allowed: dict[str, list[list[int]]] = {}
+    reading = ""
+    if is_a(call.module, nn.RNNCellBase):
+        allowed = {name: [[*shape[:-1], layer.hidden_size]] for name in ("hx", "hx[0]", "hx[1]")}
+    elif len(shape) == 3 and is_a(call.module, nn.RNNBase, nn.MultiheadAttention):
+        batch, length = shape[:2] if layer.batch_first else shape[1::-1]
+        reading = f"it reads {shape} as {batch} sequences of length {length}, and "
+        if is_a(call.module, nn.RNNBase):
+            cell = [layer.num_layers * (1 + layer.bidirectional), batch, layer.hidden_size]
+            state = [*cell[:2], layer.proj_size or layer.hidden_size]
+            allowed = {"hx": [state], "hx[0]": [state], "hx[1]": [cell]}
+        elif len(key := tensors.get("key", [])) == 3:
+            keys = key[1 if layer.batch_first else 0]
+            masks = [[length, keys], [batch * layer.num_heads, length, keys]]
+            allowed = {"attn_mask": masks, "key_padding_mask": [[batch, keys]]}
+    for name, shapes in allowed.items():
+        if name in tensors and tensors[name] not in shapes:
+            return f"{reading}`{name}` must be {' or '.join(map(str, shapes))}, but it is {tensors[name]}"
+    return None
+
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYERS: list[tuple[tuple[type, ...], tuple[str, ...], Callable[[_Settings, list[int], str], Complaint]]] = [
+    ((nn.Linear,), ("in_features", "out_features"), _linear),
+    (_CONVOLUTIONS, ("in_channels", "out_channels"), _convolution),
+    ((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm), ("num_features",), _batch_norm),
+    ((nn.GroupNorm,), ("num_groups", "num_channels"), _group_norm),
+    ((nn.LayerNorm, nn.RMSNorm), ("normalized_shape",), _layer_norm),
+    ((nn.RNNBase,), ("input_size", "hidden_size", "num_layers", "batch_first"), _recurrent),
+    ((nn.RNNCellBase,), ("input_size", "hidden_size"), _recurrent),
+    ((nn.MultiheadAttention,), ("embed_dim", "num_heads", "batch_first"), _attention),
+]

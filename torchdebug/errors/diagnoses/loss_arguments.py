@@ -1,0 +1,71 @@
+"""A loss function, or an embedding, was given the wrong shape or the wrong kind of number."""
+
+from collections.abc import Iterator
+
+import torch
+
+from torchdebug._describe import describe_tensor
+from torchdebug.errors.failure import Failure, name_of, shape_of
+
+_OF_CLASSES = ("cross_entropy", "nll_loss")
+_OF_PAIRS = (
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+)
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    function, tensors = failure.functional("embedding", *_OF_CLASSES, *_OF_PAIRS)
+    if function == "embedding" and "input" in tensors:
+        if (dtype := describe_tensor(tensors["input"]).dtype) not in ("int64", "int32"):
+            name = name_of(failure.layer) if failure.layer else "An embedding"
+            yield f"{name} looks rows up by int64 indices, but got {dtype}. Convert them with `.long()`."
+    elif {"input", "target"} <= tensors.keys():
+        check = _of_classes if function in _OF_CLASSES else _of_pairs
+        yield from check(failure, function, tensors["input"], tensors["target"])
+
+
+def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
+    shape, given, dtype = shape_of(scores), shape_of(target), describe_tensor(target).dtype
+    wanted = [*shape[:1], *shape[2:]] if len(shape) > 1 else []
+    if "float" not in (kind := describe_tensor(scores).dtype):
+        yield f"{function} takes a floating-point score for each class, but got {kind}. Pass the logits."
+    elif given == wanted and dtype not in ("int64", "uint8"):
+        yield f"{function} takes class labels as int64, but the target is {dtype}. Convert it with `.long()`."
+    elif given == shape and "float" not in dtype:
+        yield (
+            f"The target {given} has the shape of the scores, so it is read as probabilities, but it is {dtype}. "
+            + (
+                "Pass labels with `.argmax(1)`, or convert it with `.float()`."
+                if wanted
+                else "The scores need a dimension for the classes."
+            )
+        )
+    elif given != wanted and given != shape:
+        hint = ""
+        if given == shape[:-1]:
+            hint = " The classes seem to be last: use `scores.flatten(0, -2)` and `target.flatten()`."
+        elif [size for size in given if size != 1] == wanted:
+            hint = " Squeeze the target."
+        yield f"{function} reads the scores {shape} as [batch, classes, ...], so the target must be {wanted}, but it is {given}.{hint}"
+
+
+def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
+    shape, given, dtype = shape_of(output), shape_of(target), describe_tensor(target).dtype
+    if shape != given and "size" in failure.message:
+        is_squeezable = [size for size in shape if size != 1] == [size for size in given if size != 1]
+        hint = " Squeeze the dimension of size 1, or add it to the other." * is_squeezable
+        yield f"{function} compares element by element, but the prediction is {shape} and the target is {given}.{hint}"
+    elif "float" not in dtype and "type" in failure.message:
+        yield f"{function} takes a floating-point target, but got {dtype}. Convert it with `.float()`."
+    elif "between 0 and 1" in failure.message:
+        is_target = "target" in failure.message
+        if values := failure.values(target if is_target else output):
+            advice = " For raw scores use binary_cross_entropy_with_logits (BCEWithLogitsLoss)." * (
+                not is_target
+            )
+            yield f"{function} takes probabilities, but the {'target' if is_target else 'prediction'} holds {values}.{advice}"

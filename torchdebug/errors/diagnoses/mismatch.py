@@ -1,0 +1,180 @@
+"""Tensors on different devices or of different dtypes: which is the odd one, and why?"""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal, TypeAlias
+
+import torch
+from torch import nn
+
+from torchdebug._describe import describe_tensor
+from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
+from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.operands import shares_memory, tensors_among, values_in
+from torchdebug.errors.peek import is_a
+from torchdebug.errors.provenance import source_of_input
+from torchdebug.errors.routes import modules_in
+from torchdebug.errors.source import called_name, last_binding, place_of, quoted
+
+Aspect: TypeAlias = Literal["device", "dtype"]
+
+_ABOUT: dict[Aspect, re.Pattern[str]] = {
+    "device": re.compile(r"same device|expected device|on device|Input type \(.*should be the same"),
+    "dtype": re.compile(r"dtype|scalar type|Input type \(|same type", re.IGNORECASE),
+}
+_FACTORIES = frozenset(
+    {"zeros", "ones", "full", "empty", "arange", "eye", "rand", "randn", "tensor", "linspace"}
+)
+_MOST_MODULES = 2000
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    for aspect, pattern in _ABOUT.items():
+        if pattern.search(failure.message):
+            sentences = _in_a_layer(failure, failure.layer, aspect) if failure.layer else iter(())
+            if found := list(sentences) or list(_in_an_operation(failure, aspect)):
+                yield from found
+                return
+
+
+def _in_a_layer(failure: Failure, call: ModuleCall, aspect: Aspect) -> Iterator[str]:
+    weights = list(_weights(call.module, aspect))
+    inputs = list(tensors_among(call.arguments).items())
+    if aspect == "dtype":
+        if is_a(call.module, nn.Embedding, nn.EmbeddingBag):
+            return
+        inputs = inputs[:1] + [pair for pair in inputs[1:] if _is_floating(pair[1])]
+    own = _of(weights[0], aspect) if weights else None
+    differing = [(name, tensor) for name, tensor in inputs if _of(tensor, aspect) != own]
+    if own is None or not differing:
+        return
+    argument, tensor = differing[0]
+    given = _of(tensor, aspect)
+    source = source_of_input(failure) if tensor is inputs[0][1] else ""
+    yield f"{name_of(call)} has its weights {_is(own, aspect)}, but its `{argument}`{source} is {_is(given, aspect, bare=True)}."
+    usual = _usual(failure, aspect, besides=call.module)
+    stray = next((each for each in failure.calls if not each.route.registered), None)
+    if stray and usual in (given, None):
+        yield (
+            f"{stray.path} is not a registered submodule, so `.to()` and the optimizer miss it. "
+            + (
+                "Keep it in an nn.ModuleList or nn.ModuleDict."
+                if "[" in stray.path
+                else "Create it in __init__."
+            )
+        )
+    elif usual == given:
+        yield f"The layer is the odd one: the rest of the model is {_is(given, aspect, bare=True)}. {_convert('it', given, aspect)}"
+    else:
+        yield _reason(failure, f"the `{argument}`", tensor, own, aspect)
+
+
+def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
+    operands = [pair for pair in failure.operands() if _counts(pair[1], aspect)]
+    if len({_of(tensor, aspect) for _, tensor in operands}) < 2 and (
+        node := failure.operation or failure.place.node
+    ):
+        named = tensors_among(values_in([node], failure.scope)).items()
+        operands = [
+            (f"`{name}`", tensor) for name, tensor in named if aspect == "device" or _is_floating(tensor)
+        ]
+        operands = [pair for pair in operands if _counts(pair[1], aspect)]
+    kinds = list(dict.fromkeys(_of(tensor, aspect) for _, tensor in operands))
+    if len(kinds) != 2 or (
+        aspect == "dtype" and failure.functional("cross_entropy", "nll_loss", "embedding")[0]
+    ):
+        return
+    usual = _usual(failure, aspect)
+    if usual not in kinds:
+        ordinary = [kind for kind in kinds if kind not in ("cpu", "meta", "float64") and "int" not in kind]
+        usual = ordinary[0] if ordinary else kinds[0]
+    name, odd = next(pair for pair in operands if _of(pair[1], aspect) != usual)
+    other = next(name for name, tensor in operands if _of(tensor, aspect) == usual)
+    yield f"{name} is {_is(_of(odd, aspect), aspect, bare=True)}, but {other} is {_is(usual, aspect, bare=True)}."
+    yield _reason(failure, name, odd, usual, aspect)
+
+
+def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect: Aspect) -> str:
+    """Why `odd` differs, where that can be seen, and what to do."""
+    for call in reversed(failure.calls):
+        for attribute, tensor in tensors_among(plain_attributes_of(call.module)).items():
+            if shares_memory(tensor, odd):
+                return (
+                    f"{call.route.path + '.' if call.route.path else 'self.'}{attribute} is a plain attribute, not "
+                    "a registered buffer or parameter, so `.to()` left it behind. Use register_buffer()."
+                )
+    if made := _factory_call(failure, odd, aspect):
+        return f"{quoted(made)} (line {made.lineno}) made it without `{aspect}=`; pass that of the input."
+    if _of(odd, aspect) == "float64":
+        return (
+            f"NumPy makes float64 by default, and torch.from_numpy keeps it. {_convert(name, wanted, aspect)}"
+        )
+    if aspect == "device" and wanted == "cpu":
+        return f"Move the model with `.to({_of(odd, aspect)!r})`, or leave the data on the CPU."
+    return _convert(name, wanted, aspect)
+
+
+def _factory_call(failure: Failure, odd: torch.Tensor, aspect: Aspect) -> ast.stmt | None:
+    """The statement inside a module that made `odd` from nothing, and said nothing of `aspect`."""
+    frame = failure.frame
+    if frame is None or not any(frame in call.frames for call in failure.calls):
+        return None
+    for name, tensor in tensors_among(frame.locals).items():
+        binding = last_binding(place_of(frame).scope, name, frame.line) if tensor is odd else None
+        calls = [node for node in ast.walk(binding) if isinstance(node, ast.Call)] if binding else []
+        is_converted = any(keyword.arg == aspect for call in calls for keyword in call.keywords) or any(
+            called_name(call) in ("to", "cpu", "cuda", "float", "double", "half", "long") for call in calls
+        )
+        if not is_converted and any(
+            called_name(call) in _FACTORIES and ast.unparse(call).startswith("torch.") for call in calls
+        ):
+            return binding
+    return None
+
+
+def _usual(failure: Failure, aspect: Aspect, besides: nn.Module | None = None) -> str | None:
+    """What most of the outermost module's weights are."""
+    if not failure.calls:
+        return None
+    excluded = set(map(id, _weights(besides, aspect))) if besides is not None else set()
+    weights = (each for each in _weights(failure.calls[0].module, aspect) if id(each) not in excluded)
+    counts = Counter(_of(each, aspect) for each in weights)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def _weights(module: nn.Module, aspect: Aspect) -> Iterator[torch.Tensor]:
+    tensors = (
+        each for _, part in islice(modules_in(module), _MOST_MODULES) for each in tensors_of(part).values()
+    )
+    return (tensor for tensor in tensors if aspect == "device" or _is_floating(tensor))
+
+
+def _counts(tensor: torch.Tensor, aspect: Aspect) -> bool:
+    """A number on the CPU goes with any device, and a mask with any dtype."""
+    info = describe_tensor(tensor)
+    return bool(info.shape) or info.device != "cpu" if aspect == "device" else info.dtype != "bool"
+
+
+def _is_floating(tensor: torch.Tensor) -> bool:
+    return "float" in describe_tensor(tensor).dtype
+
+
+def _of(tensor: torch.Tensor, aspect: Aspect) -> str:
+    info = describe_tensor(tensor)
+    return info.device if aspect == "device" else info.dtype
+
+
+def _is(value: str, aspect: Aspect, *, bare: bool = False) -> str:
+    return f"on {value}" if aspect == "device" else value if bare else f"in {value}"
+
+
+def _convert(name: str, value: str, aspect: Aspect) -> str:
+    return (
+        f"Move {name} with `.to({value!r})`."
+        if aspect == "device"
+        else f"Convert {name} with `.to(torch.{value})`."
+    )

@@ -1,0 +1,36 @@
+"""A loss that does not require a gradient: where was it cut off from the parameters?"""
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from torchdebug._describe import describe_tensor
+from torchdebug._torch_private.module_calls import tensors_of
+from torchdebug.errors.failure import Failure
+from torchdebug.errors.gradient_flow import Cut, flow_into
+from torchdebug.errors.operands import operands_of
+from torchdebug.errors.peek import is_a
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    if "does not require grad and does not have a grad_fn" not in failure.message:
+        return
+    tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
+    parameters = [tensor for tensor in tensors if is_a(tensor, torch.nn.Parameter)]
+    if not torch.is_grad_enabled():
+        yield "Gradients are switched off everywhere: call torch.set_grad_enabled(True) before forward."
+    elif parameters and not any(describe_tensor(each).requires_grad for each in parameters):
+        yield "Every parameter of the model is frozen: call requires_grad_(True) on those that should train."
+    elif cut := _cut(failure):
+        yield f"The loss is cut off from the parameters {failure.where(cut.location)}: {cut.reason}."
+
+
+def _cut(failure: Failure) -> Cut | None:
+    # The innermost frame may be a trainer's, which was only handed the loss.
+    for frame, place in failure.places_outside_torch():
+        if isinstance(place.node, ast.Call):
+            flows = (flow_into(node, frame, place, failure.variables) for node in operands_of(place.node))
+            if cut := next((flow for flow in flows if isinstance(flow, Cut)), None):
+                return cut
+    return None

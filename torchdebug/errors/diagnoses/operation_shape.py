@@ -1,0 +1,98 @@
+"""An operation on tensors whose shapes do not go together."""
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+from itertools import combinations
+from typing import TypeAlias
+
+from torchdebug.errors.failure import Failure, shape_of
+
+Operand: TypeAlias = tuple[str, list[int]]
+
+_BROADCAST = re.compile(
+    r"size of (?:the )?tensor (?:a )?\((\d+)\) must match the .*?\((\d+)\) at non-singleton"
+)
+_VIEW = re.compile(r"shape '(\[[-\d, ]*\])' is invalid for input of size (\d+)")
+_JOIN = re.compile(r"Sizes of tensors must match|same number of dimensions|stack expects each tensor")
+_PRODUCT = re.compile(r"cannot be multiplied|batch2 tensor|size mismatch")
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    operands = [(name, shape_of(tensor)) for name, tensor in failure.operands(by_shape=True)]
+    if view := _VIEW.search(failure.message):
+        yield from _view(operands, ast.literal_eval(view[1]), int(view[2]))
+    elif _JOIN.search(failure.message):
+        yield from _join(failure, operands)
+    elif _PRODUCT.search(failure.message):
+        yield from _product(failure, operands)
+    elif sizes := _BROADCAST.search(failure.message):
+        if failure.operation_name == "scaled_dot_product_attention":
+            yield from _attention_mask(operands)
+        else:
+            yield from _broadcast(operands, {int(sizes[1]), int(sizes[2])})
+
+
+def _view(operands: list[Operand], wanted: list[int], count: int) -> Iterator[str]:
+    is_known = operands and math.prod(operands[0][1]) == count
+    subject = f"{operands[0][0]} {operands[0][1]}" if is_known else "The tensor"
+    size = abs(math.prod(wanted))
+    needs = f"a multiple of {size}" if -1 in wanted else size
+    yield f"{subject} has {count} elements, but the shape {wanted} needs {needs}."
+
+
+def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
+    along = re.search(r"except in dimension (\d+)", failure.message)
+    for (first, a), (second, b) in combinations(operands, 2):
+        pair = f"{first} is {a} but {second} is {b}"
+        if along is None and (len(a) != len(b) or ("stack" in failure.message and a != b)):
+            yield f"{pair}; {'stacked tensors must have one shape' if 'stack' in failure.message else 'they need the same number of dimensions'}."
+            return
+        sizes = enumerate(zip(a, b, strict=False))
+        if along and (differing := [at for at, (x, y) in sizes if x != y and at != int(along[1])]):
+            yield f"{pair}: they differ in dimension {differing[0]}, and only dimension {along[1]} may differ."
+            return
+
+
+def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
+    name = failure.operation_name
+    operands = {"addmm": operands[1:], "baddbmm": operands[1:], "linear": operands[:2]}.get(
+        name or "", operands
+    )
+    is_product = name in ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "linear") or isinstance(
+        getattr(failure.operation, "op", None), ast.MatMult
+    )
+    if not is_product or len(operands) != 2 or not all(shape for _, shape in operands):
+        return
+    (first, a), (second, b) = operands
+    is_last = name == "linear" or len(b) == 1
+    if a[-1] != (inner := b[-1 if is_last else -2]):
+        hint = f" Transposing the last two dimensions of {second} would fit." * (
+            not is_last and a[-1] == b[-1]
+        )
+        yield (
+            f"The last dimension of {first} {a} is {a[-1]}, but the {'last' if is_last else 'last but one'} "
+            f"of {second} {b} is {inner}; a matrix product needs them equal.{hint}"
+        )
+
+
+def _broadcast(operands: list[Operand], sizes: set[int]) -> Iterator[str]:
+    for (first, a), (second, b) in combinations(operands, 2):
+        for back, pair in enumerate(zip(reversed(a), reversed(b), strict=False), 1):
+            if set(pair) == sizes:
+                yield (
+                    f"{first} {a} and {second} {b} do not broadcast: shapes are lined up from the right, "
+                    f"and dimension -{back} is {pair[0]} in one and {pair[1]} in the other."
+                )
+                return
+
+
+def _attention_mask(operands: list[Operand]) -> Iterator[str]:
+    if len(operands) == 4 and all(len(shape) > 1 for _, shape in operands):
+        (_, query), (_, key), _, (name, mask) = operands
+        scores = [*query[:-1], key[-2]]
+        if any(
+            size not in (1, wanted) for size, wanted in zip(reversed(mask), reversed(scores), strict=False)
+        ):
+            yield f"The mask {name} is {mask}, which does not broadcast to the attention scores, {scores}."

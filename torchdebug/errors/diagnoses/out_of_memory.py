@@ -1,0 +1,130 @@
+"""Running out of memory: what was asked for, what was in the way, and what state it left."""
+
+import heapq
+import math
+import re
+from collections.abc import Iterator
+from itertools import combinations, zip_longest
+
+import torch
+
+from torchdebug._describe import describe_tensor
+from torchdebug._oom import out_of_memory
+from torchdebug._sizes import GIB, MIB, format_size, parse_size
+from torchdebug._text import listed
+from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
+from torchdebug.errors.diagnoses import in_backward, interrupted_update
+from torchdebug.errors.failure import Failure, shape_of
+
+_SIZE = r"([\d.]+ (?:bytes|[KMG]iB))"
+_FIGURES = re.compile(
+    rf"total capacity of {_SIZE} of which {_SIZE} is free.*? {_SIZE} is allocated by PyTorch.*?"
+    rf" {_SIZE} is reserved by PyTorch but unallocated",
+    re.DOTALL,
+)
+_LARGEST_CONTEXT = GIB
+_SMALLEST_LISTED = MIB
+_MOST_LISTED = 3
+_BLOWN_UP = 16
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    if (oom := out_of_memory(failure.error)) is None:
+        return
+    # A run's decisions state the request and the phase themselves.
+    if not (failure.run and failure.run.decisions):
+        what = "Out of memory" if oom.certain else "Possibly out of memory"
+        wanted = f", asking for {format_size(oom.wanted)}" if oom.wanted else ""
+        yield f"{what}{_phase(failure)}{wanted}."
+    if failure.backward and failure.backward.location and failure.backward.location.filename:
+        yield from in_backward.diagnose(failure)
+    if broadcast := next(_broadcasts(failure, oom.wanted), None):
+        yield broadcast
+    else:
+        yield from _largest(failure)
+        yield from _device(failure, oom.wanted)
+    yield from interrupted_update.diagnose(failure)
+    if failure.run is None:
+        yield f"It is not retried, because {failure.host.not_retried}."
+
+
+def _phase(failure: Failure) -> str:
+    if failure.backward:
+        location = failure.backward.location
+        near = f", near {location.path}" if location and location.path and not location.filename else ""
+        return f" in backward{near}"
+    if failure.calls:
+        return f" in {failure.calls[-1].method}, in {failure.calls[-1].path}"
+    return " in the optimizer's step" if failure.inside("torch.optim") else ""
+
+
+def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
+    """Two operands whose broadcast is far larger than either, and just the size that was refused."""
+    _, tensors = failure.functional()
+    in_loss = [(f"the {name}", tensors[name]) for name in ("input", "target") if name in tensors]
+    for (first, x), (second, y) in combinations(in_loss or failure.operands(by_shape=True), 2):
+        a, b = shape_of(x), shape_of(y)
+        pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))[::-1]
+        shape = [max(pair) for pair in pairs]
+        count = math.prod(shape)
+        is_legal = all(min(pair) == 1 or pair[0] == pair[1] for pair in pairs)
+        is_refused = wanted and any(
+            math.isclose(count * size, wanted, rel_tol=0.02, abs_tol=2 * MIB) for size in (1, 2, 4, 8)
+        )
+        if is_legal and is_refused and count >= _BLOWN_UP * max(math.prod(a), math.prod(b)):
+            is_slip = [size for size in a if size != 1] == [size for size in b if size != 1] and len(
+                a
+            ) != len(b)
+            advice = " If they should pair up element by element, give them the same shape." * is_slip
+            yield f"That is the size of {shape}, which is what {first} {a} and {second} {b} broadcast to.{advice}"
+
+
+def _largest(failure: Failure) -> Iterator[str]:
+    variables = failure.variables
+    named: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, _, name, tensor in variables.attributes():
+        named.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+    for name, tensor in variables.tensors:
+        named.setdefault(id(tensor), (name, tensor))
+    is_host = "CPU" in failure.message or isinstance(failure.error, MemoryError)
+    sized = ((_bytes_of(tensor), name, tensor) for name, tensor in named.values())
+    large = [
+        (size, name, describe_tensor(tensor)) for size, name, tensor in sized if size >= _SMALLEST_LISTED
+    ]
+    here = [each for each in large if (each[2].device == "cpu") == is_host]
+    largest = heapq.nlargest(_MOST_LISTED, here, key=lambda each: each[0])
+    if largest:
+        entries = [f"{name} ({info}, {format_size(size)})" for size, name, info in largest]
+        yield f"Largest tensors in reach: {listed(entries)}."
+
+
+def _bytes_of(tensor: torch.Tensor) -> int:
+    """An expanded view takes no more than its storage."""
+    with without_overrides():
+        if tensor.layout is not torch.strided or tensor.is_nested or has_own_dispatch(tensor):
+            return describe_tensor(tensor).nbytes
+        return 0 if tensor.is_meta else min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
+def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
+    """From the figures in CUDA's message, which were taken at the moment of failure."""
+    if not wanted or not (figures := _FIGURES.search(failure.message)):
+        return
+    capacity, free, allocated, cached = (
+        parse_size(each).of(0) if float(each.split()[0]) else 0 for each in figures.groups()
+    )
+    others = capacity - free - allocated - cached
+    if wanted > capacity:
+        yield f"That is more than the whole device has, {format_size(capacity)}."
+    elif cached >= wanted or (cached + free >= wanted > free and cached > capacity / 20):
+        yield (
+            f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces too small for this. "
+            f"Try `{failure.host.expandable_segments}`."
+        )
+    elif others > min(_LARGEST_CONTEXT, capacity / 5):
+        yield (
+            f"{format_size(others)} of the device's {format_size(capacity)} is held outside PyTorch's allocator, "
+            "most likely by another process; nvidia-smi lists them."
+        )
+    else:
+        yield f"Tensors hold {format_size(allocated)} of the device's {format_size(capacity)}."

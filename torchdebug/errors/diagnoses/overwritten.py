@@ -1,0 +1,89 @@
+"""A tensor that backward needs was overwritten in place."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+import torch
+
+from torchdebug._text import listed
+from torchdebug._torch_private.module_calls import children_of, tensors_of
+from torchdebug.errors.backward import OVERWRITTEN, Backward, Nearby
+from torchdebug.errors.failure import Failure
+from torchdebug.errors.operands import shares_memory
+from torchdebug.errors.peek import attribute, is_a
+from torchdebug.errors.routes import ROOT, class_name, forward_code
+from torchdebug.errors.source import called_name, definition_of, quoted, statements_of
+
+_SHAPE = re.compile(r"operation: \[\S+ (\[[\d, ]*\])\]")
+_FIX = "Write to a new tensor there (`a = a + b`, not `a += b`), or clone it first."
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    backward = failure.backward
+    if OVERWRITTEN not in failure.message or backward is None or (location := backward.location) is None:
+        return
+    shape = _SHAPE.search(failure.message)
+    parameter = _parameter(failure, backward)
+    what = parameter or (f"A tensor of shape {shape[1]}" if shape else "A tensor")
+    where = (
+        failure.where(location) if location.filename else f"in or near {location.path}" * bool(location.path)
+    )
+    yield f"{what} was saved for backward by {location.operation}{' ' * bool(where)}{where}, then overwritten."
+    writer = failure.findings.writer if failure.findings else None
+    if parameter:
+        culprit = f"It was changed {failure.where(writer)}" if writer else "An optimizer's step() does that"
+        yield f"{culprit}: call every backward() that uses it before step(), or run forward again after."
+    elif writer:
+        yield f"The write was {failure.where(writer)}. {_FIX}"
+    else:
+        writes = list(_writes_near(backward.nearby)) if backward.nearby else []
+        suspects = f"In-place writes near it: {listed(writes, 3)}. " if writes else ""
+        yield f"{suspects}`{failure.host.trace}` gives the line that overwrote it."
+
+
+def _parameter(failure: Failure, backward: Backward) -> str | None:
+    """The name of the parameter that was overwritten, if it was one."""
+    if backward.overwritten is None or backward.nearby is None:
+        return None
+    held = backward.overwritten[1].held
+    for tensor in tensors_of(backward.nearby.modules[-1][1]).values():
+        if is_a(tensor, torch.nn.Parameter) and len(held) == 1 and shares_memory(tensor, held[0]):
+            return failure.variables.parameter_name(tensor)
+    return None
+
+
+def _writes_near(nearby: Nearby) -> Iterator[str]:
+    """Those in the nearest module that has any, going outwards."""
+    inner = None
+    for path, module in reversed(nearby.modules):
+        code = forward_code(module)
+        definition = (
+            definition_of(code) if code and not type(module).__module__.startswith("torch.") else None
+        )
+        statements = statements_of(definition) if definition else ()
+        writes = [f"{quoted(each)} ({path}, line {each.lineno})" for each in statements if _is_write(each)]
+        children = list(children_of(module).items())
+        if is_a(module, torch.nn.Sequential):  # Only the next module is handed the tensor.
+            following = [index + 1 for index, (_, child) in enumerate(children) if child is inner]
+            children = children[following[0] :][:1] if following else []
+        for name, child in children:
+            if attribute(child, "inplace") is True:
+                writes.append(
+                    f"{name if path == ROOT else f'{path}.{name}'} ({class_name(child)}, inplace=True)"
+                )
+        if writes:
+            yield from writes
+            return
+        inner = module
+
+
+def _is_write(statement: ast.stmt) -> bool:
+    if hasattr(statement, "body"):
+        return False
+    return isinstance(statement, ast.AugAssign) or any(
+        (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.keyword) and node.arg in ("inplace", "out"))
+        or bool(re.fullmatch(r"(?!requires_grad)[a-z]\w*_", called_name(node) or ""))
+        for node in ast.walk(statement)
+    )

@@ -1,0 +1,18 @@
+"""A CUDA error after which the process can no longer use the device."""
+
+from collections.abc import Iterator
+
+from torchdebug.errors.failure import Failure
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    if not failure.is_device_broken:
+        return
+    yield (
+        "The line and the module above are unreliable: CUDA reports a failed kernel at some later call. "
+        "This process cannot use the GPU again, so restart it (in a notebook, restart the kernel)."
+    )
+    usual = " A device-side assert is usually an index or a label out of range." * (
+        "assert" in failure.message
+    )
+    yield f"To find the real line, run on the CPU, or set CUDA_LAUNCH_BLOCKING=1 before CUDA starts.{usual}"

@@ -1,0 +1,73 @@
+"""From an exception to its report."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchdebug._describe import describe_tensor
+from torchdebug.errors.diagnoses import causes_of
+from torchdebug.errors.excerpts import exceptions_of
+from torchdebug.errors.failure import Failure
+from torchdebug.errors.folding import shortened
+from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.operands import tensors_among
+from torchdebug.reports.error import ErrorReport, Gap, ShownCall, Variable
+
+_MOST_CALLS = 18
+_MOST_ARGUMENTS = 4
+
+
+def explain(exc: BaseException) -> ErrorReport:
+    """Explain an exception from its traceback. `str()` of the report is the text that a failed cell shows.
+
+    None of the user's code runs again, and the exception is left as it was.
+
+    Raises:
+        TypeError: if `exc` is not an exception.
+    """
+    if not isinstance(exc, BaseException):
+        raise TypeError(f"explain() takes an exception, such as sys.last_value, and not {type(exc).__name__}")
+    with _without_collection():
+        failure = Failure(exc)
+        calls, module = _call_stack(failure)
+        return ErrorReport(exceptions_of(exc, failure), calls, module, causes_of(failure), failure.run)
+
+
+def _call_stack(failure: Failure) -> tuple[tuple[ShownCall | Gap, ...], str | None]:
+    """The module calls that the error came through; failing that, those of the operation at fault."""
+    if failure.calls:
+        kept = shortened(failure.calls, lambda call: (call.title, call.path), "call", _MOST_CALLS)
+        rows = (row for call in kept for row in ([call] if isinstance(call, Gap) else _rows(call)))
+        return tuple(rows), failure.calls[-1].path
+    location = (
+        failure.backward.location if failure.backward else failure.non_finite and failure.non_finite.location
+    )
+    if not location:
+        return (), None
+    calls = [ShownCall(*call) for call in location.calls]
+    return tuple(shortened(calls, lambda call: call, "call", _MOST_CALLS)), location.path
+
+
+def _rows(call: ModuleCall) -> Iterator[ShownCall]:
+    tensors = tensors_among(call.arguments)
+    shown = [
+        Variable(name, describe_tensor(tensor)) for name, tensor in list(tensors.items())[:_MOST_ARGUMENTS]
+    ]
+    more = len(tensors) - len(shown)
+    if call.method == "__init__":  # It is given sizes where `forward` is given tensors.
+        shown += [Variable(name, str(value)) for name, value in call.arguments.items() if type(value) is int]
+    yield ShownCall(call.title, call.path, tuple(shown), more, call.other_paths)
+    if call.hook:
+        yield ShownCall(call.hook, call.path)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Walking a large model makes enough objects to start full collections, which take longer than the walk."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

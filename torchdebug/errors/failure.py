@@ -1,0 +1,169 @@
+"""The evidence that diagnoses work from. Each piece is gathered when it is first asked for."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+
+import torch
+
+from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._oom import chain, is_sticky, out_of_memory
+from torchdebug._tensor_info import TensorInfo, Values
+from torchdebug.errors.backward import Backward
+from torchdebug.errors.findings import Findings, Location, NonFinite
+from torchdebug.errors.frames import Frame
+from torchdebug.errors.host import current_host
+from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
+from torchdebug.errors.non_finite import ABOUT_NANS, first_saved_nan
+from torchdebug.errors.operands import operands_of, same_shaped, statement_values, tensors_among
+from torchdebug.errors.peek import peek, scope_of
+from torchdebug.errors.routes import class_name
+from torchdebug.errors.source import Place, called_name, is_raising, place_of, quoted
+from torchdebug.errors.variables import Variables, tensors_in
+from torchdebug.reports.run_context import RunContext
+
+_MOST_READ = 8
+
+
+class Failure:
+    def __init__(self, raised: BaseException) -> None:
+        self.error, self.frames = origin_of(raised)
+        """The error from torch, which `raised` may only pass on, and the frames that led to it."""
+        self.message = message_of(self.error)
+        self.host = current_host()
+        self.variables = Variables(self.frames)
+        self.findings = Findings.of(raised) or Findings.of(self.error)
+        self.run = RunContext.of(raised) or RunContext.of(self.error)
+        self.is_device_broken = any(map(is_sticky, chain(raised)))
+        self._described: dict[int, tuple[torch.Tensor, TensorInfo]] = {}
+
+    @cached_property
+    def calls(self) -> list[ModuleCall]:
+        return calls_in(self.error, self.frames)
+
+    @cached_property
+    def backward(self) -> Backward | None:
+        return Backward.of(self.error, self.frames, self.variables)
+
+    @cached_property
+    def layer(self) -> ModuleCall | None:
+        """The innermost call, if it failed in a `forward` of torch's own."""
+        call = self.calls[-1] if self.calls else None
+        if call is None or call.method != "forward" or call.hook:
+            return None
+        is_torchs = any(kind.__module__.startswith("torch.nn.") for kind in type(call.module).__mro__[:-2])
+        return call if is_torchs and all(frame.library == "torch" for frame in call.frames) else None
+
+    @cached_property
+    def frame(self) -> Frame | None:
+        """The innermost frame outside torch."""
+        return next((frame for frame in reversed(self.frames) if frame.library != "torch"), None)
+
+    @cached_property
+    def place(self) -> Place:
+        return place_of(self.frame) if self.frame else Place(())
+
+    @cached_property
+    def scope(self) -> Mapping[str, object]:
+        return scope_of(self.frame) if self.frame else {}
+
+    @cached_property
+    def operation(self) -> ast.AST | None:
+        """The expression that failed, unless it is a call of a module, inside which something else did."""
+        last = self.calls[-1] if self.calls else None
+        is_deeper = last and (not last.frames or self.frame not in last.frames)
+        return None if is_deeper or (self.backward and not self.backward.inner_frames) else self.place.node
+
+    @property
+    def operation_name(self) -> str | None:
+        return called_name(self.operation)
+
+    @cached_property
+    def non_finite(self) -> NonFinite | None:
+        """Where the NaN or infinity began, if that is what the error is about."""
+        if not self.is_about_nans:
+            return None
+        if self.findings and self.findings.non_finite:
+            return self.findings.non_finite
+        return first_saved_nan(self.with_nans.values(), self.variables)
+
+    @cached_property
+    def is_about_nans(self) -> bool:
+        if isinstance(self.error, FloatingPointError) or ABOUT_NANS.search(self.message):
+            return not self.is_device_broken
+        is_a_test = bool(self.frames and is_raising(self.frames[-1])) or "between 0 and 1" in self.message
+        return is_a_test and bool(self.with_nans)
+
+    @cached_property
+    def with_nans(self) -> dict[str, torch.Tensor]:
+        """Those of the failing statement's tensors that hold a NaN."""
+        tensors = tensors_among(statement_values(self.frame, self.place)) if self.frame else {}
+        described = (
+            (name, tensor, self.values(tensor)) for name, tensor in islice(tensors.items(), _MOST_READ)
+        )
+        return {name: tensor for name, tensor, values in described if values and values.nans}
+
+    def operands(self, *, by_shape: bool = False) -> list[tuple[str, torch.Tensor]]:
+        """The failed operation's tensors, each after its code. `by_shape` also finds look-alikes."""
+        found: list[tuple[str, torch.Tensor]] = []
+        for node in operands_of(self.operation):
+            value = peek(same_shaped(node, self.scope) if by_shape else node, self.scope)
+            found += [(f"`{name}`", tensor) for name, tensor in tensors_in(quoted(node)[1:-1], value, 1)]
+        return found
+
+    def places_outside_torch(self) -> Iterator[tuple[Frame, Place]]:
+        """The innermost few, from the inside out."""
+        frames = (frame for frame in reversed(self.frames) if frame.library != "torch")
+        return ((frame, place_of(frame)) for frame in islice(frames, _MOST_READ))
+
+    def inside(self, module: str, *functions: str) -> Frame | None:
+        """The innermost frame of one of `functions` in `module`."""
+        return next((frame for frame in reversed(self.frames) if frame.runs(module, *functions)), None)
+
+    def functional(self, *functions: str) -> tuple[str, dict[str, torch.Tensor]]:
+        """Which of these `torch.nn.functional` functions failed, if one did, and its tensors by name."""
+        frame = self.inside("torch.nn.functional", *functions)
+        tensors = {name: value for name, value in frame.locals.items() if is_tensor(value)} if frame else {}
+        return frame.code.co_name if frame else "", tensors
+
+    def describe(self, tensor: torch.Tensor) -> TensorInfo:
+        """With its values, unless the device is in no state to be read."""
+        if id(tensor) not in self._described:
+            is_readable = not (self.is_device_broken or out_of_memory(self.error))
+            self._described[id(tensor)] = tensor, describe_tensor(tensor, values=is_readable)
+        return self._described[id(tensor)][1]
+
+    def values(self, tensor: torch.Tensor) -> Values | None:
+        return self.describe(tensor).values
+
+    def where(self, location: Location) -> str:
+        """``in blocks.1, at `out += x` (Cell In[1], line 9)``, as far as that is known."""
+        module = f"in {location.path}" if location.path else ""
+        if not location.filename:
+            return module
+        code = f"at `{location.code}` " * bool(location.code)
+        return f"{module + ', ' if module else ''}{code}({self.host.place(location.filename, location.line)})"
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
+
+def name_of(call: ModuleCall) -> str:
+    """The module's path; for the outermost one, what the calling code calls it."""
+    if call.route.path:
+        return call.path
+    node = place_of(call.caller).node if call.caller else None
+    is_named = (
+        isinstance(node, ast.Call) and call.caller and peek(node.func, scope_of(call.caller)) is call.module
+    )
+    return quoted(node.func) if is_named and isinstance(node, ast.Call) else f"The {class_name(call.module)}"
+
+
+def shape_of(tensor: torch.Tensor) -> list[int]:
+    """-1 stands for a ragged dimension."""
+    return [-1 if size is None else size for size in describe_tensor(tensor).shape]
