@@ -19,6 +19,9 @@ else:
 
 _DisableTorchDispatch = private("torch._C:_DisableTorchDispatch", WATCHING)
 _DisableTorchFunction = private("torch._C:DisableTorchFunction", WATCHING)
+_push_mode = private("torch._C:_push_on_torch_dispatch_stack", WATCHING)
+_pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
+_mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
 
 
 class OperationMode(TorchDispatchMode):
@@ -29,6 +32,11 @@ class OperationMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        # Torch 2.8 does not ask the question above, and gives up compiling under any other kind of mode.
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -54,3 +62,21 @@ def has_own_dispatch(tensor: Any) -> bool:
 def without_overrides() -> AbstractContextManager[object]:
     """Keep `__torch_function__`, which is a user's code, from running inside the block."""
     return nullcontext() if unavailable(WATCHING) else _DisableTorchFunction()
+
+
+def put_at_bottom(mode: OperationMode) -> None:
+    """Start a mode beneath any that are active, so that it can outlive them and sees what they run."""
+    _restack([mode, *_unstack()])
+
+
+def take_out(mode: OperationMode) -> None:
+    _restack([other for other in _unstack() if other is not mode])
+
+
+def _unstack() -> list[Any]:
+    return [_pop_mode(None) for _ in range(_mode_count())][::-1]
+
+
+def _restack(modes: list[Any]) -> None:
+    for mode in modes:
+        _push_mode(mode)

@@ -25,6 +25,10 @@ class Packed:
         """The tensors that this keeps alive."""
         raise NotImplementedError
 
+    def stands_for(self) -> tuple[int, int]:
+        """An identity for the storage that plain autograd would hold here, and its bytes."""
+        raise NotImplementedError
+
     def problem(self) -> str | None:
         """The message of the error that backward would raise here, if it would."""
         raise NotImplementedError
@@ -38,6 +42,7 @@ class SavedValue:
     """The tensor itself, or what a checkpoint scope keeps to compute it again."""
     problem: str | None = None
     """Autograd's message where backward could not use it: it was freed, or overwritten in place."""
+    packed: Packed | None = None
 
 
 class _Peek(threading.local):
@@ -125,7 +130,7 @@ def _unpack(node: Node, name: str) -> tuple[Any, ...]:
 
 
 def _from_packed(name: str, packed: Packed) -> SavedValue:
-    return SavedValue(name, tuple(packed.held()), packed.problem())
+    return SavedValue(name, tuple(packed.held()), packed.problem(), packed)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

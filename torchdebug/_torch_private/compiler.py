@@ -1,0 +1,42 @@
+"""Staying out of `torch.compile`'s way, without importing it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from torchdebug._torch_private import private, unavailable
+
+COMPILED = "Watching compiled code"
+
+_set_strategy = private("torch._C:_dynamo.eval_frame.set_code_exec_strategy", COMPILED)
+_Strategy = private("torch._C:_dynamo.eval_frame._FrameExecStrategy", COMPILED)
+_Action = private("torch._C:_dynamo.eval_frame._FrameAction", COMPILED)
+_callback = private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", COMPILED)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A builtin, because dynamo would compile a Python function that is called from compiled code.
+inside_compiled_code: Callable[[], object] = bool if unavailable(COMPILED) else _callback
+
+
+def never_compiled(function: Function) -> Function:
+    """For callbacks that fire inside compiled code: dynamo leaves the function and all that it calls alone."""
+    if not unavailable(COMPILED):
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    return function
+
+
+def transparent(function: Function) -> Function:
+    """Dynamo leaves the function alone, but still compiles what it calls."""
+    if not unavailable(COMPILED):
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
+    return function
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `module` went through `torch.compile`, `Module.compile` or TorchScript."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    kinds = (torch.jit.ScriptModule, getattr(frames, "OptimizedModule", torch.jit.ScriptModule))
+    return isinstance(module, kinds) or vars(module).get("_compiled_call_impl") is not None

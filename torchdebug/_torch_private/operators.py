@@ -1,0 +1,81 @@
+"""What an operator's schema says that it reads, writes and returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchdebug._torch_private import private
+from torchdebug._torch_private.sharing import CHECKPOINTING
+
+_OpOverload = private("torch._ops:OpOverload", CHECKPOINTING)
+
+# Batch normalisation updates these without saying so in its schema.
+_UNDECLARED_WRITES = {"running_mean", "running_var"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"}
+_MOVES_STORAGE = {"resize_", "resize_as_", "set_", "record_stream"}
+# These keep their dropout state where no generator can restore it.
+_HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
+# A second run could differ, or would have to wait for the device.
+_UNREPEATABLE_TAGS = {"nondeterministic_bitwise", "dynamic_output_shape", "data_dependent_output"}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    function: Any
+    name: str
+    written: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it writes."""
+    is_view: bool = False
+    reshapes_in_place: bool = False
+    is_random: bool = False
+    is_foreign: bool = False
+    """Not one of torch's own: its schema is not to be trusted."""
+    is_repeatable: bool = False
+    forgets_versions: bool = False
+    """Under a dispatch mode it writes to its first argument, a list, without bumping the versions."""
+
+
+# By id, as an operator's hash is slow. Each entry keeps its operator alive.
+_known: dict[int, Operator] = {}
+
+
+def operator_for(function: Any) -> Operator:
+    if (operator := _known.get(id(function))) is None:
+        operator = _known[id(function)] = _describe(function)
+    return operator
+
+
+def _describe(function: Any) -> Operator:
+    if not isinstance(function, _OpOverload):
+        return Operator(function, str(function), is_foreign=True)
+    schema, tags = function._schema, {tag.name for tag in function.tags}
+    namespace, _, name = schema.name.partition("::")
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES
+    )
+    returns_aliases = bool(schema.returns) and all(result.alias_info for result in schema.returns)
+    is_foreign = namespace not in ("aten", "prim", "profiler")
+    return Operator(
+        function,
+        name,
+        written,
+        is_view=not written and not is_foreign and (returns_aliases or name in _UNDECLARED_VIEWS),
+        reshapes_in_place="inplace_view" in tags and name not in _MOVES_STORAGE,
+        is_random="nondeterministic_seeded" in tags,
+        is_foreign=is_foreign,
+        forgets_versions=name.startswith("_foreach_") and name.endswith("_"),
+        is_repeatable=namespace == "aten"
+        and name not in _MOVES_STORAGE | _HIDDEN_STATE
+        and not tags & _UNREPEATABLE_TAGS
+        and not any(argument.is_out for argument in schema.arguments),
+    )
+
+
+def convolution_settings() -> tuple[tuple[Any, str, Any], ...]:
+    """The switches that choose a convolution's kernel only as it runs: owner, name and value."""
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    switches = ((cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic"), (mkldnn, "enabled"))
+    return tuple((owner, name, getattr(owner, name)) for owner, name in switches)

@@ -1,0 +1,71 @@
+"""Storages: who uses one, and whether anything wrote to it behind the dispatcher's back."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._torch_private import private
+
+CHECKPOINTING = "Checkpointing"
+
+NoDispatch = private("torch._C:_DisableTorchDispatch", CHECKPOINTING)
+_use_count = private("torch._C:_storage_Use_Count", CHECKPOINTING)
+_ExcludeKey = private("torch._C:_SetExcludeDispatchKeyGuard", CHECKPOINTING)
+_VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
+
+# A lazy clone that is dropped at once leaves its source marked copy-on-write. Any writable access clears the
+# mark, a raw pointer's and NumPy's included, and copies nothing as the storage has one owner again.
+seal: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
+is_sealed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def unseal(storage: UntypedStorage) -> None:
+    """`resize_` and `record_stream` go wrong on a sealed storage."""
+    storage.data_ptr()
+
+
+def strong(reference: "weakref.ref[UntypedStorage]") -> UntypedStorage | None:
+    """Follow a weak reference. On torch 2.8 the object that comes back does not own its storage until told to."""
+    storage = reference()
+    if storage is not None and hasattr(storage, "_fix_weakref"):
+        storage._fix_weakref()
+    return storage
+
+
+def is_in_use(storage: UntypedStorage) -> bool:
+    """Whether any tensor lies on `storage`; the Python object itself counts as one user."""
+    return bool(_use_count(storage._cdata) > 1)
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A detached tensor with the same version counter, even from inside a dispatch mode."""
+    with NoDispatch(), _ExcludeKey(_VIEW_KEY, False):
+        return tensor.detach()
+
+
+def hollow(detached: Tensor) -> Tensor:
+    """Let go of a detached tensor's storage. It still follows the version counter."""
+    DATA.__set__(detached, _NOTHING if detached.is_cpu else _nothing_on(detached.device))
+    return detached
+
+
+def _nothing_on(device: torch.device) -> Tensor:
+    with NoDispatch():
+        return torch.empty(0, device=device)
+
+
+DATA: Any = Tensor.data

@@ -1,0 +1,111 @@
+"""Counting CPU tensors operation by operation, which gives the CPU a peak and lets it have a limit."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._sizes import format_size
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode, put_at_bottom, take_out
+from torchdebug._torch_private.operators import operator_for
+from torchdebug.memory.census import live_storages
+from torchdebug.memory.meter import CpuMeter
+from torchdebug.reports.reading import Reading
+
+
+class TrackingMeter(CpuMeter):
+    """Exact for the tensors that operations return on this thread. It cannot see buffers inside an operation.
+
+    Tracking costs some microseconds an operation. While it is off, readings are stale.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.limit: int | None = None
+        self.is_tracking = False
+        self.allocated = 0
+        self.operations = 0
+        self._storages: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
+        self._mode = _Tracking(self)
+
+    def start(self) -> None:
+        if not self.is_tracking:
+            for storage in live_storages():
+                if storage.device.type == "cpu":
+                    self._count(storage)
+            self._peak = self.allocated
+            if not unavailable(WATCHING):
+                put_at_bottom(self._mode)
+                self.is_tracking = True
+
+    def stop(self) -> None:
+        if self.is_tracking:
+            self.is_tracking = False
+            take_out(self._mode)
+
+    def close(self) -> None:
+        self.stop()
+        self._storages.clear()
+
+    def read(self) -> Reading:
+        return Reading(self.allocated, self.resident_size(), self._peak)
+
+    def reset_peak(self) -> None:
+        self._peak = self.allocated
+
+    def admit(self, result: Any) -> int:
+        """Count what an operation returned. Returns the bytes that it added, if they do not fit the limit."""
+        added = sum(self._count(storage) for storage in _storages_in(result))
+        if added > 0 and self.limit is not None and self.allocated > self.limit:
+            return added
+        self._peak = max(self._peak, self.allocated)
+        return 0
+
+    def _count(self, storage: UntypedStorage) -> int:
+        key, size = id(storage), storage.nbytes()
+        reference, before = self._storages.get(key) or (weakref.ref(storage, partial(self._forget, key)), 0)
+        self._storages[key] = reference, size
+        self.allocated += size - before
+        return size - before
+
+    def _forget(self, key: int, reference: object) -> None:
+        self.allocated -= self._storages.pop(key, (None, 0))[1]
+
+
+class _Tracking(OperationMode):
+    def __init__(self, meter: TrackingMeter) -> None:
+        super().__init__()
+        self.meter = weakref.proxy(meter)
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        meter, operator = self.meter, operator_for(func)
+        meter.operations += 1
+        if operator.forgets_versions:
+            torch.autograd.graph.increment_version(
+                [tensor for tensor in args[0] if not tensor.is_inference()]
+            )
+        elif (not operator.is_view or operator.name == "lift_fresh") and (wanted := meter.admit(result)):
+            del result  # The traceback would keep it.
+            raise torch.OutOfMemoryError(
+                f"CPU out of memory. Tried to allocate {format_size(wanted).replace(' B', ' bytes')}. "
+                f"The limit is {format_size(meter.limit)}, of which {format_size(meter.allocated)} is in use."
+            )
+        return result
+
+
+def _storages_in(result: Any) -> list[UntypedStorage]:
+    if type(result) is Tensor or type(result) is torch.nn.Parameter:
+        if result.is_cpu and result.layout is torch.strided:
+            try:
+                return [result.untyped_storage()]
+            except RuntimeError:  # Inside a torch.func transform.
+                return []
+    elif isinstance(result, tuple | list):
+        return [storage for item in result for storage in _storages_in(item)]
+    return []

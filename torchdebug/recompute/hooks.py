@@ -1,0 +1,72 @@
+"""Our place on the stack of saved-tensor hooks."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.autograd import (
+    Hooks,
+    around_hook_ban,
+    hooks_allowed,
+    pop_hooks,
+    push_hooks,
+    top_hooks,
+)
+from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug.recompute.saved import unpack
+
+
+class _Lifted(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[Hooks] = []
+
+
+_lifted = _Lifted()
+_patching = threading.Lock()
+_undo_patch: list[Callable[[], None]] = []
+
+
+def why_unavailable() -> str | None:
+    return unavailable(CHECKPOINTING) or unavailable(WATCHING)
+
+
+def may_push() -> bool:
+    """Not inside `torch.func`, nor inside `torch.utils.checkpoint`, which counts the tensors that it is handed."""
+    if why_unavailable() or not hooks_allowed():
+        return False
+    below = top_hooks()
+    return below is None or getattr(below[0], "__module__", None) != "torch.utils.checkpoint"
+
+
+@contextmanager
+def packing(pack: Callable[[Tensor], Any]) -> Iterator[None]:
+    """Send saved tensors to `pack`, except inside `torch.func` transforms, which refuse to run under hooks."""
+    with _patching:
+        _undo_patch.append(_undo_patch[0] if _undo_patch else around_hook_ban(_lift, _put_back))
+    try:
+        push_hooks(pack, unpack)
+        yield
+    finally:
+        # An interrupt can land before the push.
+        if (top := top_hooks()) is not None and top[0] == pack:
+            pop_hooks()
+        with _patching:
+            undo = _undo_patch.pop()
+            if not _undo_patch:
+                undo()
+
+
+def _lift() -> None:
+    while (top := top_hooks()) is not None and top[1] is unpack:
+        _lifted.hooks.append(top)
+        pop_hooks()
+
+
+def _put_back() -> None:
+    while _lifted.hooks:
+        push_hooks(*_lifted.hooks.pop())

@@ -1,0 +1,181 @@
+"""Bytes that a scope holds on to, and the inputs of its recipes, which must not change before backward."""
+
+import ctypes
+import weakref
+import zlib
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from torchdebug._tensor_info import TensorInfo
+from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
+from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, hollow, version
+
+Geometry: TypeAlias = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
+Span: TypeAlias = tuple[int, int]
+
+# Kernels are chosen by alignment, and different kernels round differently.
+_ALIGNMENT = 256
+_CHECKSUM_BLOCK = 1024
+_CHECKSUM_AT_ONCE = 8 * 1024
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
+
+
+def span_of(tensor: Tensor, storage: UntypedStorage) -> Span:
+    """The bytes of its storage that `tensor` lies in: a batch can be a slice of a whole data set."""
+    if (size := storage.nbytes()) <= tensor.nbytes:
+        return 0, size
+    first = int(tensor.storage_offset())
+    last = first + sum(
+        (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    start = first * tensor.itemsize // _ALIGNMENT * _ALIGNMENT
+    return (start, (last + 1) * tensor.itemsize) if tensor.numel() else (0, 0)
+
+
+def view(storage: UntypedStorage, geometry: Geometry, start: int = 0) -> Tensor:
+    """A tensor on `storage`, whose first byte was byte `start` of the storage that `geometry` describes."""
+    dtype, shape, strides, offset = geometry
+    with NoDispatch():
+        blank = torch.empty(0, dtype=dtype, device=storage.device)
+        return blank.set_(storage, offset - start // dtype.itemsize, shape, strides)
+
+
+def as_bytes(storage: UntypedStorage, span: Span | None = None) -> Tensor:
+    start, stop = span or (0, storage.nbytes())
+    return view(storage, (torch.uint8, torch.Size([stop - start]), (1,), start))
+
+
+class Kept:
+    """A span of a storage: the storage itself, until it is copied or moved to the host."""
+
+    __slots__ = ("__weakref__", "home", "is_copy", "span", "storage")
+
+    def __init__(self, storage: UntypedStorage, span: Span) -> None:
+        self.storage, self.span = storage, span
+        self.is_copy = False
+        self.home: torch.device | None = None
+
+    def copy(self) -> None:
+        if not self.is_copy:
+            self.storage, self.is_copy = self._bytes().clone().untyped_storage(), True
+
+    def to_host(self) -> None:
+        if self.storage.device.type != "cpu":
+            home = self.storage.device
+            self.storage, self.is_copy, self.home = self._bytes().cpu().untyped_storage(), True, home
+
+    def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
+        if self.home is not None or writable:
+            copy = self._bytes().to(self.home or self.storage.device, copy=True)
+            return view(copy.untyped_storage(), geometry, self.span[0])
+        return view(self.storage, geometry, self.span[0] if self.is_copy else 0)
+
+    def _bytes(self) -> Tensor:
+        return as_bytes(self.storage, None if self.is_copy else self.span)
+
+
+class Input(Kept):
+    """A tensor that recipes read. It is copied before a write that we see coming; any other is refused."""
+
+    __slots__ = ("checked_in", "checksum", "is_parameter", "is_saved", "key", "version", "witness")
+
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> None:
+        super().__init__(storage, span)
+        base = base_of(tensor)
+        # Holding a tensor that has a graph would close a cycle through C++, which nothing collects.
+        self.witness = base if base.is_leaf else hollow(alias(tensor))
+        self.version = version(tensor)
+        self.is_parameter = isinstance(base, Parameter)
+        self.is_saved = False
+        self.checksum = _checksum(storage, span) if tensor.is_cpu else None
+        self.checked_in = NOT_IN_BACKWARD
+        self.key = id(storage)
+        _inputs.setdefault(self.key, {}).setdefault(span, []).append(weakref.ref(self))
+
+    def __del__(self) -> None:
+        if _inputs is not None and hasattr(self, "key"):  # Globals are None while the interpreter exits.
+            self._unregister()
+
+    def copy(self) -> None:
+        if self.is_intact():  # A copy would hide a change that has already happened.
+            super().copy()
+            self._forget_original()
+
+    def to_host(self) -> None:
+        if self.storage.device.type != "cpu" and self.is_intact():
+            super().to_host()
+            self._forget_original()
+
+    def is_intact(self) -> bool:
+        if self.is_copy:
+            return True
+        if self.storage.nbytes() < self.span[1]:
+            return False
+        if self.checksum is None:  # On a device, comparing contents would make the host wait.
+            return version(self.witness) == self.version
+        return _checksum(self.storage, self.span) == self.checksum
+
+    def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
+        if (now := backward_id()) != self.checked_in or now == NOT_IN_BACKWARD:
+            if not self.is_intact():
+                raise RuntimeError(_changed(self, geometry))
+            self.checked_in = now
+        return super().read(geometry, writable=writable)
+
+    def _forget_original(self) -> None:
+        self._unregister()
+        self.witness = as_bytes(self.storage)
+
+    def _unregister(self) -> None:
+        spans = _inputs.get(self.key, {})
+        if others := [other for other in spans.pop(self.span, ()) if other() not in (None, self)]:
+            spans[self.span] = others
+        if not spans:
+            _inputs.pop(self.key, None)
+
+
+# By the id of their storage, across all scopes: a later forward pass may write what an earlier one read.
+_inputs: "dict[int, dict[Span, list[weakref.ref[Input]]]]" = {}
+
+
+def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
+    """`storage` is about to be written: give the recipes that read it a copy.
+
+    `unless_saved` skips inputs that autograd saved itself, as plain backward would refuse the write too.
+    """
+    if spans := _inputs.get(id(storage)):
+        for reference in [reference for references in list(spans.values()) for reference in references]:
+            if (held := reference()) is not None and not (unless_saved and held.is_saved):
+                held.copy()
+
+
+def any_inputs() -> bool:
+    return bool(_inputs)
+
+
+def _checksum(storage: UntypedStorage, span: Span) -> int:
+    address, size = storage.data_ptr() + span[0], span[1] - span[0]
+    if size <= _CHECKSUM_AT_ONCE:
+        return hash(ctypes.string_at(address, size)) if size else 0
+    # Summing blocks runs at the speed of memory, ten times that of a CRC; the CRC keeps their order.
+    blocks, rest = divmod(size, _CHECKSUM_BLOCK)
+    words = np.frombuffer((ctypes.c_char * (size - rest)).from_address(address), np.uint64)
+    sums = words.reshape(blocks, -1).sum(axis=1)
+    return zlib.crc32(sums.data, zlib.crc32(ctypes.string_at(address + size - rest, rest)))
+
+
+def _changed(held: Input, geometry: Geometry) -> str:
+    dtype = str(geometry[0]).removeprefix("torch.")
+    tensor = TensorInfo(dtype, tuple(geometry[1]), str(held.storage.device), held.span[1] - held.span[0])
+    return (
+        f"{'A parameter' if held.is_parameter else 'A tensor'}, {tensor}, was modified in place after a "
+        "gradient checkpoint scope read it, so backward cannot recompute what was made from it. Change a "
+        "clone of it, change it after backward, or turn checkpointing off (--checkpoint off)."
+    )

@@ -1,0 +1,183 @@
+"""`--checkpoint fit`: keep as much as the budget allows, and drop what is cheapest to make again.
+
+The plan is made as the forward pass runs. Everything is kept until memory nears the budget; then results of
+finished segments go, the cheapest per byte and the oldest first. The segment under way stays whole, which
+holds just the room that backward will need for it, and leaves the tail of the pass with nothing to recompute.
+"""
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._torch_private.operators import operator_for
+from torchdebug.recompute.costs import cost_of
+from torchdebug.recompute.kept import Geometry, geometry_of, view
+from torchdebug.recompute.lessons import Call, Lesson, Lessons
+from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.recipes import Operation, Place, Read, Value
+from torchdebug.recompute.saved import Slot
+
+# In cost per byte. An element-wise operation comes to 2 or 3; a dear result is kept even if it is not saved.
+_DEAR = 6
+# Until a step has shown better: backward holds about this many tensors of the largest size at once.
+_TEMPORARIES = 4
+# For buffers inside operations, and for a plan that differs from the one that was measured.
+_SLACK = 0.03
+_MOST_CALLS = 64
+_CAST = operator_for(torch.ops.aten.to.dtype)
+
+_order = itertools.count()
+_Entry = tuple[float, int, "weakref.ref[Value]", "weakref.ref[Slot]"]
+
+
+@dataclass
+class _Pass:
+    """From the first scope after a backward to the end of the next one."""
+
+    start: int
+    budget: int
+    calls: set[Call] = field(default_factory=set)
+    reserve: int = 0
+    is_new: bool = False
+    """No step has shown what these shapes take after the forward pass."""
+    is_tight: bool = False
+    gave_up: bool = False
+    largest: int = 0
+    high: int | None = None
+    dropped: int = 0
+    extras: int = 0
+    finished: list[_Entry] = field(default_factory=list)
+    current: list[_Entry] = field(default_factory=list)
+
+
+class Planner(Policy):
+    def __init__(self, allocated: Callable[[], int], budget: Callable[[], int]) -> None:
+        super().__init__()
+        self._allocated, self._budget = allocated, budget
+        self._lessons = Lessons()
+        self._pass: _Pass | None = None
+
+    def wants_scope(self, call: Call, gradients: Callable[[], int]) -> bool:
+        """False if the call is known to fit as it is. `gradients` gives the bytes that backward will add."""
+        if (now := self._pass) is None:
+            start, budget = self._allocated(), self._budget()
+            now = self._pass = _Pass(start, budget - int(_SLACK * max(0, budget - start)))
+        if len(now.calls) < _MOST_CALLS:
+            now.calls.add(call)
+        if (lesson := self._lessons.about(call)) is None:
+            now.is_new = True
+            now.reserve += gradients()
+            return True
+        now.reserve = max(now.reserve, lesson.overshoot)
+        now.is_tight = now.is_tight or now.start + lesson.need > now.budget
+        return now.is_tight or now.is_new
+
+    def learn(self, peak: int) -> None:
+        """Backward has ended, and `peak` was the most in use since the forward pass began."""
+        if (now := self._pass) is not None:
+            overshoot = now.reserve if now.high is None else max(0, peak - now.high)
+            lesson = Lesson(peak - now.start + now.dropped - now.extras, overshoot)
+            for call in now.calls:
+                self._lessons.add(call, lesson)
+        self.forget_pass()
+
+    def forget_pass(self) -> None:
+        self._pass = None
+
+    def before(self, operation: Operation | None) -> None:
+        self._make_room()
+
+    def made(self, operation: Operation, place: Place, slot: Slot, tensor: Tensor) -> None:
+        now, value = self._pass, slot.value
+        assert now is not None and value is not None
+        now.largest = max(now.largest, slot.nbytes)
+        value.cost = cost_of(operation, tensor)
+        if isinstance(place, Read) and isinstance(place.source, Value):
+            value.cost += place.source.cost  # The result that it overwrote has to be made first.
+        if slot.is_saved:
+            self._keep(value, tensor.untyped_storage(), slot)
+        elif now.is_tight and value.cost >= _DEAR * slot.nbytes:
+            if operation.operator.name == "bernoulli_" and tensor.nbytes == slot.nbytes > tensor.numel():
+                self._keep(*_as_booleans(slot, value, tensor), slot)
+            else:
+                self._keep(value, tensor.untyped_storage(), slot)
+
+    def saved(self, slot: Slot, storage: UntypedStorage) -> None:
+        if slot.value is not None and slot.value.storage is None:
+            self._keep(slot.value, storage, slot)
+
+    def cut(self) -> None:
+        if (now := self._pass) is not None:
+            for entry in now.current:
+                heapq.heappush(now.finished, entry)
+            now.current.clear()
+
+    def closed(self, outputs: int, dropped: int) -> None:
+        if (now := self._pass) is not None:
+            now.largest = max(now.largest, outputs if now.is_new else 0)
+            self.cut()
+            self._make_room()
+            now.extras = sum(
+                value.nbytes for value, is_saved in map(_open, now.finished) if value and not is_saved
+            )
+            self.spared = max(0, now.dropped - now.extras)
+
+    def _keep(self, value: Value, storage: UntypedStorage, slot: Slot) -> None:
+        assert self._pass is not None
+        value.storage = storage
+        worth = value.cost / value.nbytes
+        entry = (worth if worth >= _DEAR else 0, next(_order), weakref.ref(value), weakref.ref(slot))
+        self._pass.current.append(entry)
+
+    def _make_room(self) -> None:
+        if (now := self._pass) is None:
+            return
+        level, ceiling = self._allocated(), now.budget - now.reserve
+        if now.is_new:
+            # The loss could take anything. Past half of the room, hold as little as `all` does and find out.
+            ceiling -= _TEMPORARIES * now.largest
+            now.gave_up = now.gave_up or level > min(ceiling, (now.start + now.budget) // 2)
+        while now.finished and (now.gave_up or level > ceiling):
+            self._drop(now, heapq.heappop(now.finished))
+            level = self._allocated()
+        while now.current and level > ceiling:
+            self._drop(now, now.current.pop(0))
+            level = self._allocated()
+        now.high = max(now.high or 0, level)
+
+    def _drop(self, now: _Pass, entry: _Entry) -> None:
+        value, is_saved = _open(entry)
+        if value is not None:
+            value.storage = None
+            now.dropped += value.nbytes * is_saved
+
+
+def _open(entry: _Entry) -> tuple[Value | None, bool]:
+    """The value if it is still kept, and whether autograd saved it."""
+    value, slot = entry[2](), entry[3]()
+    if value is None or value.storage is None or value.operation is None:
+        return None, False
+    return value, slot is not None and slot.is_saved and slot.value is value
+
+
+def _as_booleans(slot: Slot, mask: Value, tensor: Tensor) -> tuple[Value, UntypedStorage]:
+    """Route a mask of zeros and ones through a copy with one byte for each, and return that copy."""
+    flat: Geometry = (tensor.dtype, torch.Size([tensor.numel()]), (1,), 0)
+    booleans = view(tensor.untyped_storage(), flat).to(torch.bool)
+    small = _cast(mask, flat, torch.bool)
+    small.cost = mask.cost
+    slot.value = _cast(small, geometry_of(booleans), tensor.dtype)
+    return small, booleans.untyped_storage()
+
+
+def _cast(source: Value, geometry: Geometry, dtype: torch.dtype) -> Value:
+    source.readers += 1
+    read = Read(source, geometry)
+    return Operation(_CAST, [read], {"dtype": dtype}, [read]).makes(
+        0, geometry[1][0] * dtype.itemsize, source.segment
+    )

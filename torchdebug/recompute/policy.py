@@ -1,0 +1,38 @@
+"""What a scope does with its results beyond recording them."""
+
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from torchdebug.recompute.recipes import Operation, Place
+from torchdebug.recompute.saved import Slot
+
+
+class Policy:
+    """The recorder tells its policy what happens. This one keeps nothing, which takes the least memory."""
+
+    def __init__(self) -> None:
+        self.spared = 0
+        """Bytes that plain autograd would hold and the scopes do not, since the owner last set it to 0."""
+
+    def before(self, operation: Operation | None) -> None:
+        """An operation is about to run; None stands for one that is not recorded."""
+
+    def made(self, operation: Operation, place: Place, slot: Slot, tensor: Tensor) -> None:
+        """`slot` has a new value."""
+
+    def returned(self, result: Any) -> None:
+        """Any operation, a view too, gave `result` to its caller."""
+
+    def saved(self, slot: Slot, storage: UntypedStorage) -> None:
+        """Autograd needs `slot`, which is recomputed unless the policy keeps it."""
+
+    def stored(self, holder: object, tensor: Tensor) -> None:
+        """`holder` keeps `tensor` until backward."""
+
+    def cut(self) -> None:
+        """A segment has ended."""
+
+    def closed(self, outputs: int, dropped: int) -> None:
+        """The scope has ended: `outputs` bytes of what it made live on, and `dropped` bytes need not."""
+        self.spared += dropped

@@ -1,0 +1,215 @@
+"""Each version of a storage knows the operation that made it, and can be made again.
+
+A value holds its operation and an operation holds its arguments, and nothing points the other way. So
+reference counts alone prune a replay to what backward needs, and free each result after its last use.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._torch_private.autograd import (
+    NOT_IN_BACKWARD,
+    NoAutocast,
+    after_backward,
+    backward_id,
+    keeps_graph,
+)
+from torchdebug._torch_private.operators import Operator
+from torchdebug.recompute.kept import Geometry, Input, as_bytes, view
+
+_order = itertools.count()
+_replaying = threading.RLock()
+
+
+class Value:
+    """One version of a storage that a scope made."""
+
+    __slots__ = ("__weakref__", "cost", "nbytes", "operation", "readers", "segment", "storage", "stored")
+
+    def __init__(self, operation: "Operation", nbytes: int, segment: object) -> None:
+        self.operation: Operation | None = operation
+        self.nbytes, self.segment = nbytes, segment
+        self.readers = 0
+        self.cost = 0.0
+        """What it takes to make again, for a planner."""
+        self.storage: UntypedStorage | None = None
+        """Set while a planner keeps the result, and once it has been made again."""
+        self.stored: Input | None = None
+        """Set, in place of the operation, where a segment was cut."""
+
+
+class Read:
+    """A tensor argument of an operation."""
+
+    __slots__ = ("geometry", "is_written", "source")
+
+    def __init__(self, source: Value | Input, geometry: Geometry) -> None:
+        self.source, self.geometry = source, geometry
+        self.is_written = False
+
+
+# Where an operation leaves a value: the index of a result, or the argument that it wrote.
+Place: TypeAlias = int | Read
+
+
+class Operation:
+    __slots__ = ("args", "kwargs", "operator", "order", "random", "reads", "results", "settings")
+
+    def __init__(
+        self, operator: Operator, args: list[Any], kwargs: dict[str, Any], reads: list[Read]
+    ) -> None:
+        self.operator, self.args, self.kwargs, self.reads = operator, args, kwargs, reads
+        self.order = next(_order)
+        self.results: list[tuple[Place, weakref.ref[Value]]] = []
+        self.random: RandomState | None = None
+        self.settings: tuple[tuple[Any, str, Any], ...] = ()
+
+    def makes(self, place: Place, nbytes: int, segment: object) -> Value:
+        value = Value(self, nbytes, segment)
+        self.results.append((place, weakref.ref(value)))
+        return value
+
+
+class RandomState:
+    """Where the generator that an operation draws from stands."""
+
+    def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
+        self.generator = generator or (torch.default_generator if device.type == "cpu" else None)
+        self.device = device
+        if self.generator is None:
+            self.state: Tensor = torch.get_device_module(device).get_rng_state(device)
+        else:
+            self.state = self.generator.get_state()
+
+    def restore(self) -> None:
+        if self.generator is None:
+            torch.get_device_module(self.device).set_rng_state(self.state, self.device)
+        else:
+            self.generator.set_state(self.state)
+
+
+def flatten(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in (item if isinstance(item, list) else (item,))]
+    return [result]
+
+
+def compute(value: Value, geometry: Geometry) -> Tensor:
+    """The tensor with this geometry on `value`, replaying what it takes."""
+    with _replaying:
+        if value.storage is None and value.stored is None:
+            _replay(value)
+        return _tensor(Read(value, geometry))
+
+
+def held_by(value: Value) -> Iterator[UntypedStorage]:
+    """The storages that `value` keeps alive."""
+    seen, pending = set(), list[Value | Input]([value])
+    while pending:
+        if id(source := pending.pop()) in seen:
+            continue
+        seen.add(id(source))
+        if source.storage is not None:
+            yield source.storage
+        if isinstance(source, Value):
+            pending += [source.stored] if source.stored else []
+            pending += [read.source for read in source.operation.reads] if source.operation else []
+
+
+class _Loans:
+    """Under `retain_graph` the recipes stay, and a segment's results go when backward leaves it."""
+
+    def __init__(self) -> None:
+        self.segment: object = None
+        self.values: list[weakref.ref[Value]] = []
+
+    def move_to(self, segment: object) -> None:
+        if segment is not self.segment:
+            self.recall()
+            self.segment = segment
+            after_backward(self.recall)
+
+    def recall(self) -> None:
+        with _replaying:
+            for reference in self.values:
+                if (value := reference()) is not None and value.operation is not None:
+                    value.storage = None
+            self.segment, self.values = None, []
+
+
+_loans = _Loans()
+
+
+def _replay(target: Value) -> None:
+    on_loan = backward_id() != NOT_IN_BACKWARD and keeps_graph()
+    if on_loan:
+        _loans.move_to(target.segment)
+    pending = sorted(_missing(target), key=lambda operation: -operation.order)
+    # The casts of autocast were recorded as operations. Some kernels look at the grad mode, which was on.
+    with NoAutocast(), torch.enable_grad():
+        while pending:
+            _run(pending.pop(), on_loan)
+
+
+def _missing(target: Value) -> set[Operation]:
+    operations: set[Operation] = set()
+    values = [target]
+    while values:
+        value = values.pop()
+        if value.storage is None and value.operation is not None and value.operation not in operations:
+            operations.add(value.operation)
+            values += [read.source for read in value.operation.reads if isinstance(read.source, Value)]
+    return operations
+
+
+def _run(operation: Operation, on_loan: bool) -> None:
+    tensors = {read: _tensor(read) for read in operation.reads}
+    with ExitStack() as undo:
+        if operation.random is not None:
+            undo.callback(RandomState(operation.random.generator, operation.random.device).restore)
+            operation.random.restore()
+        for owner, name, setting in operation.settings:
+            if (current := getattr(owner, name)) != setting:
+                undo.callback(setattr, owner, name, current)
+                setattr(owner, name, setting)
+        kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
+        results = flatten(operation.operator.function(*_fill(operation.args, tensors), **kwargs))
+    for place, reference in operation.results:
+        if (value := reference()) is not None and value.operation is not None:
+            if value.storage is None:
+                value.storage = (
+                    results[place] if isinstance(place, int) else tensors[place]
+                ).untyped_storage()
+            if on_loan:
+                _loans.values.append(reference)
+            else:
+                value.operation = None
+
+
+def _fill(argument: Any, tensors: dict[Read, Tensor]) -> Any:
+    if type(argument) is list:
+        return [_fill(item, tensors) for item in argument]
+    return tensors[argument] if type(argument) is Read else argument
+
+
+def _tensor(read: Read) -> Tensor:
+    source = read.source
+    if isinstance(source, Input):
+        return source.read(read.geometry, writable=read.is_written)
+    if source.stored is not None:
+        return source.stored.read(read.geometry, writable=read.is_written)
+    storage = source.storage
+    assert storage is not None
+    if read.is_written:
+        if source.readers > 1:
+            storage = as_bytes(storage).clone().untyped_storage()
+        elif source.operation is not None:
+            source.storage = None
+    return view(storage, read.geometry)

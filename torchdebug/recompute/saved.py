@@ -1,0 +1,142 @@
+"""What a scope hands to autograd in place of each tensor that it saves."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._torch_private.autograd import Hooks
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.graph import Packed, yield_to_reader
+from torchdebug._torch_private.sharing import NoDispatch, base_of, hollow, strong, version
+from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of, span_of
+from torchdebug.recompute.kept import view as view_of
+from torchdebug.recompute.recipes import Value, compute, held_by
+
+PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+
+def plain_storage(tensor: Tensor) -> UntypedStorage | None:
+    """The storage of an ordinary dense tensor. Anything else cannot be rebuilt from its bytes."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # A tensor inside a torch.func transform.
+        return None
+
+
+class Slot:
+    """A storage that a scope made. Like autograd, a saved tensor sees whatever was last written to it."""
+
+    __slots__ = ("__weakref__", "is_saved", "nbytes", "on_read", "pinned", "reference", "value")
+
+    def __init__(self, value: Value, reference: "weakref.ref[UntypedStorage]") -> None:
+        self.value: Value | None = value
+        self.reference, self.nbytes = reference, value.nbytes
+        self.is_saved = False
+        self.pinned: Kept | None = None
+        self.on_read: Callable[[], None] | None = None
+
+    def pin(self, storage: UntypedStorage) -> None:
+        """The recipe no longer tells what is in the storage, or is no longer wanted: hold the storage."""
+        if self.value is not None and self.value.operation is not None:
+            self.value.storage = None
+        self.value = None
+        if self.is_saved:
+            self.pinned = Kept(storage, (0, self.nbytes))
+
+    def read(self, geometry: Geometry) -> Tensor:
+        if self.on_read is not None:
+            self.on_read()
+        if self.pinned is not None:
+            return self.pinned.read(geometry)
+        if (storage := strong(self.reference)) is not None:
+            return view_of(storage, geometry)
+        assert self.value is not None
+        return compute(self.value, geometry)
+
+
+class Saved(Packed):
+    """Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here."""
+
+    __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "witness")
+
+    def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
+        self.version = version(tensor)
+        self.origin = type(tensor.grad_fn), tensor.output_nr, tensor.device
+        self.source: Slot | Kept | None = slot
+        self.geometry: Geometry | None = None
+        if slot is None and tensor.is_leaf:
+            self.witness = tensor
+            return
+        with NoDispatch():
+            self.witness = tensor.detach()  # An operation's own result would be a cycle.
+        if slot is not None:
+            self.geometry = geometry_of(tensor)
+            hollow(self.witness)
+
+    def to_host(self) -> None:
+        tensor = self.witness
+        if self.source is None and not tensor.is_cpu and (storage := plain_storage(tensor)) is not None:
+            kept = Kept(storage, span_of(tensor, storage))
+            kept.to_host()
+            self.source, self.geometry = kept, geometry_of(tensor)
+            with NoDispatch():
+                self.witness = hollow(tensor.detach())
+
+    def read(self) -> Tensor:
+        if problem := self.problem():
+            raise RuntimeError(problem)
+        return (
+            self.witness if self.source is None or self.geometry is None else self.source.read(self.geometry)
+        )
+
+    def held(self) -> Iterator[Tensor]:
+        source = self.source.pinned or self.source.value if isinstance(self.source, Slot) else self.source
+        if source is None:
+            yield self.witness
+        else:
+            yield from map(as_bytes, held_by(source) if isinstance(source, Value) else [source.storage])
+
+    def stands_for(self) -> tuple[int, int]:
+        if isinstance(self.source, Slot):
+            return id(self.source), self.source.nbytes
+        storage = plain_storage(self.witness) if self.source is None else self.source.storage
+        return id(storage), 0 if storage is None else storage.nbytes()
+
+    def problem(self) -> str | None:
+        if (now := version(self.witness)) == self.version:
+            return None
+        dtype, shape = self.geometry[:2] if self.geometry else (self.witness.dtype, self.witness.shape)
+        node, output, device = self.origin
+        with NoDispatch():
+            kind = torch.empty(0, dtype=dtype, device=device).type()
+        origin = "" if node is type(None) else f", which is output {output} of {node.__name__},"
+        return (
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{kind} {list(shape)}]{origin} is at version {now}; expected version {self.version} instead. "
+            "Hint: enable anomaly detection to find the operation that failed to compute its gradient, with "
+            "torch.autograd.set_detect_anomaly(True)."
+        )
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(base_of(tensor), torch.nn.Parameter)
+
+
+def pack_other(tensor: Tensor, below: Hooks | None) -> Any:
+    """For a tensor that the scope did not make: the hooks that were there before us get it."""
+    return Saved(tensor, None) if below is None else (below[1], below[0](tensor))
+
+
+@never_compiled
+def unpack(packed: Any) -> Any:
+    if type(packed) is tuple:
+        return packed[0](packed[1])
+    yield_to_reader(packed)
+    return packed.read()
