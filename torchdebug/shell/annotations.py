@@ -93,7 +93,7 @@ def is_typed_dict(kind: object) -> bool:
 
 def hints_of(kind: type) -> dict[str, Any]:
     """A class's annotations. One that names something out of reach stays a string."""
-    hints = {}
+    hints: dict[str, Any] = {}
     for base in reversed(kind.__mro__):
         names = getattr(sys.modules.get(base.__module__), "__dict__", {})
         hints |= {name: _resolved(hint, names) for name, hint in _annotations(base).items()}

@@ -23,6 +23,7 @@ def run_in_scope(shell: InteractiveShell, scope: Scope, cell: str, *, first_line
         exec(shell.compile(tree, filename, "exec"), scope.names)
         if last is None:
             return None
-        value = eval(shell.compile(ast.Expression(last.value), filename, "eval"), scope.names)
+        expression: Any = ast.Expression(last.value)
+        value = eval(shell.compile(expression, filename, "eval"), scope.names)
         rest = source.split("\n")[last.end_lineno - 1].encode()[last.end_col_offset :]
         return None if rest.lstrip().startswith(b";") else value

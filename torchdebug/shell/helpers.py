@@ -66,11 +66,10 @@ class Helpers(Report):
             raise TypeError(f"grad_norms takes a module, not {brief(model)}")
         models = Namespace(self._variables()).modules if model is None else {self._name_of(model): model}
         squares: dict[str, list[float]] = defaultdict(list)
-        parameters = {
-            id(parameter): (path, parameter)
-            for name, each in models.items()
-            for path, parameter in each.named_parameters(name)
-        }
+        parameters: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, each in models.items():
+            for path, parameter in each.named_parameters(name):
+                parameters.setdefault(id(parameter), (path, parameter))
         for name, parameter in parameters.values():
             known = squares[name.rpartition(".")[0]]
             if (grad := gradient_of(parameter)) is not None:

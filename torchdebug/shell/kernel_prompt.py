@@ -49,6 +49,7 @@ def _run(shell: InteractiveShell, conversation: Conversation, cell: str) -> None
             trace = trace.tb_next
         traceback.print_exception(type(error), error, trace, chain=False)
     shell.events.trigger("post_execute")  # This is when matplotlib shows its figures.
+    assert shell.payload_manager is not None
     # A page would only open once the whole cell is over.
     for payload in shell.payload_manager.read_payload():
         if payload.get("source") == "page":

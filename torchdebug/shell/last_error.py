@@ -30,9 +30,7 @@ def remembered_for(error: BaseException) -> "Remembered | None":
 def remember(error: BaseException, remembered: "Remembered") -> None:
     global _stand_in
     vars(error).setdefault(_ATTRIBUTE, remembered)
-    last = getattr(sys, "last_value", None)
-    if last is None or last is error:
-        _stand_in = remembered
+    _stand_in = remembered
 
 
 def forget() -> None:

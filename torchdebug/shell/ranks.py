@@ -107,7 +107,7 @@ def _innocence(error: BaseException, rank: int) -> int:
 
 
 def _elect(job: Job, meeting: str, willingness: int, patience: float) -> int | None:
-    job.store.append(f"{meeting}/arrived", f"{willingness}:{job.rank} ")
+    job.store.append(f"{meeting}/arrived", f"{willingness}:{job.rank} ")  # type: ignore[attr-defined]
     deadline = time.monotonic() + patience
     while not (owner := job.read(f"{meeting}/owner")):
         arrived = [tuple(map(int, entry.split(":"))) for entry in job.read(f"{meeting}/arrived").split()]

@@ -74,7 +74,8 @@ class Lister:
         return VariablesReport(groups, tuple(definitions), flagged)
 
     def _group(self, kind: Kind, members: list[tuple[str, object]]) -> Group:
-        shown, left_out = [], []
+        shown: list[Variable] = []
+        left_out = []
         for index, (name, value) in enumerate(members):
             # A tensor with a NaN gets a row even when the table is full.
             is_candidate = kind == "Tensors" and self._reads_left > 0 and index < _MOST_TENSORS_READ

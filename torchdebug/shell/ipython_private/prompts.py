@@ -24,4 +24,4 @@ def singleton_set_aside() -> Iterator[None]:
             type(InteractiveShell.instance()).clear_instance()
         if outer is not None:
             for kind in type(outer)._walk_mro():
-                kind._instance = outer
+                kind._instance = outer  # type: ignore[assignment]
