@@ -1,10 +1,17 @@
 """CUDA's contexts, allocator settings and allocation history."""
 
+from typing import Any
+
 import torch
 
 from torchdebug._torch_private import private, unavailable
 
 _CONTEXTS = "Telling which CUDA devices are in use"
+_SETTINGS = "Changing allocator settings after import"
+_READING_SETTINGS = "Reading allocator settings"
+_HISTORY = "Recording allocation history"
+_WORKSPACES = "Releasing cuBLAS workspaces"
+_NO_PRIVATE_POOL = (0, 0)
 
 
 def has_context(index: int) -> bool:
@@ -15,3 +22,41 @@ def has_context(index: int) -> bool:
     if not unavailable(_CONTEXTS) and has_primary_context(index):
         return True
     return torch.cuda.max_memory_reserved(index) > 0
+
+
+def allocator_settings() -> str | None:
+    """The settings in force, or None on a torch that cannot say."""
+    read = private("torch._C:_accelerator_getAllocatorSettings", _READING_SETTINGS)
+    return None if unavailable(_READING_SETTINGS) else str(read())
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Some settings that are left out go back to their defaults, so pass them all."""
+    if hasattr(torch._C, "_accelerator_setAllocatorSettings"):
+        torch._C._accelerator_setAllocatorSettings(settings)
+    else:  # Torch 2.8.
+        private("torch.cuda.memory:_set_allocator_settings", _SETTINGS)(settings)
+
+
+def record_history(most_events: int) -> None:
+    private("torch.cuda.memory:_record_memory_history", _HISTORY)(stacks="python", max_entries=most_events)
+
+
+def stop_recording_history() -> None:
+    private("torch.cuda.memory:_record_memory_history", _HISTORY)(enabled=None)
+
+
+def snapshot() -> dict[str, Any]:
+    """The allocator's segments and history, as PyTorch's memory viewer reads them."""
+    return dict(private("torch.cuda.memory:_snapshot", _HISTORY)())
+
+
+def release_workspaces() -> None:
+    """Free the scratch memory of cuBLAS, which the next matrix product allocates again."""
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return
+    clear = private("torch._C:_cuda_clearCublasWorkspaces", _WORKSPACES)
+    # A captured CUDA graph, known by its pool, has the address of a workspace built in.
+    pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
+    if not unavailable(_WORKSPACES) and pools <= {_NO_PRIVATE_POOL}:
+        clear()

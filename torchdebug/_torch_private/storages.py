@@ -35,10 +35,15 @@ def has_memory(storage: torch.UntypedStorage) -> bool:
         return False
 
 
+def viewed_bytes(tensor: torch.Tensor) -> int:
+    """The size of the elements that `tensor` shows, which may be a small part of its storage."""
+    return torch.Tensor.numel(tensor) * torch.Tensor.element_size(tensor)
+
+
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Without the warning that `.grad` gives in the middle of a graph."""
-    if _field(tensor, "is_leaf") or _field(tensor, "retains_grad"):
-        gradient: torch.Tensor | None = _field(tensor, "grad")
+    if field_of(tensor, "is_leaf") or field_of(tensor, "retains_grad"):
+        gradient: torch.Tensor | None = field_of(tensor, "grad")
         return gradient
     return None
 
@@ -46,16 +51,16 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def graph_of(tensor: torch.Tensor) -> Node | None:
     """The node that `tensor` keeps alive. A view made under `no_grad` keeps that of its base."""
     try:
-        node: Node | None = _field(tensor, "grad_fn")
+        node: Node | None = field_of(tensor, "grad_fn")
     except RuntimeError:  # A view whose base was changed in a way that autograd forbids.
         node = None
-    if node is None and (base := _field(tensor, "_base")) is not None:
+    if node is None and (base := field_of(tensor, "_base")) is not None:
         return graph_of(base)
     return node
 
 
-def _field(tensor: torch.Tensor, name: str) -> Any:
-    # Through the base class, past a subclass's properties and __getattribute__.
+def field_of(tensor: torch.Tensor, name: str) -> Any:
+    """An attribute read through the base class, past a subclass's properties and `__getattribute__`."""
     return getattr(torch.Tensor, name).__get__(tensor)
 
 
@@ -63,5 +68,5 @@ def _sparse_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     if has_own_dispatch(tensor):
         return []
     with unobserved():
-        parts = [part(tensor) for part in _SPARSE_PARTS.get(_field(tensor, "layout"), ())]
+        parts = [part(tensor) for part in _SPARSE_PARTS.get(field_of(tensor, "layout"), ())]
     return [storage for part in parts for storage in storages_of(part)]

@@ -3,10 +3,10 @@
 import gc
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd.graph import Node
@@ -16,17 +16,21 @@ from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug._torch_private.storages import gradient_of, graph_of, has_memory, storages_of
 
+Address: TypeAlias = tuple[torch.device, int]
+
 
 class Deadline:
     """A time limit that remembers whether it cut anything short."""
 
     def __init__(self, seconds: float = math.inf) -> None:
-        self._end = time.monotonic() + seconds
+        self._start, self._seconds = time.monotonic(), seconds
         self.was_hit = False
 
-    def passed(self) -> bool:
-        self.was_hit = time.monotonic() > self._end
-        return self.was_hit
+    def passed(self, share: float = 1.0) -> bool:
+        """Whether that share of the time is gone. Early stages ask for less, to leave time for the rest."""
+        late = time.monotonic() - self._start > share * self._seconds
+        self.was_hit |= late
+        return late
 
 
 @contextmanager
@@ -42,13 +46,16 @@ def undisturbed() -> Iterator[None]:
             gc.enable()
 
 
-def live_storages(deadline: Deadline | None = None) -> list[torch.UntypedStorage]:
-    """Each storage, once, that Python holds or that a graph held by Python has saved, on any device."""
+def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) -> list[torch.UntypedStorage]:
+    """Each storage, once, that Python holds or that a graph held by Python has saved, on any device.
+
+    A caller that has already read some nodes passes them as `known`, and they are not read again.
+    """
     deadline = deadline or Deadline()
-    found: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
-    seen: set[Node] = set()
+    found: dict[Address, torch.UntypedStorage] = {}
+    seen = set(known)
     with undisturbed():
-        pending = _instances_of(torch.Tensor, torch.UntypedStorage)
+        pending = list(among(gc.get_objects(), family(torch.Tensor, torch.UntypedStorage)))
         while pending and not deadline.passed():
             item = pending.pop()
             if is_tensor(item):
@@ -69,7 +76,7 @@ def live_storages(deadline: Deadline | None = None) -> list[torch.UntypedStorage
     return list(found.values())
 
 
-def address_of(storage: torch.UntypedStorage) -> tuple[torch.device, int]:
+def address_of(storage: torch.UntypedStorage) -> Address:
     return storage.device, storage.data_ptr()
 
 
@@ -83,14 +90,14 @@ def kept_by(node: Node) -> list[torch.Tensor]:
     return kept
 
 
-def _instances_of(*kinds: type) -> list[Any]:
-    # No Python code runs for each object: there are half a million once torch and a model are loaded.
-    family = list(kinds)
-    for kind in family:
-        family += type.__subclasses__(kind)
-    wanted = set(map(id, family))
-    objects = gc.get_objects()
-    try:
-        return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
-    finally:
-        objects.clear()
+def among(objects: list[Any], kinds: set[int]) -> Iterator[Any]:
+    """The objects whose type is in a `family`. No Python code runs for each, as there can be millions."""
+    return compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
+
+
+def family(*kinds: type) -> set[int]:
+    """The ids of these types and all their subclasses. Hashing a type itself could run its metaclass."""
+    members = list(kinds)
+    for kind in members:
+        members += type.__subclasses__(kind)
+    return set(map(id, members))

@@ -1,0 +1,160 @@
+"""Changing the settings of PyTorch's GPU allocator. It must not import torch: some can only be set before."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from torchdebug._exceptions import OptionError, UnavailableError
+from torchdebug.reports.allocator import AllocatorChange
+
+# Where both are set, the first wins outright. Torch 2.8 reads only the first.
+_VARIABLE, _NEWER_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+_EXAMPLE = "expandable_segments:True,max_split_size_mb:512"
+_COMMA_BETWEEN_SETTINGS = re.compile(r",(?![^\[]*\])")
+_SETTING = re.compile(r"(\w+)[:=]([\w.]+|\[[\d:,>]+\])", re.ASCII)
+
+
+def _is_switch(value: str) -> bool:
+    return value in ("True", "False")
+
+
+def _is_megabytes(value: str) -> bool:
+    return value.isdigit() and 20 <= int(value) < 2**31
+
+
+def _is_power_of_two(value: str, most: int = 2**30) -> bool:
+    return value.isdigit() and int(value).bit_count() == 1 and int(value) <= most
+
+
+def _is_divisions(value: str) -> bool:
+    if not value.startswith("["):
+        return _is_power_of_two(value)
+    pairs = [pair.partition(":") for pair in value[1:-1].split(",")]
+    return all(
+        (size == ">" or _is_power_of_two(size)) and (count == "0" or _is_power_of_two(count))
+        for size, _, count in pairs
+    )
+
+
+# A mistake in the environment would make torch fail at import or first use, so values are checked here.
+_KNOWN: dict[str, tuple[Callable[[str], object], str]] = {
+    "backend": (lambda value: value in ("native", "cudaMallocAsync"), "native or cudaMallocAsync"),
+    "expandable_segments": (_is_switch, "True or False"),
+    "garbage_collection_threshold": (re.compile(r"0?\.0*[1-9]\d*").fullmatch, "a number between 0 and 1"),
+    "max_non_split_rounding_mb": (_is_megabytes, "a whole number of megabytes, at least 20"),
+    "max_split_size_mb": (_is_megabytes, "a whole number of megabytes, at least 20"),
+    "pinned_num_register_threads": (lambda value: _is_power_of_two(value, 128), "a power of two up to 128"),
+    "pinned_use_background_threads": (_is_switch, "True or False"),
+    "pinned_use_cuda_host_register": (_is_switch, "True or False"),
+    "release_lock_on_cudamalloc": (_is_switch, "True or False"),
+    "roundup_power2_divisions": (_is_divisions, "a power of two, or a list such as [256:1,>:4]"),
+}
+_NATIVE_ONLY = _KNOWN.keys() - {"backend"} - {key for key in _KNOWN if key.startswith("pinned")}
+_READ_ONCE = frozenset({"per_process_memory_fraction", "throw_on_cudamalloc_oom"})
+
+
+def configure_allocator(settings: str) -> AllocatorChange:
+    """Change settings of the GPU allocator, such as `"expandable_segments:True"`, and keep the others.
+
+    Before torch is imported this sets `PYTORCH_CUDA_ALLOC_CONF`; afterwards it uses torch's run-time
+    setter, and updates the variable for child processes. The result says which happened.
+
+    Raises:
+        ValueError: A setting is wrong, cannot take effect or would crash the process. Nothing was changed.
+    """
+    wanted = _parse(settings)
+    for key, value in wanted.items():
+        if key in _KNOWN and not _KNOWN[key][0](value):
+            raise OptionError(f"{key} cannot be {value!r}: give {_KNOWN[key][1]}")
+    is_imported = "torch" in sys.modules
+    merged = _set_at_run_time(wanted) if is_imported else _check_before_import(wanted)
+    os.environ[_VARIABLE] = _joined(merged)
+    if _NEWER_VARIABLE in os.environ:
+        os.environ[_NEWER_VARIABLE] = _joined(merged)
+    kept = {key: value for key, value in merged.items() if key not in wanted}
+    return AllocatorChange(_joined(wanted), _joined(kept), at_run_time=is_imported)
+
+
+def _check_before_import(wanted: dict[str, str]) -> dict[str, str]:
+    for key in wanted.keys() - _KNOWN.keys():
+        raise OptionError(
+            _unknown(key, "if it is new in your torch, import torch first so that it can check")
+        )
+    merged = _from_environment() | wanted
+    _check_effect(wanted, merged.get("backend", "native"))
+    return merged
+
+
+def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
+    import torch
+
+    from torchdebug._torch_private.cuda import allocator_settings, set_allocator_settings
+
+    backend = torch.cuda.get_allocator_backend() if torch.backends.cuda.is_built() else "native"
+    restart = "restart the process, and set it before `import torch` (for torchrun, in its environment)"
+    if wanted.get("backend", backend) != backend:
+        raise OptionError(
+            f"the backend cannot change after torch is imported, as that would crash; {restart}"
+        )
+    if _from_environment().get("backend", backend) != backend:
+        raise OptionError(f"{_VARIABLE} names a backend that torch was not imported with; {restart}")
+    if not (torch.cuda.is_available() or torch.xpu.is_available()):
+        raise OptionError("no CUDA device is available, so allocator settings would have no effect")
+    if torch.cuda.is_initialized() and (late := wanted.keys() & _READ_ONCE):
+        raise OptionError(f"{min(late)} is read only when CUDA starts; restart, and set it before first use")
+    _check_effect(wanted, backend)
+    current = allocator_settings()
+    previous = _from_environment() if current is None else _split(current)
+    # Torch applies settings up to the first that it rejects, so those that we could not check go first.
+    merged = {key: wanted[key] for key in wanted.keys() - _KNOWN.keys()} | previous | wanted
+    try:
+        set_allocator_settings(_joined(merged))
+    except UnavailableError as error:
+        raise OptionError(f"{error} To change them, {restart}") from None
+    except (ValueError, RuntimeError, IndexError) as error:
+        set_allocator_settings(_joined(previous))
+        reason = str(error).partition("\n")[0].rstrip(".")
+        misspelt = [key for key in wanted if key not in _KNOWN and key in reason and "nrecognized" in reason]
+        hint = f"the usual ones are {', '.join(_KNOWN)}"
+        raise OptionError(
+            _unknown(misspelt[0], hint) if misspelt else f"torch refused it: {reason}"
+        ) from None
+    return merged
+
+
+def _check_effect(wanted: dict[str, str], backend: str) -> None:
+    if backend != "native" and (ignored := wanted.keys() & _NATIVE_ONLY):
+        raise OptionError(f"{min(ignored)} has no effect with backend:{backend}; it needs backend:native")
+    if wanted.get("expandable_segments") == "True" and sys.platform == "win32":
+        raise OptionError("expandable_segments has no effect on Windows; try max_split_size_mb:512")
+
+
+def _unknown(key: str, otherwise: str) -> str:
+    close = difflib.get_close_matches(key, _KNOWN, n=1)
+    return f"unknown allocator setting {key!r}; {f'did you mean {close[0]}?' if close else otherwise}"
+
+
+def _parse(typed: str) -> dict[str, str]:
+    """Forgives spaces, `=`, lower-case `true`, and the variable's name pasted from torch's own advice."""
+    text = re.sub(r"\s*([:=,\[\]])\s*", r"\1", str(typed).strip())
+    text = re.sub(r"\s+", ",", re.sub(r"^PYTORCH_\w+=", "", text).strip("'\""))
+    matches = [_SETTING.fullmatch(part) for part in _COMMA_BETWEEN_SETTINGS.split(text.rstrip(","))]
+    if not all(matches):
+        raise OptionError(f"{typed!r} is not a list of allocator settings: write it like {_EXAMPLE}")
+    switches = {"true": "True", "false": "False"}
+    return {match[1].lower(): switches.get(match[2].lower(), match[2]) for match in matches if match}
+
+
+def _from_environment() -> dict[str, str]:
+    return _split(os.environ.get(_VARIABLE, os.environ.get(_NEWER_VARIABLE, "")))
+
+
+def _split(settings: str) -> dict[str, str]:
+    parts = (part.partition(":") for part in _COMMA_BETWEEN_SETTINGS.split(settings.replace(" ", "")))
+    return {key: value for key, _, value in parts if key}
+
+
+def _joined(settings: dict[str, str]) -> str:
+    return ",".join(f"{key}:{value}" for key, value in settings.items())

@@ -1,0 +1,66 @@
+"""Failures whose frames pin memory that the user wants back, and letting go of those frames."""
+
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from inspect import CO_OPTIMIZED
+from types import FrameType
+
+from torchdebug._oom import chain, out_of_memory
+from torchdebug.reports.run_context import RunContext
+
+_TRAINING_PACKAGES = ("torch.nn.", "torch.autograd.", "torch.optim.", "torch.utils.data.")
+
+
+def should_release(error: BaseException) -> bool:
+    """Whether `error` is, or comes from, running out of memory or an interrupt during training."""
+    if "torch" not in sys.modules:
+        return False
+    links = list(_links(error))
+    if any(map(out_of_memory, links)):
+        return True
+    return any(isinstance(link, KeyboardInterrupt) for link in links) and any(
+        RunContext.of(link) or any(map(_is_training, _frames(link))) for link in links
+    )
+
+
+def clear_frames(error: BaseException) -> None:
+    """Drop the locals of every frame behind `error`, and then the frames, which keep closures alive."""
+    for link in list(_links(error)):
+        for frame in _frames(link):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
+                if sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED:
+                    frame.f_locals.clear()  # A copy that was made for whoever showed the traceback.
+        link.__traceback__ = None
+
+
+def _links(error: BaseException) -> Iterator[BaseException]:
+    seen, pending = set(), [error]
+    while pending:
+        for link in chain(pending.pop()):
+            if id(link) not in seen:
+                seen.add(id(link))
+                yield link
+                pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _is_training(frame: FrameType) -> bool:
+    """An interrupt can land anywhere in a loop, so its surroundings count as well as torch's own frames."""
+    import torch
+
+    if "backward" in frame.f_code.co_names:
+        return True
+    if f"{frame.f_globals.get('__name__')}.".startswith(_TRAINING_PACKAGES):
+        return True
+    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    return any(
+        issubclass(type(value), kinds) or (type(value) is torch.Tensor and value.requires_grad)
+        for value in gc.get_referents(frame)
+    )

@@ -1,0 +1,178 @@
+"""Charging each storage, once, to the one name that best explains why it is alive."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from torchdebug._describe import is_tensor
+from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.storages import (
+    field_of,
+    gradient_of,
+    graph_of,
+    has_memory,
+    storages_of,
+    viewed_bytes,
+)
+from torchdebug.memory.census import Address, Deadline, address_of, kept_by, undisturbed
+from torchdebug.memory.naming import Name, Namer
+from torchdebug.memory.reach import Search
+from torchdebug.memory.scopes import Scope, Tier
+from torchdebug.reports.memory import Role
+
+# The shares of the time limit by which each stage must be over. The rest is for the caller.
+_SEARCHED, _NAMED, _GRAPHS_READ = 0.55, 0.7, 0.85
+_ROLES = list(Role)
+
+
+class Who(NamedTuple):
+    name: str
+    variable: str
+    function: str
+    tier: Tier
+
+    def __str__(self) -> str:
+        return self.name + f" in {self.function}()" * bool(self.function)
+
+
+@dataclass
+class Holding:
+    """What one holder is charged for on one device."""
+
+    sizes: Counter[Role] = field(default_factory=Counter)
+    storages: int = 0
+    shared: int = 0
+    sharers: Counter[Who] = field(default_factory=Counter)
+    behind_views: int = 0
+    """Bytes that are alive only because a much smaller view refers to their storage."""
+
+
+@dataclass
+class Graph:
+    """The autograd nodes that one holder is charged for. They take host memory even after backward."""
+
+    roots: list[Node] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """When each node was made."""
+    sharers: set[Who] = field(default_factory=set)
+
+
+class _Claim(NamedTuple):
+    who: Who
+    role: Role
+    standing: int
+    """0 for the module or optimizer that it is part of, then a tensor, another name for one, a graph."""
+    viewed: int
+
+
+class Ledger:
+    """Who holds what. It keeps storages and graphs alive, so let it go as soon as it has been read."""
+
+    def __init__(self, scopes: Iterable[Scope], deadline: Deadline, *, earliest_graph_first: bool = False):
+        """Where graphs overlap the latest tensor is charged, such as the loss, unless told otherwise."""
+        self.storages: dict[Address, torch.UntypedStorage] = {}
+        self.graphs: defaultdict[Who, Graph] = defaultdict(Graph)
+        self.nodes: dict[Node, Who] = {}
+        self.holdings: defaultdict[tuple[Who, str], Holding] = defaultdict(Holding)
+        self._claims: defaultdict[Address, list[_Claim]] = defaultdict(list)
+        self._claim_counts: Counter[Who] = Counter()
+        with undisturbed():
+            search = Search(scopes, deadline, _SEARCHED)
+            namer = Namer(search)
+            for place in search.found:
+                if deadline.passed(_NAMED):
+                    break
+                for order, name in enumerate(namer.names(place)):
+                    self._claim_by_name(place[0], name, is_alias=order > 0)
+            for who in sorted(self.graphs, key=lambda who: self._graph_order(who, earliest_graph_first)):
+                self._claim_graph(who, deadline)
+            for address, claims in self._claims.items():
+                self._charge(address, claims)
+
+    def _claim_by_name(self, item: torch.Tensor | torch.UntypedStorage, name: Name, is_alias: bool) -> None:
+        who = Who(name.text, name.root.name, name.root.scope.function, name.root.scope.tier)
+        standing = 0 if (name.closed and name.module) or name.within == "optimizer state" else 1 + is_alias
+        self._claim_counts[who] += 1
+        if not is_tensor(item):
+            assert isinstance(item, torch.UntypedStorage)
+            if has_memory(item):
+                self._claim(item, _Claim(who, Role.OTHER, standing, item.nbytes()))
+            return
+        node, role = graph_of(item), _role(item, name)
+        if name.within == "optimizer state" and role is Role.PARAMETERS:  # They are the state's keys.
+            standing = 2
+        for storage in storages_of(item):
+            self._claim(storage, _Claim(who, role, standing, viewed_bytes(item)))
+        if (gradient := gradient_of(item)) is not None:
+            for storage in storages_of(gradient):
+                self._claim(storage, _Claim(who, Role.GRADIENTS, standing, storage.nbytes()))
+            node = node or graph_of(gradient)
+        if node is not None:
+            self.graphs[who].roots.append(node)
+
+    def _claim(self, storage: torch.UntypedStorage, claim: _Claim) -> None:
+        address = address_of(storage)
+        if self.storages.setdefault(address, storage).nbytes() < storage.nbytes():
+            self.storages[address] = storage
+        self._claims[address].append(claim)
+
+    def _graph_order(self, who: Who, earliest_first: bool) -> tuple[int, int, int]:
+        roots = self.graphs[who].roots
+        latest = max(number_of(root) or 0 for root in roots)
+        return who.tier, -len(roots), latest if earliest_first else -latest
+
+    def _claim_graph(self, who: Who, deadline: Deadline) -> None:
+        graph = self.graphs[who]
+        pending: list[Node | None] = list(graph.roots)
+        while pending:
+            if (node := pending.pop()) is None:
+                continue
+            number = number_of(node)
+            if (owner := self.nodes.get(node)) is not None:
+                if owner != who and number is not None:
+                    self.graphs[owner].sharers.add(who)
+                continue
+            if deadline.passed(_GRAPHS_READ):
+                return
+            self.nodes[node] = who
+            graph.numbers += [] if number is None else [number]
+            pending += [following for following, _ in node.next_functions]
+            for tensor in kept_by(node):
+                for storage in storages_of(tensor):
+                    self._claim(storage, _Claim(who, Role.GRAPHS, 3, storage.nbytes()))
+
+    def _charge(self, address: Address, claims: list[_Claim]) -> None:
+        size = self.storages[address].nbytes()
+        best = min(
+            claims,
+            key=lambda claim: (
+                claim.who.tier,
+                claim.standing,
+                claim.viewed < size,
+                -self._claim_counts[claim.who],
+            ),
+        )
+        holding = self.holdings[best.who, str(address[0])]
+        roles = [best.role, *(claim.role for claim in claims if claim.role is not Role.GRAPHS)]
+        holding.sizes[min(roles, key=_ROLES.index)] += size
+        holding.storages += 1
+        others = {claim.who for claim in claims}
+        if best.role is Role.GRAPHS:
+            others |= self.graphs[best.who].sharers
+        if others := others - {best.who}:
+            holding.shared += size
+            holding.sharers.update(dict.fromkeys(others, size))
+        if 2 * (viewed := sum(claim.viewed for claim in claims)) < size:
+            holding.behind_views += size - viewed
+
+
+def _role(tensor: torch.Tensor, name: Name) -> Role:
+    if name.within == "parameters" or issubclass(type(tensor), torch.nn.Parameter):
+        return Role.PARAMETERS
+    if name.within and field_of(tensor, "requires_grad"):
+        return Role.PARAMETERS
+    return Role.OPTIMIZER_STATE if name.within == "optimizer state" else Role.OTHER

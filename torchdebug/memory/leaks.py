@@ -1,0 +1,198 @@
+"""Finding a leak during a run: the trend says that memory grows, and two surveys say whose it is."""
+
+import math
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from torchdebug._sizes import KIB
+from torchdebug._torch_private.sequence import next_number
+from torchdebug.memory.census import Deadline
+from torchdebug.memory.holders import Ledger
+from torchdebug.memory.meter import CpuMeter, Meter
+from torchdebug.memory.scopes import Scope, is_library_file, locals_of, scopes_of
+from torchdebug.memory.trend import Rise, Sample, Trend
+from torchdebug.reports.leak import Leak
+from torchdebug.reports.memory import Role
+
+_SURVEY_SECONDS = 0.6
+_LEAST_RATE = KIB
+_LEAST_UNEXPLAINED_RATE = 64 * KIB
+_LEAST_UNEXPLAINED_SAMPLES = 16
+_SCALAR = 64
+_BLOCK = 512  # What a GPU's allocator gives even to a scalar.
+_NODE = 540  # The host memory of an autograd node, measured as an average over a transformer layer.
+_CONCATENATIONS = frozenset({"cat", "concat", "concatenate", "hstack", "vstack"})
+
+
+class _Variable(NamedTuple):
+    name: str
+    function: str
+
+
+@dataclass
+class _Held:
+    size: int = 0
+    storages: int = 0
+    nodes: list[int] = field(default_factory=list)
+    """When each node of its graphs was made."""
+
+
+class _Suspect(NamedTuple):
+    variable: _Variable
+    kind: Literal["graphs", "nodes", "tensors", "unknown"]
+    host_rate: float = 0
+
+
+class LeakWatch:
+    """Call `record` at the end of steps, from the thread that trains, and `verdict` when the run is over.
+
+    The variables are surveyed at the first and eighth records and at the end. While memory grows they are
+    also surveyed each time the count doubles, to catch the locals of a function before it returns.
+    """
+
+    def __init__(self, namespace: Mapping[str, Any], meter: Meter) -> None:
+        self._namespace, self._meter = namespace, meter
+        self._trend = Trend()
+        self._first = self._last = Sample(0, 0, 0)
+        self._baseline: dict[_Variable, _Held] = {}
+        self._suspect: _Suspect | None = None
+        self._loop_concatenates = False
+
+    def record(self, step: int, allocated: int) -> None:
+        """Steps count from 1. Some may be skipped."""
+        self._last = Sample(step, allocated, next_number())
+        self._trend.add(self._last)
+        count = self._trend.count
+        if count == 1:
+            self._first = self._last
+            self._baseline = self._survey(None, Deadline(_SURVEY_SECONDS))
+            self._loop_concatenates = any(map(_concatenates, _stack()))
+        elif count.bit_count() == 1 and (count == 8 or self._suspect or self._rise()):
+            self._investigate(None, keep_suspect=False)
+
+    def verdict(
+        self, *, limit: int | None = None, transient: int = 0, error: BaseException | None = None
+    ) -> Leak | None:
+        """The leak, if there is one.
+
+        `transient` is how far a step's peak lies above its end. `error` is what ended the run, if anything
+        did: the variable may be a local of one of its frames.
+        """
+        if self._trend.count < 3:
+            return None
+        has_returned = self._suspect is not None and bool(self._suspect.variable.function)
+        self._investigate(error, keep_suspect=has_returned)
+        if self._suspect is None:
+            return None
+        variable, kind, rate = self._suspect
+        meter, used = self._meter, self._last.allocated + transient
+        if kind == "nodes":
+            meter = CpuMeter()
+            limit, used = None, meter.resident_size()
+        elif rise := self._rise():
+            rate = rise.rate
+        else:
+            return None
+        capacity = limit or meter.capacity() - meter.other_processes()
+        full_at_step = self._last.step + math.floor(max(0, capacity - used) / rate) + 1
+        return Leak(meter.name, round(rate), kind, variable.name, variable.function, capacity, full_at_step)
+
+    def _rise(self) -> Rise | None:
+        rise = self._trend.rise()
+        return rise if rise and rise.rate >= _LEAST_RATE else None
+
+    def _investigate(self, error: BaseException | None, keep_suspect: bool) -> None:
+        deadline = Deadline(_SURVEY_SECONDS)
+        survey = self._survey(error, deadline)
+        rise = self._rise()
+        found = (rise and self._grower(survey, rise)) or self._graph_keeper(survey)
+        if found or not (keep_suspect or (deadline.was_hit and self._suspect)):
+            self._suspect = found or (self._unexplained(survey, rise) if rise else None)
+
+    def _survey(self, error: BaseException | None, deadline: Deadline) -> dict[_Variable, _Held]:
+        failed = traceback.walk_tb(None if error is None else error.__traceback__)
+        frames = dict.fromkeys([*_stack(), *(frame for frame, _ in failed)])
+        scopes = [*scopes_of(self._namespace), *locals_of(frames), Scope({}, barred=(error,))]
+        # In `hidden = f(hidden); loss = g(hidden)` it is the earlier tensor that carries the graph along.
+        ledger = Ledger(scopes, deadline, earliest_graph_first=True)
+        survey: defaultdict[_Variable, _Held] = defaultdict(_Held)
+        for (who, device), holding in ledger.holdings.items():
+            if device == self._meter.name:
+                for name in {who.name, who.variable}:
+                    held = survey[_Variable(name, who.function)]
+                    held.size += holding.sizes[Role.GRAPHS] + holding.sizes[Role.OTHER]
+                    held.storages += holding.storages
+        for who, graph in ledger.graphs.items():
+            for name in {who.name, who.variable}:
+                survey[_Variable(name, who.function)].nodes += graph.numbers
+        return dict(survey)
+
+    def _grower(self, survey: dict[_Variable, _Held], rise: Rise) -> _Suspect | None:
+        """The variable that accumulates at the rate closest to the device's, under its most exact name."""
+        steps = self._last.step - self._first.step
+        scores = {}
+        for variable, held in survey.items():
+            before = self._baseline.get(variable, _Held())
+            growth, added = held.size - before.size, held.storages - before.storages
+            if added >= 2:
+                accumulates = growth > _SCALAR * added
+            else:  # One tensor that got larger: either `torch.cat` extends it, or it is only a batch.
+                in_proportion = 0 < before.size * self._last.step <= 1.2 * held.size * self._first.step
+                is_attribute = "." in variable.name
+                accumulates = in_proportion and (self._loop_concatenates or is_attribute)
+            if accumulates and 4 * growth >= rise.size:
+                scores[variable] = abs(math.log(growth / (rise.rate * steps))) - 0.1 * _is_exact(variable)
+        if not scores:
+            return None
+        variable = min(scores, key=scores.__getitem__)
+        return _Suspect(variable, "graphs" if survey[variable].nodes else "tensors")
+
+    def _graph_keeper(self, survey: dict[_Variable, _Held]) -> _Suspect | None:
+        """The variable with the most nodes among those whose graphs span the run. No meter sees nodes."""
+        samples = self._trend.samples
+        if len(samples) < 4:
+            return None
+        early, late = samples[len(samples) // 4].next_node, samples[len(samples) * 3 // 4 - 1].next_node
+        keepers = {
+            variable: len(held.nodes) - len(self._baseline.get(variable, _Held()).nodes)
+            for variable, held in survey.items()
+            if held.nodes and min(held.nodes) < early < late <= max(held.nodes)
+        }
+        steps = self._last.step - self._first.step
+        variable = max(keepers, key=lambda each: keepers[each] * (1 + 0.1 * _is_exact(each)), default=None)
+        if variable is None or 2 * keepers[variable] < steps:
+            return None
+        return _Suspect(variable, "nodes", keepers[variable] * _NODE / steps)
+
+    def _unexplained(self, survey: dict[_Variable, _Held], rise: Rise) -> _Suspect | None:
+        """With nobody to blame it takes more evidence, and larger batches or scalars must not explain it."""
+        if rise.rate < _LEAST_UNEXPLAINED_RATE or self._trend.count < _LEAST_UNEXPLAINED_SAMPLES:
+            return None
+        lows = [sample.allocated for sample in self._trend.samples]
+        is_steady = max(lows[len(lows) // 4 : len(lows) // 2]) < min(lows[len(lows) * 3 // 4 :])
+        explained = _footprint(survey) - _footprint(self._baseline)
+        return _Suspect(_Variable("", ""), "unknown") if is_steady and 2 * explained < rise.size else None
+
+
+def _is_exact(variable: _Variable) -> bool:
+    """Whether it names a part of a variable, as `history['train']` does."""
+    return not variable.name.isidentifier()
+
+
+def _footprint(survey: dict[_Variable, _Held]) -> int:
+    whole = (held for variable, held in survey.items() if not _is_exact(variable))
+    return sum(held.size + _BLOCK * held.storages for held in whole)
+
+
+def _concatenates(frame: FrameType) -> bool:
+    code = frame.f_code
+    return not is_library_file(code.co_filename) and not _CONCATENATIONS.isdisjoint(code.co_names)
+
+
+def _stack() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]

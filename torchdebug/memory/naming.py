@@ -1,0 +1,153 @@
+"""Turning the way to a tensor into what the user would type.
+
+A name stops where more detail would only multiply rows: at a list, at a dictionary with many tensors, at an
+optimizer, and for parameters at the outermost module.
+"""
+
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any, Literal
+
+import torch
+
+from torchdebug._describe import is_tensor
+from torchdebug._sizes import MIB
+from torchdebug._torch_private.storages import storages_of
+from torchdebug.memory.reach import Place, Root, Search
+
+_MOST_KEYS = 12
+_MOST_NAMES = 12
+_MOST_DETOURS = 2  # How often a name may leave the shortest way.
+_LONGEST_NAME = 100
+_CLOSED = (list, tuple, set, frozenset, deque, BaseException, torch.Tensor, FunctionType, CellType)
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+    root: Root
+    closed: bool = False
+    """Whatever lies below is charged to this name."""
+    module: str | None = None
+    """The outermost module that this is a registered part of."""
+    within: Literal["parameters", "optimizer", "optimizer state", ""] = ""
+    attributes_of: Any = None
+    """Set where this is a dictionary whose keys are typed as attributes of that object."""
+    registry: str = ""
+
+    def below(self, suffix: str, **changes: Any) -> "Name":
+        if len(self.text) + len(suffix) > _LONGEST_NAME:
+            return self.close()
+        return Name(self.text + suffix, self.root, **changes)
+
+    def close(self, **changes: Any) -> "Name":
+        return replace(Name(self.text, self.root, closed=True), **changes)
+
+
+class Namer:
+    def __init__(self, search: Search) -> None:
+        self._aliases = search.aliases
+        self._names: list[dict[int, list[Name]]] = [{} for _ in range(_MOST_DETOURS + 1)]
+        self._labels: dict[int, dict[int, Any]] = {}
+        self._branches: Counter[int] = Counter()
+        for place in search.found:
+            parent = place[1]
+            while not isinstance(parent, Root):
+                self._branches[id(parent)] += 1
+                if self._branches[id(parent)] > 1:
+                    break
+                parent = parent[1]
+
+    def names(self, place: Place, detours: int = _MOST_DETOURS) -> list[Name]:
+        """The name of this place, then other names for the same object."""
+        known = self._names[detours]
+        unnamed = []
+        link: Place | Root = place
+        while not isinstance(link, Root) and id(link) not in known:
+            unnamed.append(link)
+            link = link[1]
+        for link in reversed(unnamed):  # From the top, as recursion would fail on a long linked list.
+            names = self._names_through_parent(link, detours)
+            for alias in self._aliases.get(id(link[0]), ()) if detours else ():
+                names += self._names_through_parent(alias, detours - 1)
+            known[id(link)] = names if len(names) == 1 else _distinct(names)
+        return known[id(place)]
+
+    def _names_through_parent(self, place: Place, detours: int) -> list[Name]:
+        item, parent = place
+        if isinstance(parent, Root):
+            return [Name(parent.name, parent)]
+        return [self._step(name, parent, item) for name in self.names(parent, detours)]
+
+    def _step(self, name: Name, parent: Place, item: Any) -> Name:
+        """The name of `item`, given that of the object that refers to it."""
+        holder = parent[0]
+        kind = type(holder)
+        if issubclass(kind, torch.optim.Optimizer) and not name.within:
+            name = name.close(within="optimizer", attributes_of=holder)
+            if type(item) is dict:  # Its attributes, where they are not kept in the object itself.
+                return name
+        if name.within == "optimizer" and name.attributes_of is not None:
+            is_state = self._label(holder, item) == "state"
+            return name.close(within="optimizer state" if is_state else "optimizer")
+        if name.closed:
+            return name
+        if issubclass(kind, _CLOSED):
+            return name.close()
+        label = self._label(holder, item)
+        if name.attributes_of is not None:
+            return _attribute(name, name.attributes_of, label, item)
+        if issubclass(kind, dict) and label is not None:
+            is_few = type(label) is str and self._branches[id(parent)] <= _MOST_KEYS
+            return name.below(f"[{label!r}]") if is_few else name.close()
+        if label is None and type(item) is dict:
+            return replace(name, attributes_of=holder)
+        return _attribute(name, holder, label, item)
+
+    def _label(self, holder: Any, item: Any) -> Any:
+        if id(holder) not in self._labels:
+            self._labels[id(holder)] = _labels(holder)
+        return self._labels[id(holder)].get(id(item))
+
+
+def _distinct(names: list[Name]) -> list[Name]:
+    loops = (names[0].text + ".", names[0].text + "[")  # A way back from below, such as `child.parent`.
+    distinct: dict[tuple[str, str, str], Name] = {}
+    for name in names:
+        if not name.text.startswith(loops):
+            distinct.setdefault((name.text, name.root.scope.function, name.within), name)
+    return list(distinct.values())[:_MOST_NAMES]
+
+
+def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
+    if type(label) is not str:
+        return name.close()
+    if not issubclass(type(owner), torch.nn.Module):
+        return name.below(f".{label}") if label.isidentifier() else name.close()
+    module = name.module or name.text
+    if not name.registry and label in _REGISTRIES:
+        return Name(name.text, name.root, module=module, attributes_of=owner, registry=label)
+    if name.registry == "_parameters":
+        return name.close(text=module, module=module, within="parameters")
+    if name.registry == "_buffers" and is_tensor(item) and sum(map(len, storages_of(item))) < MIB:
+        return name.close(text=module, module=module)
+    suffix = f".{label}" if label.isidentifier() else f"[{label}]" if label.isdigit() else f"[{label!r}]"
+    return name.below(suffix, module=module if name.registry == "_modules" else None)
+
+
+def _labels(holder: Any) -> dict[int, Any]:
+    """By id, the key or attribute under which `holder` has each value. Only C descriptors are called."""
+    if issubclass(type(holder), dict):
+        return {id(value): key for key, value in dict.items(holder)}
+    labels: dict[int, Any] = {}
+    for kind in vars(type)["__mro__"].__get__(type(holder)):
+        for name, slot in vars(type)["__dict__"].__get__(kind).items():
+            with suppress(AttributeError):  # An empty slot.
+                if name == "__dict__" and type(slot) is GetSetDescriptorType:
+                    labels |= {id(value): key for key, value in slot.__get__(holder).items()}
+                elif name != "__dict__" and type(slot) is MemberDescriptorType:
+                    labels[id(slot.__get__(holder))] = name
+    return labels

@@ -1,0 +1,141 @@
+"""Following references from the user's variables to tensors, as the collector does: no user code runs."""
+
+import builtins
+import gc
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress, filterfalse, repeat
+from operator import not_
+from types import CodeType, FunctionType, ModuleType, NoneType
+from typing import Any, TypeAlias
+
+import numpy
+import torch
+
+from torchdebug.memory.census import Deadline, among, family
+from torchdebug.memory.scopes import Scope, is_library_file
+
+_BATCH = 512
+_MOST_ALIASES = 8
+_PROBE_DEPTH, _PROBE_WIDTH = 5, 64 * _BATCH
+_ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
+
+
+@dataclass(frozen=True)
+class Root:
+    name: str
+    scope: Scope
+
+
+Place: TypeAlias = tuple[Any, "Place | Root"]
+"""An object, and the place of what refers to it."""
+
+
+class Search:
+    """Breadth first, so that names are short.
+
+    Large containers are taken a batch at a time, in turns. A data set of a million objects therefore
+    cannot use up the time before its small neighbours have been seen.
+    """
+
+    def __init__(self, scopes: Iterable[Scope], deadline: Deadline, share: float) -> None:
+        self.found: list[Place] = []
+        """Each tensor and storage, where it was first met."""
+        self.aliases: dict[int, list[Place]] = {}
+        """By id, the other places where an object was met."""
+        self._wanted = family(torch.Tensor, torch.UntypedStorage)
+        self._promising = self._wanted | family(numpy.ndarray, ModuleType, type)
+        self._seen: dict[int, Place | None] = {id(sys.modules): None, id(vars(builtins)): None}
+        self._pending: deque[Place] = deque()
+        self._turns: deque[Iterator[None]] = deque()
+        for scope in scopes:
+            self._seen |= dict.fromkeys(map(id, scope.barred))
+            self._turns.append(self._meet_variables(scope))
+        while (self._pending or self._turns) and not deadline.passed(share):
+            if self._pending:
+                self._enter(self._pending.popleft())
+            elif next(self._turns[0], self) is self:
+                self._turns.popleft()
+            else:
+                self._turns.rotate(-1)
+        self._turns.clear()  # They refer back to this search, which would wait for the collector.
+
+    def _meet_variables(self, scope: Scope) -> Iterator[None]:
+        names, values = list(scope.variables), list(scope.variables.values())
+        for start in range(0, len(names), _BATCH):
+            batch = values[start : start + _BATCH]
+            if not self._is_barren(batch):
+                for name, value in zip(names[start : start + _BATCH], batch, strict=True):
+                    if type(name) is str and not name.startswith("_torchdebug") and not _is_library(value):
+                        self._meet((value, Root(name, scope)))
+            yield
+
+    def _meet_members(self, members: list[Any], parent: Place) -> Iterator[None]:
+        for start in range(0, len(members), _BATCH):
+            if not self._is_barren(batch := members[start : start + _BATCH]):
+                self._meet_all(batch, parent)
+            yield
+
+    def _enter(self, place: Place) -> None:
+        members = _members(place[0])
+        if len(members) > _BATCH:
+            self._turns.append(self._meet_members(members, place))
+        else:
+            self._meet_all(members, place)
+
+    def _meet_all(self, members: list[Any], parent: Place) -> None:
+        for member in members:
+            if not issubclass(type(member), (type, ModuleType)):
+                self._meet((member, parent))
+
+    def _meet(self, place: Place) -> None:
+        key, kind = id(place[0]), id(type(place[0]))
+        if kind in _ATOMS:
+            return
+        if key not in self._seen:
+            self._seen[key] = place
+            self._pending.append(place)
+            if kind in self._wanted:
+                self.found.append(place)
+        elif self._seen[key] and len(others := self.aliases.setdefault(key, [])) < _MOST_ALIASES:
+            others.append(place)
+
+    def _is_barren(self, level: list[Any]) -> bool:
+        """Whether a full batch leads to no new tensor. Plain data is dismissed here at the speed of C."""
+        if len(level) < _BATCH:
+            return False
+        for _ in range(_PROBE_DEPTH):
+            if next(among(level, self._promising), None) is not None:
+                return False
+            # Many may refer to one long list, which must not be expanded for each of them.
+            distinct = dict(zip(map(id, level), level, strict=True))
+            unseen = map(distinct.__getitem__, filterfalse(self._seen.__contains__, distinct))
+            level = list(filter(gc.is_tracked, gc.get_referents(*unseen)))
+            # Every instance refers to its class.
+            level = list(compress(level, map(not_, map(issubclass, map(type, level), repeat(type)))))
+            if not level or len(level) > _PROBE_WIDTH:
+                break
+        return not level
+
+
+def _members(item: Any) -> list[Any]:
+    if type(item) is FunctionType:  # Not its globals.
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
+    if issubclass(type(item), numpy.ndarray):  # `tensor.numpy()` keeps the tensor as its base.
+        return [vars(numpy.ndarray)["base"].__get__(item)]
+    return gc.get_referents(item)
+
+
+def _is_library(value: Any) -> bool:
+    """Whether `value` is a class or a Python module that the user did not write."""
+    if issubclass(type(value), type):
+        home = vars(type)["__module__"].__get__(value)
+        value = sys.modules.get(home) if type(home) is str else None
+        if value is None or home == "__main__":
+            return False
+    if not issubclass(type(value), ModuleType):
+        return False
+    file = vars(ModuleType)["__dict__"].__get__(value).get("__file__")
+    return type(file) is not str or is_library_file(file)

@@ -1,0 +1,47 @@
+"""Letting go of references that are not the user's variables, and measuring what came back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchdebug._sizes import MIB
+from torchdebug._torch_private.cuda import release_workspaces
+from torchdebug.memory.census import Deadline
+from torchdebug.memory.holders import Ledger
+from torchdebug.memory.meter import meters
+from torchdebug.memory.report import report_on
+from torchdebug.memory.reset import reset_devices
+from torchdebug.memory.scopes import Tier, scopes_of
+from torchdebug.reports.release import Release
+
+_MOST_NAMED = 3
+_SECONDS = 5.0
+
+
+def release(let_go: Callable[[], Sequence[str]], namespace: Mapping[str, Any]) -> Release:
+    """Call `let_go`, which drops references and says what they were, then reset the caches."""
+    devices = meters()
+    before = [meter.read() for meter in devices]
+    released = let_go()
+    release_workspaces()
+    resets = zip(reset_devices(devices).devices, before, strict=True)
+    holders = [
+        (holder.name, holder.size)
+        for device in report_on(scopes_of(namespace)).devices
+        for holder in device.holders[:_MOST_NAMED]
+        if holder.size >= max(MIB, device.allocated / 20)
+    ]
+    return Release(
+        tuple(released), tuple(replace(reset, before=first) for reset, first in resets), tuple(holders)
+    )
+
+
+def outputs_holding_tensors(namespace: Mapping[str, Any]) -> set[str]:
+    """The entries of the output cache, as `Out[7]`, that keep memory which no variable keeps."""
+    holdings = Ledger(scopes_of(namespace), Deadline(_SECONDS)).holdings
+    return {
+        each.variable
+        for (who, _), holding in holdings.items()
+        if who.tier is Tier.OUTPUT
+        for each in (who, *holding.sharers)
+    }

@@ -1,0 +1,86 @@
+"""Where a search for holders starts: the user's variables, IPython's output cache and the last error."""
+
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from types import FrameType, MethodType
+from typing import Any
+
+LAST_TRACEBACK = "the last traceback"
+_LIBRARY_ROOTS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    sysconfig.get_path("stdlib"),
+    "<frozen ",
+)
+
+
+class Tier(IntEnum):
+    """Shared memory is charged to the lowest tier, as dropping the others would not free it."""
+
+    VARIABLE = 0
+    OUTPUT = 1
+    TRACEBACK = 2
+
+
+@dataclass(frozen=True)
+class Scope:
+    variables: dict[str, Any]
+    tier: Tier = Tier.VARIABLE
+    function: str = ""
+    """The function whose locals these are."""
+    barred: tuple[object, ...] = ()
+    """Objects that lead to everything, such as the shell. The search does not enter them."""
+
+
+def scopes_of(namespace: Mapping[str, Any]) -> list[Scope]:
+    """The variables of a namespace and, if it is IPython's, its output cache apart from them."""
+    variables = dict(namespace)
+    outputs, getter = variables.get("_oh"), variables.get("get_ipython")
+    if type(outputs) is not dict or type(getter) is not MethodType:
+        return [Scope(variables, barred=(namespace,))]
+    for name in output_aliases(variables, outputs):
+        del variables[name]
+    return [
+        Scope(variables, barred=(namespace, outputs, getter.__self__)),
+        Scope({f"Out[{number}]": value for number, value in outputs.items()}, Tier.OUTPUT),
+    ]
+
+
+def output_aliases(namespace: Mapping[str, Any], outputs: Mapping[int, Any]) -> list[str]:
+    """`_`, `_7` and their like, unless the user has since put something else there."""
+    cached = set(map(id, outputs.values()))
+    names = ["_", "__", "___", *(f"_{number}" for number in outputs)]
+    return [name for name in names if name in namespace and id(namespace[name]) in cached]
+
+
+def last_traceback() -> Scope:
+    kept = [getattr(sys, name, None) for name in ("last_exc", "last_value", "last_traceback")]
+    return Scope({LAST_TRACEBACK: kept}, Tier.TRACEBACK)
+
+
+def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
+    """The locals of those frames that run a function of the user's."""
+    return [
+        Scope(_read_locals(frame), function=frame.f_code.co_name)
+        for frame in frames
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_library_file(frame.f_code.co_filename)
+    ]
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith(_LIBRARY_ROOTS) or "site-packages" in path or "dist-packages" in path
+
+
+def _read_locals(frame: FrameType) -> dict[str, Any]:
+    live = frame.f_locals
+    variables = dict(live)
+    if sys.version_info < (3, 13) and frame.f_trace is None:
+        # The frame keeps this copy, which would pin today's tensors for as long as the function runs.
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            live.pop(name, None)
+    return variables

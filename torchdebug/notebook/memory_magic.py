@@ -1,0 +1,112 @@
+"""The `%memory` magic."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import Image, display
+
+from torchdebug._exceptions import OptionError, UnavailableError
+from torchdebug._text import printable
+from torchdebug.notebook.magics import LineParser, registered
+from torchdebug.notebook.release import release_now
+from torchdebug.notebook.settings import TorchDebug
+from torchdebug.reports.parts import Report
+
+
+def _parser() -> LineParser:
+    parser = LineParser(
+        "%memory",
+        "Show what is allocated on each device, and which variables hold it.",
+        "Options can be combined, and are carried out in the order above.",
+    )
+    parser.add_argument(
+        "--release",
+        action="store_true",
+        help="let go of the last error's frames, and of tensors that only the output cache holds",
+    )
+    parser.add_argument(
+        "--reset", action="store_true", help="collect garbage and empty the caches; show before and after"
+    )
+    parser.add_argument(
+        "--allocator",
+        nargs="+",
+        action="extend",
+        metavar="SETTINGS",
+        help="change settings of the GPU allocator, such as expandable_segments:True, and keep the others",
+    )
+    parser.add_argument("--record", action="store_true", help="start recording CUDA allocation history")
+    parser.add_argument(
+        "--dump", metavar="FILE", help="write the snapshot that PyTorch's memory viewer opens"
+    )
+    return parser
+
+
+@contextmanager
+def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+    parser = _parser()
+
+    def memory(line: str) -> None:
+        options = parser.parse_line(line)
+        if options.help:
+            print(parser.format_help())
+            return
+        try:
+            _run(shell, options, at_unload)
+        except (OptionError, UnavailableError) as error:
+            parser.error(printable(str(error)))
+
+    memory.__doc__ = parser.format_help()
+    with registered(shell, "line", "memory", memory), ExitStack() as at_unload:
+        yield
+
+
+def _run(shell: InteractiveShell, options: argparse.Namespace, at_unload: ExitStack) -> None:
+    if options.release:
+        print(release_now(shell))
+    if options.reset:
+        _reset(shell)
+    if options.allocator:
+        from torchdebug.memory.allocator import configure_allocator
+
+        print(configure_allocator(" ".join(options.allocator)))
+    if options.record:
+        from torchdebug.memory.history import start_recording, stop_recording
+
+        print(start_recording())
+        at_unload.callback(stop_recording)
+    if options.dump is not None:
+        from torchdebug.memory.history import dump
+
+        print(printable(dump(options.dump)))
+    if all(value in (None, False) for value in vars(options).values()):
+        display(_report(shell))
+
+
+def _reset(shell: InteractiveShell) -> None:
+    from torchdebug.memory.reset import reset_caches
+
+    report = reset_caches()
+    assert shell.display_formatter is not None
+    if "image/png" in shell.display_formatter.active_types:
+        from torchdebug.reports.reset_figure import draw_reset
+
+        display(Image(draw_reset(report), alt="Memory before and after the reset"))
+    display(report)
+
+
+def _report(shell: InteractiveShell) -> Report:
+    if "torch" in sys.modules:
+        from torchdebug.memory.report import report_on
+        from torchdebug.memory.scopes import scopes_of
+
+        return report_on(scopes_of(shell.user_ns))
+
+    # There are no tensors yet, and importing torch would take seconds and fix the allocator's backend.
+    from torchdebug.memory import host
+    from torchdebug.reports.memory import DeviceMemory, MemoryReport
+
+    cpu = DeviceMemory("cpu", host.capacity(), host.used_by_others(), host.resident_size(), 0, None, ())
+    return MemoryReport((cpu,))

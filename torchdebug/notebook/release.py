@@ -1,0 +1,109 @@
+"""After running out of memory, keep the frames for a post-mortem, and release them when the user moves on."""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+
+from torchdebug.memory.failures import clear_frames, should_release
+from torchdebug.notebook.settings import TorchDebug
+from torchdebug.shell.ipython_private.references import forget_last_error, forget_outputs
+
+if TYPE_CHECKING:
+    from torchdebug.reports.release import Release
+
+_COMMANDS = ("debug", "debug_shell", "replay", "memory", "tb")
+_DEBUGGING_LINE = re.compile(
+    rf"(\w+\s*=\s*)?%({'|'.join(_COMMANDS)})\b.*|%config\s+TorchDebug\b.*|(\w+\.)?post_mortem\(.*"
+)
+
+_failures: dict[InteractiveShell, list[BaseException]] = {}
+"""Those whose frames are due for release."""
+
+
+@contextmanager
+def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+    failures = _failures[shell] = []
+
+    def after_cell(result: ExecutionResult | None) -> None:
+        error = result.error_in_exec if result else None
+        # A debugging command that fails can hold the same tensors in its own frames.
+        if error is not None and settings.release_frames and (failures or should_release(error)):
+            failures.append(error)
+
+    def before_cell(info: ExecutionInfo) -> None:
+        if not settings.release_frames:
+            failures.clear()
+        if not failures or _is_inside_a_cell() or is_debugging(info.raw_cell or "", shell):
+            return
+        try:
+            print(f"torchdebug: {_release(shell, outputs=False)}")
+        except Exception as error:
+            failures.clear()
+            print(f"torchdebug could not release the failed cell's frames: {error!r}")
+
+    shell.events.register("pre_run_cell", before_cell)
+    shell.events.register("post_run_cell", after_cell)
+    try:
+        yield
+    finally:
+        shell.events.unregister("pre_run_cell", before_cell)
+        shell.events.unregister("post_run_cell", after_cell)
+        del _failures[shell]
+
+
+def release_now(shell: InteractiveShell) -> "Release":
+    """Release the last error's frames, whatever its kind, and tensors that only the output cache holds."""
+    last = getattr(sys, "last_value", None)
+    if last is not None and all(last is not error for error in _failures[shell]):
+        _failures[shell].append(last)
+    del last
+    return _release(shell, outputs=True)
+
+
+def is_debugging(cell: str, shell: InteractiveShell) -> bool:
+    """Whether the cell does nothing but look at the failure."""
+    lines = [line for line in map(str.strip, cell.splitlines()) if line and not line.startswith("#")]
+    first = lines[0].split()[0] if lines else ""
+    is_automagic = shell.automagic and len(lines) == 1 and first not in shell.user_ns
+    if is_automagic and first in _COMMANDS and not re.match(r"\w+\s*[=,]", lines[0]):
+        return True
+    return first == "%%debug_shell" or all(map(_DEBUGGING_LINE.fullmatch, lines))
+
+
+def _is_inside_a_cell() -> bool:
+    """A magic or a debugger's prompt can run cells of its own."""
+    return any(frame.f_code is InteractiveShell.run_code.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def _release(shell: InteractiveShell, outputs: bool) -> "Release":
+    from torchdebug.memory.release import release
+
+    return release(lambda: _drop_frames(shell) + (_drop_outputs(shell) if outputs else []), shell.user_ns)
+
+
+def _drop_frames(shell: InteractiveShell) -> list[str]:
+    from torchdebug.shell.released import remember_frames
+
+    if not (failures := _failures[shell]):
+        return []
+    try:
+        remember_frames(next(filter(should_release, reversed(failures)), failures[-1]))
+    finally:
+        while failures:
+            clear_frames(failures.pop())
+        forget_last_error(shell)
+    return ["the failed cell's frames"]
+
+
+def _drop_outputs(shell: InteractiveShell) -> list[str]:
+    from torchdebug.memory.release import outputs_holding_tensors
+
+    names = outputs_holding_tensors(shell.user_ns)
+    numbers = [number for number in shell.user_ns["_oh"] if f"Out[{number}]" in names]
+    forget_outputs(shell, numbers)
+    return [f"Out[{number}]" for number in numbers]
