@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import WATCHING, OperationMode
 
 _RAW = "_raw_saved_"
+_NO_RECOMPUTING = "torchdebug is only reading the graph"
 
 
 class Packed:
@@ -115,11 +116,20 @@ def _read_blind(node: Node, name: str) -> list[SavedValue]:
     """Torch 2.8 cannot say whether a value is behind hooks: unpack it, and stop them before they compute."""
     _peek.active = True
     try:
-        with nullcontext() if unavailable(WATCHING) else _StopAtFirstOperation():
+        with ExitStack() as guards:
+            # torch.utils.checkpoint installs hooks before it calls the user's function again, and fails.
+            with suppress(RuntimeError):  # Hooks are in use already.
+                guards.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_NO_RECOMPUTING))
+            if not unavailable(WATCHING):
+                guards.enter_context(_StopAtFirstOperation())
             held = tuple(tensor for tensor in _unpack(node, name) if tensor is not None)
         return [SavedValue(name, held)] if held else []
     except _Stop:
         return [] if _peek.found is None else [_from_packed(name, _peek.found)]
+    except RuntimeError as error:
+        if _NO_RECOMPUTING in str(error):
+            return []
+        raise
     finally:
         _peek.active, _peek.found = False, None
 
@@ -135,3 +145,18 @@ def _from_packed(name: str, packed: Packed) -> SavedValue:
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else () if value is None else (value,)
+
+
+def saves_tensors(node: Node) -> bool:
+    return bool(_saved_names(type(node)))
+
+
+def roots_of(outputs: Iterable[Any]) -> list[Node | None]:
+    """The nodes that backward starts from. An output is a tensor or a gradient edge."""
+    edge = torch.autograd.graph.get_gradient_edge
+    tensors = [edge(each) if isinstance(each, torch.Tensor) else each for each in outputs if _has_edge(each)]
+    return [each.node for each in tensors]
+
+
+def _has_edge(output: Any) -> bool:
+    return not isinstance(output, torch.Tensor) or output.requires_grad
