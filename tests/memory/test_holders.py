@@ -150,6 +150,17 @@ def test_a_scalar_loss_is_charged_for_its_graph():
     assert sizes(loss=loss, model=model)["loss"] == 4
 
 
+def test_a_loss_is_charged_for_what_a_checkpoint_scope_keeps():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(16)))
+    gc.collect()
+    before = report_on(scopes_of({"model": model})).devices[-1]
+    with torchdebug.gradient_checkpoint_scope():
+        loss = model(torch.ones(1024, 256)).sum()
+    after = report_on(scopes_of({"model": model, "loss": loss})).devices[-1]
+    assert MIB <= after.size_of(Role.GRAPHS) < 16 * MIB
+    assert after.unattributed - before.unattributed < MIB
+
+
 def test_what_no_variable_reaches_is_shown_as_such():
     gc.collect()
     before = report_on(scopes_of({})).devices[-1]
@@ -185,11 +196,13 @@ def test_checkpointed_code_is_not_run_again():
 
     def segment(x):
         calls.append(x.shape)
-        return x.sin().cos()
+        return x.sin().cos().sum()
 
     loss = torch.utils.checkpoint.checkpoint(segment, torch.ones(8, requires_grad=True), use_reentrant=False)
     holders(loss=loss)
     assert len(calls) == 1
+    loss.backward()
+    assert len(calls) == 2
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -67,6 +67,23 @@ def test_other_errors_keep_their_frames(notebook, how):
     assert not is_held(notebook)
 
 
+def test_descriptions_outlive_the_tensors(notebook):
+    notebook.attempt("fail(out_of_memory)")
+    notebook.attempt("%%debug_shell 1\nactivations.no_such_thing")
+    assert is_held(notebook)
+    notebook.run("pass")
+    assert not is_held(notebook)
+    assert "uint8[67108864] cpu" in notebook.run("%debug_shell 1").text
+
+
+def test_a_script_under_run_is_released_too(notebook, tmp_path):
+    (tmp_path / "train.py").write_text("fail(out_of_memory)")
+    notebook.attempt(f"%run -i {tmp_path}/train.py")
+    assert is_held(notebook)
+    notebook.run("pass")
+    assert not is_held(notebook)
+
+
 def test_the_setting_turns_it_off_even_after_the_failure(notebook):
     notebook.attempt("fail(out_of_memory)")
     notebook.run("%config TorchDebug.release_frames = False")

@@ -123,7 +123,7 @@ class Ledger:
     def _graph_order(self, who: Who, earliest_first: bool) -> tuple[int, int, int]:
         roots = self.graphs[who].roots
         latest = max(number_of(root) or 0 for root in roots)
-        return who.tier, -len(roots), latest if earliest_first else -latest
+        return (who.tier, -len(roots), latest) if earliest_first else (who.tier, -latest, -len(roots))
 
     def _claim_graph(self, who: Who, deadline: Deadline) -> None:
         graph = self.graphs[who]

@@ -118,7 +118,9 @@ def _distinct(names: list[Name]) -> list[Name]:
     distinct: dict[tuple[str, str, str], Name] = {}
     for name in names:
         if not name.text.startswith(loops):
-            distinct.setdefault((name.text, name.root.scope.function, name.within), name)
+            # Hugging Face's outputs have each value both as `out['logits']` and as `out.logits`.
+            text = name.text.replace("['", ".").replace("']", "")
+            distinct.setdefault((text, name.root.scope.function, name.within), name)
     return list(distinct.values())[:_MOST_NAMES]
 
 

@@ -19,6 +19,7 @@ from torchdebug.memory.scopes import Scope, is_library_file
 
 _BATCH = 512
 _MOST_ALIASES = 8
+_MOST_TENSORS = 50_000  # More could not be named in time.
 _PROBE_DEPTH, _PROBE_WIDTH = 5, 64 * _BATCH
 _ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
 
@@ -54,6 +55,9 @@ class Search:
             self._seen |= dict.fromkeys(map(id, scope.barred))
             self._turns.append(self._meet_variables(scope))
         while (self._pending or self._turns) and not deadline.passed(share):
+            if len(self.found) > _MOST_TENSORS and not self._pending:
+                deadline.was_hit = True
+                break
             if self._pending:
                 self._enter(self._pending.popleft())
             elif next(self._turns[0], self) is self:

@@ -93,7 +93,7 @@ def _reset(shell: InteractiveShell) -> None:
     if "image/png" in shell.display_formatter.active_types:
         from torchdebug.reports.reset_figure import draw_reset
 
-        display(Image(draw_reset(report), alt="Memory before and after the reset"))
+        display(Image(draw_reset(report)))
     display(report)
 
 

@@ -30,10 +30,15 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     failures = _failures[shell] = []
 
     def after_cell(result: ExecutionResult | None) -> None:
-        error = result.error_in_exec if result else None
+        if not settings.release_frames:
+            return
+        raised = result.error_in_exec if result else None
         # A debugging command that fails can hold the same tensors in its own frames.
-        if error is not None and settings.release_frames and (failures or should_release(error)):
-            failures.append(error)
+        if raised is not None and (failures or should_release(raised)):
+            _add(failures, raised)
+        # %run shows an error and does not raise it.
+        if (shown := getattr(sys, "last_value", None)) is not None and should_release(shown):
+            _add(failures, shown)
 
     def before_cell(info: ExecutionInfo) -> None:
         if not settings.release_frames:
@@ -58,10 +63,8 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
 
 def release_now(shell: InteractiveShell) -> "Release":
     """Release the last error's frames, whatever its kind, and tensors that only the output cache holds."""
-    last = getattr(sys, "last_value", None)
-    if last is not None and all(last is not error for error in _failures[shell]):
-        _failures[shell].append(last)
-    del last
+    if getattr(sys, "last_value", None) is not None:
+        _add(_failures[shell], sys.last_value)
     return _release(shell, outputs=True)
 
 
@@ -73,6 +76,11 @@ def is_debugging(cell: str, shell: InteractiveShell) -> bool:
     if is_automagic and first in _COMMANDS and not re.match(r"\w+\s*[=,]", lines[0]):
         return True
     return first == "%%debug_shell" or all(map(_DEBUGGING_LINE.fullmatch, lines))
+
+
+def _add(failures: list[BaseException], error: object) -> None:
+    if isinstance(error, BaseException) and all(error is not known for known in failures):
+        failures.append(error)
 
 
 def _is_inside_a_cell() -> bool:
@@ -92,7 +100,9 @@ def _drop_frames(shell: InteractiveShell) -> list[str]:
     if not (failures := _failures[shell]):
         return []
     try:
-        remember_frames(next(filter(should_release, reversed(failures)), failures[-1]))
+        # The one remembered last is what %debug_shell shows from now on.
+        for error in sorted(failures, key=lambda error: error is getattr(sys, "last_value", None)):
+            remember_frames(error)
     finally:
         while failures:
             clear_frames(failures.pop())

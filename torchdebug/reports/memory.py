@@ -79,12 +79,14 @@ class DeviceMemory:
             f"other processes{'' if is_cpu else ' and contexts'} {format_size(self.other_processes)}",
             f"reserved{' (resident size)' * is_cpu} {format_size(self.reserved)}",
         ]
-        if self.unreleasable is not None:
-            figures.append(f"cache that a reset cannot return {format_size(self.unreleasable)}")
+        stuck = "unknown" if self.unreleasable is None else format_size(self.unreleasable)
+        figures.append(f"cache that a reset cannot return {stuck}")
         parts: list[Part] = [Heading(f"{self.device}: {format_size(self.allocated)} allocated")]
         parts.append(Text(", ".join(figures), "muted"))
         if self.allocated:
             split = [f"{role} {format_size(self.size_of(role))}" for role in Role]
+            if rest := self.rounding + self.unattributed:
+                split.append(f"the rest {format_size(rest)}")
             parts += [Text(", ".join(split)), Table(("holder", "size", "what"), self._rows(), ("size",))]
         return parts
 
@@ -118,7 +120,7 @@ class MemoryReport(Report):
         parts = [part for device in self.devices for part in device.parts()]
         if self.stopped_early:
             warning = (
-                "The search stopped early to answer in time: holders may be missing or larger than shown."
+                "The search stopped early to answer in time: holders may be missing, and sizes too small."
             )
             parts.append(Text(warning, "warning"))
         return parts

@@ -20,11 +20,9 @@ class Release(Report):
 
     def __str__(self) -> str:
         """One line."""
-        gains = [
-            f"{format_size(gain)} came back on {reset.device}"
-            for reset in self.devices
-            if (gain := reset.before.allocated - reset.after.allocated) > 0
-        ]
+        freed = {reset.device: reset.before.allocated - reset.after.allocated for reset in self.devices}
+        least = max(0, *freed.values()) / 1000
+        gains = [f"{format_size(size)} came back on {name}" for name, size in freed.items() if size > least]
         if self.released:
             line = f"Released {listed(self.released)}: {', '.join(gains) or '0 B came back'}."
         else:
