@@ -3,31 +3,47 @@
 import linecache
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
+
+from torchdebug._describe import is_tensor
+from torchdebug._torch_private.module_calls import children_of
 
 
 def is_graph(module: object) -> bool:
     return issubclass(type(module), fx.GraphModule)
 
 
-def compiled_call(frames: Sequence[tuple[FrameType, int]]) -> tuple[list[str], list[Any]]:
-    """The paths of the traced module calls around the failing operation, and its arguments if known.
+@dataclass(frozen=True)
+class TracedCall:
+    """The innermost module call around an operation that torch.compile traced."""
 
-    `frames` come with their lines. Paths start at the module whose `forward` was compiled.
-    """
-    paths: list[str] = []
-    arguments: list[Any] = []
+    path: str
+    """From whichever module the compiled code started at."""
+    kind: type
+    operands: tuple[torch.Tensor, ...]
+    """The operation's; known only while it is being traced."""
+
+
+def traced_call(frames: Sequence[tuple[FrameType, int]]) -> TracedCall | None:
+    """`frames` come with their lines."""
+    found = None
     for frame, line in frames:
-        if (node := _node(frame, line)) is not None:
-            sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
-            paths = [_path(source) for source in sources if source.startswith("L['self']")]
-            found = frame.f_locals.get("args")
-            arguments = list(found) if isinstance(found, tuple | list) else arguments
-    return [path for path in paths if path], [each for each in arguments if isinstance(each, torch.Tensor)]
+        if (node := _node(frame, line)) is not None and (stack := node.meta.get("nn_module_stack")):
+            source, kind = list(stack.values())[-1]
+            arguments = frame.f_locals.get("args")
+            arguments = arguments if isinstance(arguments, tuple | list) else found.operands if found else ()
+            found = TracedCall(_path(source), kind, tuple(filter(is_tensor, arguments)))
+    return found
+
+
+def uncompiled(module: nn.Module) -> tuple[str, nn.Module]:
+    """The path and the module that `torch.compile` wrapped in `module`; else `module` itself."""
+    inner = children_of(module).get("_orig_mod")
+    return ("", module) if inner is None else ("_orig_mod", inner)
 
 
 def _node(frame: FrameType, line: int) -> fx.Node | None:

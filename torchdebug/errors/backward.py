@@ -10,16 +10,18 @@ from itertools import takewhile
 import torch
 from torch import nn
 from torch.autograd.graph import Node
+from torch.utils.hooks import BackwardHook
 
 from torchdebug._describe import is_tensor
 from torchdebug._oom import is_sticky
-from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function, sequence_number
+from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
 from torchdebug._torch_private.module_calls import children_of, tensors_of
+from torchdebug._torch_private.sequence import number_of
 from torchdebug.errors.findings import Findings, Location
 from torchdebug.errors.frames import Frame
-from torchdebug.errors.peek import is_a
+from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.routes import ROOT, class_name, forward_code, modules_along, modules_in
 from torchdebug.errors.variables import Variables
 
@@ -69,7 +71,7 @@ class Backward:
     @cached_property
     def nodes(self) -> list[Node]:
         """In the order in which the engine runs them."""
-        return sorted(walk(map(node_of, self.roots)), key=sequence_number, reverse=True)
+        return sorted(walk(map(node_of, self.roots)), key=age_of, reverse=True)
 
     @cached_property
     def overwritten(self) -> tuple[Node, SavedValue] | None:
@@ -100,15 +102,21 @@ class Backward:
 
     @cached_property
     def nearby(self) -> Nearby | None:
-        return self.node and nearest_module(self.node, self.variables)
+        if self.node is not None:
+            return nearest_module(self.node, self.variables)
+        callers = (frame.locals.get("self") for frame in self.inner_frames if frame.runs("torch.utils.hooks"))
+        hooked = [attribute(caller, "module") for caller in callers if is_a(caller, BackwardHook)]
+        parts = self.variables.modules if hooked else ()
+        return next((Nearby(model, path) for model, path, part in parts if part is hooked[-1]), None)
 
     @cached_property
     def location(self) -> Location | None:
         """Exact under a tracer, and otherwise the nearest module."""
-        if (findings := Findings.of(self.error)) and findings.failed:
+        is_in_hook = any(frame.runs("torch.utils.hooks") for frame in self.inner_frames)
+        if (findings := Findings.of(self.error)) and findings.failed and not is_in_hook:
             return findings.failed
         if self.node is None:
-            return None
+            return self.nearby.location("a backward hook") if self.nearby else None
         name = node_name(self.node)
         return self.nearby.location(name) if self.nearby else Location(name, ())
 
@@ -125,6 +133,12 @@ def node_of(tensor: torch.Tensor) -> Node | None:
         return None
 
 
+def age_of(node: Node) -> int:
+    """Counts the nodes as forward makes them; backward takes the highest first. -1 for that of a leaf."""
+    number = number_of(node)
+    return -1 if number is None else number
+
+
 def node_name(node: Node) -> str:
     return node.name().rpartition("::")[2]
 
@@ -138,7 +152,7 @@ def last_with_parameters(node: Node, variables: Variables) -> Nearby | None:
                 return Nearby(*owner[:2])
             if following not in seen:
                 seen.add(following)
-                heapq.heappush(pending, (-sequence_number(following), id(following), following))
+                heapq.heappush(pending, (-age_of(following), id(following), following))
     return None
 
 

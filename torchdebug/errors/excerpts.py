@@ -80,7 +80,7 @@ def _source(frame: Frame, place: Place, before: int) -> tuple[SourceLine, ...]:
     last = frame.line if is_compound or not place.statement else place.statement.end_lineno or frame.line
     start = max(first - before, frame.code.co_firstlineno + 1 if frame.code.co_name != "<module>" else 1)
     start = max(min(start, first), frame.line - _MOST_LINES // 2)
-    lines = []
+    lines: list[SourceLine] = []
     for number in range(start, min(last, start + _MOST_LINES - 1) + 1):
         text = linecache.getline(frame.code.co_filename, number, frame.live.f_globals).rstrip()
         if number < first and not text:  # What is above a blank line is about something else.

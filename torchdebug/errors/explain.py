@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchdebug._describe import describe_tensor
-from torchdebug.errors.diagnoses import causes_of
+from torchdebug.errors.diagnoses import diagnose
 from torchdebug.errors.excerpts import exceptions_of
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.findings import Location
 from torchdebug.errors.folding import shortened
-from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.module_stack import ModuleCall, path_at_fault
 from torchdebug.errors.operands import tensors_among
 from torchdebug.reports.error import ErrorReport, Gap, ShownCall, Variable
 
@@ -29,20 +30,19 @@ def explain(exc: BaseException) -> ErrorReport:
         raise TypeError(f"explain() takes an exception, such as sys.last_value, and not {type(exc).__name__}")
     with _without_collection():
         failure = Failure(exc)
-        calls, module = _call_stack(failure)
-        return ErrorReport(exceptions_of(exc, failure), calls, module, causes_of(failure), failure.run)
+        causes, blamed = diagnose(failure)
+        calls, module = _call_stack(failure, blamed)
+        return ErrorReport(exceptions_of(exc, failure), calls, module, causes, failure.run)
 
 
-def _call_stack(failure: Failure) -> tuple[tuple[ShownCall | Gap, ...], str | None]:
+def _call_stack(failure: Failure, blamed: Location | None) -> tuple[tuple[ShownCall | Gap, ...], str | None]:
     """The module calls that the error came through; failing that, those of the operation at fault."""
     if failure.calls:
         kept = shortened(failure.calls, lambda call: (call.title, call.path), "call", _MOST_CALLS)
         rows = (row for call in kept for row in ([call] if isinstance(call, Gap) else _rows(call)))
-        return tuple(rows), failure.calls[-1].path
-    location = (
-        failure.backward.location if failure.backward else failure.non_finite and failure.non_finite.location
-    )
-    if not location:
+        return tuple(rows), path_at_fault(failure.calls)
+    location = blamed or (failure.backward.location if failure.backward else None)
+    if location is None:
         return (), None
     calls = [ShownCall(*call) for call in location.calls]
     return tuple(shortened(calls, lambda call: call, "call", _MOST_CALLS)), location.path
@@ -63,7 +63,7 @@ def _rows(call: ModuleCall) -> Iterator[ShownCall]:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Walking a large model makes enough objects to start full collections, which take longer than the walk."""
+    """Walking a large model starts full collections, which take longer than the walk itself."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -18,7 +18,7 @@ from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
 from torchdebug.errors.non_finite import ABOUT_NANS, first_saved_nan
 from torchdebug.errors.operands import operands_of, same_shaped, statement_values, tensors_among
 from torchdebug.errors.peek import peek, scope_of
-from torchdebug.errors.routes import class_name
+from torchdebug.errors.routes import class_name, in_words
 from torchdebug.errors.source import Place, called_name, is_raising, place_of, quoted
 from torchdebug.errors.variables import Variables, tensors_in
 from torchdebug.reports.run_context import RunContext
@@ -139,7 +139,7 @@ class Failure:
 
     def where(self, location: Location) -> str:
         """``in blocks.1, at `out += x` (Cell In[1], line 9)``, as far as that is known."""
-        module = f"in {location.path}" if location.path else ""
+        module = f"in {in_words(location.path)}" if location.path else ""
         if not location.filename:
             return module
         code = f"at `{location.code}` " * bool(location.code)
@@ -156,7 +156,7 @@ def message_of(error: BaseException) -> str:
 def name_of(call: ModuleCall) -> str:
     """The module's path; for the outermost one, what the calling code calls it."""
     if call.route.path:
-        return call.path
+        return in_words(call.path).replace("module ", "Module ")
     node = place_of(call.caller).node if call.caller else None
     is_named = (
         isinstance(node, ast.Call) and call.caller and peek(node.func, scope_of(call.caller)) is call.module

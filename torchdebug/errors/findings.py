@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torchdebug._tensor_info import TensorInfo
+
 _ATTRIBUTE = "_torchdebug_findings"
 
 
@@ -35,7 +37,16 @@ class NonFinite:
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """An operation of forward that raised."""
+
+    operation: str
+    operands: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
 class Findings:
+    refused: Refusal | None = None
     failed: Location | None = None
     """The operation whose backward raised."""
     writer: Location | None = None

@@ -28,7 +28,7 @@ class FiniteCheck:
         self._largest_loss = {}
 
     def check(self, parameters: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
-        """Raise `FloatingPointError` if a loss since the last check, or one of the gradients, is not finite."""
+        """Raise `FloatingPointError` if a gradient, or a loss since the last check, is not finite."""
         losses, self._largest_loss = list(self._largest_loss.values()), {}
         found = ((name, _stored(each.grad)) for name, each in parameters if each.grad is not None)
         gradients = {name: gradient for name, gradient in found if _has_values(gradient)}

@@ -13,11 +13,12 @@ from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
+from torchdebug.errors.backward import Nearby
 from torchdebug.errors.findings import Location
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.operands import operands_of
 from torchdebug.errors.peek import attribute, is_a, peek, scope_of
-from torchdebug.errors.routes import ROOT, class_name, modules_in
+from torchdebug.errors.routes import modules_in
 from torchdebug.errors.source import Place, called_name, definition_of, last_binding, statements_of
 from torchdebug.errors.variables import Variables
 
@@ -68,7 +69,7 @@ def flow_into(node: ast.expr, frame: Frame, place: Place, variables: Variables) 
 
 class _Follower:
     def __init__(self, variables: Variables) -> None:
-        self._paths = {id(module): path or ROOT for _, path, module in variables.modules}
+        self._homes = {id(module): Nearby(model, path) for model, path, module in variables.modules}
         self._steps = 0
 
     def follow(self, node: ast.AST, context: _Context) -> Flow:
@@ -160,12 +161,8 @@ class _Follower:
     def _cut(self, flow: Flow, node: ast.expr | ast.stmt, context: _Context, reason: str) -> Flow:
         if flow is not True:
             return flow
-        module = context.scope.get("self")
-        calls = (
-            ((class_name(module), self._paths[id(module)]),)
-            if is_module(module) and id(module) in self._paths
-            else ()
-        )
+        home = self._homes.get(id(context.scope.get("self")))
+        calls = home.location("").calls if home else ()
         code = linecache.getline(context.filename, node.lineno).strip()
         return Cut(Location("", calls, context.filename, node.lineno, code), reason)
 

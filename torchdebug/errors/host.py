@@ -19,7 +19,9 @@ class Host:
         if cell := self.cell_name(filename):
             return f"{cell}, line {line}"
         home = os.path.expanduser("~") + os.sep
-        return f"File {'~' + os.sep + filename.removeprefix(home) if filename.startswith(home) else filename}:{line}"
+        if filename.startswith(home):
+            filename = os.path.join("~", filename.removeprefix(home))
+        return f"File {filename}:{line}"
 
 
 _hosts = [Host()]

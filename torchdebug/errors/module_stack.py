@@ -1,7 +1,8 @@
 """The module calls that a traceback passes through, found from its frames alone."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import CodeType, FrameType
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from torchdebug._torch_private import module_calls as torch_calls
-from torchdebug._torch_private.compiled_calls import compiled_call, is_graph
+from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug.errors.backward import Backward
 from torchdebug.errors.frames import Frame, frames_of, shown_chain
@@ -72,9 +73,14 @@ def failing_module(error: BaseException) -> str | None:
     """The path of the module at fault; in backward, of the one nearest to the failing operation."""
     origin, frames = origin_of(error)
     if calls := calls_in(origin, frames):
-        return calls[-1].path
+        return path_at_fault(calls)
     backward = Backward.of(origin, frames, Variables(frames))
     return backward.location.path if backward and backward.location else None
+
+
+def path_at_fault(calls: Sequence[ModuleCall]) -> str | None:
+    """A module that is still being built has none."""
+    return next((call.path for call in reversed(calls) if call.method != "__init__"), None)
 
 
 def origin_of(error: BaseException) -> tuple[BaseException, list[Frame]]:
@@ -112,7 +118,11 @@ def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
         others = tuple(route.path for route in routes[1:])
         hook = next(filter(None, hooks), None)
         calls.append(ModuleCall(module, method, routes[0], arguments, own, caller, others, hook))
-    return [*calls, *_frameless_calls(calls[-1], error)] if calls else []
+    if isinstance(error, RecursionError):  # Where the stack happened to run out is of no interest.
+        turns = Counter(id(call.module) for call in calls)
+        while max(turns.values(), default=0) > 1 and turns[id(calls[-1].module)] == 1:
+            calls.pop()
+    return [*calls, *_frameless_calls(calls[-1] if calls else None, error, frames)]
 
 
 def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
@@ -206,18 +216,27 @@ def _named(code: CodeType | None, values: Sequence[object]) -> dict[str, object]
     }
 
 
-def _frameless_calls(last: ModuleCall, error: BaseException) -> list[ModuleCall]:
+def _frameless_calls(
+    last: ModuleCall | None, error: BaseException, frames: Sequence[Frame]
+) -> list[ModuleCall]:
     """The calls inside compiled or scripted code, which leave no frames."""
-    operands: list[object] = []
-    if is_a(last.module, torch.jit.ScriptModule):
+    if last and is_a(last.module, torch.jit.ScriptModule):
         path = scripted_path(last.module, " ".join(each for each in error.args if type(each) is str))
-    else:
-        paths, operands = compiled_call([(frame.live, frame.line) for frame in last.frames])
-        path = paths[-1] if paths else ""
-    calls = []
-    for inner, module in modules_along(last.module, path):
-        # The operation's first operand is the module's input only in a layer of torch's own.
-        is_layer = inner == path and type(module).__module__.startswith("torch.nn.")
-        arguments = _named(forward_code(module), operands[:1] if is_layer else ())
-        calls.append(ModuleCall(module, "forward", last.route.then(Route(inner)), arguments))
-    return calls
+        along = modules_along(last.module, path)
+        return [ModuleCall(module, "forward", last.route.then(Route(inner))) for inner, module in along]
+    traced = traced_call([(frame.live, frame.line) for frame in (last.frames if last else frames)])
+    if traced is None:
+        return []
+    # A compiled function that is no module's `forward` gets its model from a variable.
+    for root in [last.module] if last else Variables(frames).models.values():
+        path = Route(uncompiled(root)[0]).then(Route(traced.path)).path
+        parts = [*[("", root)] * (last is None), *modules_along(root, path)]
+        if parts and parts[-1][0] == path and is_a(parts[-1][1], traced.kind):
+            start = last.route if last else Route("")
+            *outer, call = (
+                ModuleCall(module, "forward", start.then(Route(inner))) for inner, module in parts
+            )
+            # The operation's first operand is the module's input only in a layer of torch's own.
+            inputs = traced.operands[:1] if traced.kind.__module__.startswith("torch.nn.") else ()
+            return [*outer, replace(call, arguments=_named(forward_code(call.module), inputs))]
+    return []

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from torchdebug._describe import describe_tensor
-from torchdebug._torch_private.backward_frames import sequence_number
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import nearest_module, node_name, node_of
+from torchdebug.errors.backward import age_of, nearest_module, node_name, node_of
 from torchdebug.errors.findings import Location, NonFinite
 from torchdebug.errors.variables import Variables
 
@@ -21,7 +20,7 @@ _MOST_BYTES_READ = 2**28
 def first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> NonFinite | None:
     """The earliest node behind `tensors` that saved a NaN. None too if there is too much to read."""
     budget = _MOST_BYTES_READ
-    for node in sorted(walk(map(node_of, tensors)), key=sequence_number)[:_MOST_NODES]:
+    for node in sorted(walk(map(node_of, tensors)), key=age_of)[:_MOST_NODES]:
         for tensor in (tensor for saved in saved_values(node) for tensor in saved.held):
             if (budget := budget - describe_tensor(tensor).nbytes) < 0:
                 return None

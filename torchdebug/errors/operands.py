@@ -51,7 +51,8 @@ def tensors_among(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
 
 def statement_values(frame: Frame, place: Place) -> dict[str, object]:
     nodes: list[ast.AST] = list(place.expressions)
-    if isinstance(place.statement, ast.AugAssign):  # Its target is read as well as written.
+    # The target of `+=` is read as well as written.
+    if isinstance(place.statement, ast.AugAssign) and nodes[0] is place.statement.target:
         nodes[0] = ast.parse(ast.unparse(place.statement.target), mode="eval").body
     return values_in(nodes, scope_of(frame))
 

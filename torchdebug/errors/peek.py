@@ -110,8 +110,8 @@ def _item(container: Any, key: Any) -> Any:
         container = children if type(key) is str else list(children.values())
     for kind in (list, tuple):
         if is_a(container, kind) and type(key) is int:
-            length = kind.__len__(container)  # type: ignore[arg-type]
-            return kind.__getitem__(container, key) if -length <= key < length else UNKNOWN  # type: ignore[call-overload]
+            length = kind.__len__(container)
+            return kind.__getitem__(container, key) if -length <= key < length else UNKNOWN
     stored = attribute(container, "data") if is_a(container, UserDict) else container
     return dict.get(stored, key, UNKNOWN) if is_a(stored, dict) else UNKNOWN
 

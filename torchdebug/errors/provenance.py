@@ -10,7 +10,7 @@ from torchdebug.errors.backward import last_with_parameters, node_of
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.peek import is_a, peek, scope_of
-from torchdebug.errors.routes import Route, class_name, routes_to
+from torchdebug.errors.routes import Route, class_name, in_words, routes_to
 from torchdebug.errors.source import last_binding, place_of, quoted
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
@@ -28,7 +28,11 @@ def source_of_input(failure: Failure) -> str:
     source = (parent and _before(call, parent)) or _in_source(call, parent)
     if not source and is_tensor(tensor) and (node := node_of(tensor)):
         nearby = last_with_parameters(node, failure.variables)
-        return f" after {nearby.path} ({class_name(nearby.modules[-1][1])})" if nearby and nearby.path else ""
+        return (
+            f" after {in_words(nearby.path)} ({class_name(nearby.modules[-1][1])})"
+            if nearby and nearby.path
+            else ""
+        )
     return f" from {source}" if source else ""
 
 
@@ -49,7 +53,7 @@ def _before(call: ModuleCall, parent: ModuleCall) -> str | None:
         if (path := parent.route.then(Route(name)).path) == call.route.path:
             return source
         if type(child).__module__ not in _CHANGE_NOTHING or is_a(child, nn.GLU):
-            source = f"{path} ({class_name(child)})"
+            source = f"{in_words(path)} ({class_name(child)})"
     return None
 
 
@@ -63,6 +67,8 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None) -> str | None:
     ):
         return None
     node: ast.expr = place.node.args[0]
+    if isinstance(node, ast.Starred):
+        return None
     if isinstance(node, ast.Name):
         is_rebound = any(last_binding(loop, node.id, (loop.end_lineno or 0) + 1) for loop in place.loops)
         binding = last_binding(place.scope, node.id, place.node.lineno)
@@ -76,5 +82,5 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None) -> str | None:
         node = binding.value
     maker = peek(node.func, scope) if isinstance(node, ast.Call) else None
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
-        return f"{parent.route.then(routes[0]).path} ({class_name(maker)})"
-    return f"{quoted(node)} (line {node.lineno})"
+        return f"{in_words(parent.route.then(routes[0]).path)} ({class_name(maker)})"
+    return quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else "")

@@ -49,6 +49,11 @@ def modules_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
 
 
+def in_words(path: str) -> str:
+    """A path as a sentence can hold it: a bare `2` would be read as a number."""
+    return "the model" if path in ("", ROOT) else f"module {path}" if path[0].isdigit() else path
+
+
 def class_name(module: nn.Module) -> str:
     is_scripted = is_a(module, torch.jit.ScriptModule) and type(module).__module__.startswith("torch.jit")
     return script_name(module) if is_scripted else type(module).__name__

@@ -40,7 +40,7 @@ class Site:
         """Paths start at the one of `models` that holds the outermost module, if one does."""
         modules = [module for reference in reversed(self.modules) if (module := reference()) is not None]
         outer = [(Route(""), model) for model in models]
-        calls = []
+        calls: list[tuple[str, str]] = []
         for module in modules:
             found = (
                 route.then(step) for route, parent in reversed(outer) for step in routes_to(module, parent)

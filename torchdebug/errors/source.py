@@ -62,6 +62,8 @@ class Place:
     @property
     def expressions(self) -> list[ast.expr]:
         """Those of the statement itself, and the test that guards it."""
+        if lambdas := [node for node in self.nodes[:-1] if isinstance(node, ast.Lambda)]:
+            return [lambdas[-1].body]
         own = [] if self.statement is None else list(expressions_of(self.statement))
         return [self.guard.test, *own] if self.guard else own
 

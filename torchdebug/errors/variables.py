@@ -82,13 +82,13 @@ class Variables:
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         return [pair for name, value in self.named for pair in tensors_in(name, value)]
 
-    def attributes(self) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
-        """Each tensor that a module keeps, after the module's path, the module and the attribute."""
-        for _, path, module in self.modules:
+    def attributes(self) -> Iterator[tuple[nn.Module, str, nn.Module, str, torch.Tensor]]:
+        """Each tensor that a module keeps, after the model, the module's path, the module and the name."""
+        for model, path, module in self.modules:
             for name, value in (plain_attributes_of(module) | tensors_of(module)).items():
                 if is_a(value, torch.Tensor, list, tuple, dict):
                     for _, tensor in tensors_in(name, value):
-                        yield path, module, name, tensor
+                        yield model, path, module, name, tensor
 
     def parameter_name(self, tensor: object) -> str | None:
         _, path, name = self.parameters.get(id(tensor), (None, "", None))

@@ -4,10 +4,8 @@ The formatter's `structured_traceback` is wrapped because that alone keeps `%deb
 extensions' handlers working, and puts the report inside the cell's error output.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any
@@ -27,12 +25,10 @@ _Stock = Callable[[TracebackType | None, int | None], list[str]]
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     formatter: Any = shell.InteractiveTB
-    replaced = vars(formatter).get("structured_traceback")
     original = formatter.structured_traceback
-    is_active = True
 
     def structured_traceback(*args: Any, **kwargs: Any) -> Any:
-        if not is_active or len(args) < 3 or not isinstance(args[1], BaseException):
+        if len(args) < 3 or not isinstance(args[1], BaseException):
             return original(*args, **kwargs)
         kind, error, traceback, *_ = args
 
@@ -48,16 +44,8 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         formatter.tb = traceback  # Where %debug looks.
         return lines
 
-    formatter.structured_traceback = structured_traceback
-    try:
-        with hosted_by(_host(shell)):
-            yield
-    finally:
-        is_active = False  # Another extension may have wrapped this in turn, and will go on calling it.
-        if vars(formatter).get("structured_traceback") is structured_traceback:
-            del formatter.structured_traceback
-            if replaced is not None:
-                formatter.structured_traceback = replaced
+    with _replaced(formatter, "structured_traceback", structured_traceback), _as_host(shell):
+        yield
 
 
 def _format(
@@ -106,18 +94,52 @@ def _without_offset(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name != "tb_offset"}
 
 
-def _host(shell: InteractiveShell) -> Host:
-    return Host(
-        cell_name=partial(_cell_name, shell),
-        unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
-        trace="%%train_step --trace",
-        not_retried="the cell is not under %%train_step",
-        expandable_segments="%memory --allocator expandable_segments:True",
-    )
+@contextmanager
+def _as_host(shell: InteractiveShell) -> Iterator[None]:
+    with _cell_names(shell.compile) as cell_name:
+        host = Host(
+            cell_name,
+            unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
+            trace="%%train_step --trace",
+            not_retried="the cell is not under %%train_step",
+            expandable_segments="%memory --allocator expandable_segments:True",
+        )
+        with hosted_by(host):
+            yield
 
 
-def _cell_name(shell: InteractiveShell, filename: str) -> str | None:
-    if hasattr(shell.compile, "format_code_name") and (label := shell.compile.format_code_name(filename)):
-        return " ".join(label)
-    number = re.fullmatch(r"<ipython-input-(\d+)-\w+>", filename)  # IPython 7 keeps no record of its cells.
-    return f"Cell In[{number[1]}]" if number else None
+@contextmanager
+def _cell_names(compiler: Any) -> Iterator[Callable[[str], str | None]]:
+    if hasattr(compiler, "format_code_name"):
+        yield lambda filename: " ".join(compiler.format_code_name(filename) or ()) or None
+        return
+    # IPython 7 keeps no record of its cells, and its kernel names them by a hash.
+    names: dict[str, str] = {}
+    original = compiler.cache
+
+    def cache(code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
+        filename = original(code, number, *args, **kwargs)
+        names[filename] = f"Cell In[{number}]"
+        return filename
+
+    with _replaced(compiler, "cache", cache):
+        yield names.get
+
+
+@contextmanager
+def _replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Another extension may wrap the wrapper in turn. It then has to stay, but only passes calls on."""
+    earlier, original, is_active = vars(owner).get(name), getattr(owner, name), True
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (wrapper if is_active else original)(*args, **kwargs)
+
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        is_active = False
+        if vars(owner).get(name) is method:
+            delattr(owner, name)
+            if earlier is not None:
+                setattr(owner, name, earlier)

@@ -11,6 +11,7 @@ Paint: TypeAlias = Callable[[str, str], str]
 _HEADER_WIDTH = 75
 _VARIABLES_WIDTH = 100
 _WIDEST_ALIGNED_CALL = 60
+_LONGEST_PATH = 160
 # Only the eight basic colours, which every theme adapts to its background.
 _COLOURS = {"error": "31", "place": "32", "name": "36", "failing": "1", "strong": "1", "gap": "2"}
 _LINKS = {
@@ -89,7 +90,9 @@ def _calls(calls: Sequence[ShownCall | Gap], paint: Paint) -> Iterator[str]:
 
 def _heading(call: ShownCall) -> str:
     others = [*call.other_paths[:2], *["..."] * (len(call.other_paths) > 2)]
-    return f"({call.title}) {call.path}" + f" (or {', '.join(others)}: the same module)" * bool(others)
+    half = _LONGEST_PATH // 2
+    path = call.path if len(call.path) <= _LONGEST_PATH else f"{call.path[:half]} ... {call.path[-half:]}"
+    return f"({call.title}) {path}" + f" (or {', '.join(others)}: the same module)" * bool(others)
 
 
 def _gap(gap: Gap, paint: Paint) -> str:

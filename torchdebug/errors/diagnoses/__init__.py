@@ -1,7 +1,8 @@
 """One small unit for each kind of error.
 
-A diagnosis takes a `Failure` and yields sentences. It yields none unless the evidence shows the cause: a
-wrong diagnosis is worse than none. To add one, write its `diagnose` and list it here.
+A diagnosis takes a `Failure` and yields sentences, and a `Location` if it blames a module that the traceback
+does not pass through. It yields nothing unless the evidence shows the cause: a wrong diagnosis is worse than
+none. To add one, write its `diagnose` and list it here.
 """
 
 from torchdebug.errors.diagnoses import (
@@ -10,6 +11,7 @@ from torchdebug.errors.diagnoses import (
     freed_graph,
     hidden_attribute,
     in_backward,
+    last_resort,
     layer_shape,
     loss_arguments,
     mismatch,
@@ -23,6 +25,7 @@ from torchdebug.errors.diagnoses import (
     sticky,
 )
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.findings import Location
 from torchdebug.errors.guarded import apology
 
 # The first that has something to say is the only one heard.
@@ -43,14 +46,16 @@ _DIAGNOSES = (
     layer_shape,
     operation_shape,
     in_backward,
+    last_resort,
 )
 
 
-def causes_of(failure: Failure) -> tuple[str, ...]:
+def diagnose(failure: Failure) -> tuple[tuple[str, ...], Location | None]:
     for diagnosis in _DIAGNOSES:
         try:
-            if sentences := tuple(diagnosis.diagnose(failure)):
-                return sentences
+            found = list(diagnosis.diagnose(failure))
         except Exception as ours:  # The rest of the report is still worth having.
-            return (apology(ours),)
-    return ()
+            return (apology(ours),), None
+        if sentences := tuple(each for each in found if isinstance(each, str)):
+            return sentences, next((each for each in found if isinstance(each, Location)), None)
+    return (), None

@@ -9,7 +9,9 @@ from typing import Any
 from torchdebug._text import listed
 from torchdebug._torch_private.backward_frames import checkpointed_function
 from torchdebug._torch_private.module_calls import is_module
+from torchdebug.errors.backward import Nearby
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.findings import Location
 from torchdebug.errors.routes import ROOT, forward_code, modules_in
 from torchdebug.errors.source import definition_of, statements_of, targets_of
 
@@ -17,7 +19,7 @@ _UNSAVED_GENERATORS = ("random.", "np.random.", "numpy.random.")
 _MOST_MODULES = 200
 
 
-def diagnose(failure: Failure) -> Iterator[str]:
+def diagnose(failure: Failure) -> Iterator[str | Location]:
     if type(failure.error).__name__ != "CheckpointError":
         return
     functions = (checkpointed_function(frame.live) for frame in failure.frames)
@@ -25,8 +27,10 @@ def diagnose(failure: Failure) -> Iterator[str]:
     while type(function) is partial:
         function = function.func
     module = function.__self__ if type(function) is MethodType else function
-    paths = (path or ROOT for _, path, part in failure.variables.modules if part is module)
-    path = next(paths, None)
+    homes = (Nearby(model, path) for model, path, part in failure.variables.modules if part is module)
+    if home := next(homes, None):
+        yield home.location("")
+    path = home.path or ROOT if home else None
     code = function.__code__ if type(function) in (FunctionType, MethodType) else None
     name = path or (f"`{code.co_name}`" if code else "function")
     yield (

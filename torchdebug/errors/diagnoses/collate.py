@@ -38,7 +38,8 @@ def _in_this_process(failure: Failure) -> Iterator[str]:
     others = "the rest of its batch" if count == len(looks) - 1 > 1 else _sample(looks.index(usual), indices)
     field = _field(batches)
     yield (
-        f"The samples differ{field}: {_sample(odd, indices)} has {looks[odd]}, but {others} has {usual}. {_ADVICE}"
+        f"The samples differ{field}: {_sample(odd, indices)} has {looks[odd]}, "
+        f"but {others} has {usual}. {_ADVICE}"
     )
 
 
@@ -50,8 +51,10 @@ def _in_a_worker(failure: Failure) -> Iterator[str]:
             f"The samples differ: {_sample(int(entry), indices)} has shape {other}, "
             f"but {_sample(0, indices)} has shape {first}. {_ADVICE}"
         )
-    elif indices:
-        yield f"The batch that cannot be collated starts at dataset index {indices[0]}."
+    else:
+        batch = f"the batch that starts at dataset index {indices[0]}" if indices else "a batch"
+        is_size = re.search("not resizable|equal size", failure.message)
+        yield f"The samples of {batch} {'differ in size' if is_size else 'cannot be put together'}."
     if not (unequal and indices):
         yield "A worker keeps its samples to itself; with num_workers=0 this report can name the odd one."
 

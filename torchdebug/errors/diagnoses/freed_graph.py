@@ -2,17 +2,19 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import chain
+from typing import TypeAlias
 
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private.backward_frames import sequence_number
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import FREED, Backward, last_with_parameters, node_of
+from torchdebug.errors.backward import FREED, Backward, Nearby, age_of, nearest_module, node_of
 from torchdebug.errors.diagnoses import in_backward
-from torchdebug.errors.failure import Failure
+from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.findings import Location
 from torchdebug.errors.operands import tensors_among, values_in
-from torchdebug.errors.routes import forward_code
+from torchdebug.errors.routes import forward_code, in_words
 from torchdebug.errors.source import (
     called_name,
     definition_of,
@@ -23,21 +25,33 @@ from torchdebug.errors.source import (
 )
 
 _RETAIN = "or pass retain_graph=True to the first"
+_CARRIED = (
+    "carries the graph of the previous turn of the loop into this one. "
+    "Detach it, or start it afresh, in each turn."
+)
+_OUTLIVES = (
+    "outlives a turn of the loop, and keeps a graph that the first backward() freed. "
+    "Compute it anew in each turn, or detach it."
+)
+
+_Cause: TypeAlias = tuple[str, Nearby | None]
 
 
-def diagnose(failure: Failure) -> Iterator[str]:
+def diagnose(failure: Failure) -> Iterator[str | Location]:
     if FREED not in failure.message or (backward := failure.backward) is None:
         return
     graph = set(backward.nodes)
-    if backward.location:
-        yield from in_backward.diagnose(failure)
-    causes = (
+    yield from in_backward.diagnose(failure)
+    causes = chain(
         _shared_with_another_loss(failure, backward, graph),
         _kept_by_a_module(failure, graph),
         _kept_by_the_loop(failure, graph),
     )
-    if cause := next((cause for found in causes for cause in found), None):
-        yield cause
+    if cause := next(causes, None):
+        sentence, home = cause
+        yield sentence
+        if home and not backward.location:
+            yield home.location("")
     elif not backward.location:
         yield (
             "Part of this graph was used by an earlier backward(), perhaps when a cell ran before. "
@@ -45,7 +59,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
         )
 
 
-def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[Node]) -> Iterator[str]:
+def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[Node]) -> Iterator[_Cause]:
     place = failure.place
     if place.scope is None or place.statement is None:
         return
@@ -60,19 +74,22 @@ def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[N
             earlier = f"{quoted(call)} (line {call.lineno})"
             if any(loss is root for root in backward.roots):
                 if not _is_rebound(call, above):
-                    yield f"{earlier} has already freed this graph. Call backward() once, {_RETAIN}."
+                    yield f"{earlier} has already freed this graph. Call backward() once, {_RETAIN}.", None
             elif shared := {node for node in walk([node_of(loss)]) if node in graph and _saves(node)}:
                 named = [pair for pair in failure.variables.tensors if _leads_to(pair[1], graph, shared)]
                 named = [pair for pair in named if node_of(pair[1]) in set(walk([node_of(loss)]))]
-                name = _labelled(failure, *max(named, key=_age)) if named else "part of a graph"
-                yield (
-                    f"Both losses depend on {name}, whose graph {earlier} has freed. "
-                    f"Detach it for the loss that should not train it, add the losses up, {_RETAIN}."
+                name, tensor = max(named, key=_age) if named else ("", None)
+                home = None if tensor is None else _maker(failure, tensor)
+                sentence = (
+                    f"Both losses depend on {_labelled(name, home) if name else 'one part'}, whose graph "
+                    f"{earlier} has freed. Detach it for the loss that should not train it, add the losses "
+                    f"up, {_RETAIN}."
                 )
+                yield sentence, home
 
 
-def _kept_by_a_module(failure: Failure, graph: set[Node]) -> Iterator[str]:
-    for path, module, name, tensor in failure.variables.attributes():
+def _kept_by_a_module(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
+    for model, path, module, name, tensor in failure.variables.attributes():
         if not _has_freed_part(tensor, graph):
             continue
         code = forward_code(module)
@@ -83,38 +100,32 @@ def _kept_by_a_module(failure: Failure, graph: set[Node]) -> Iterator[str]:
         ]
         full = f"{path}.{name}" if path else f"The model's `{name}`"
         if uses and all(isinstance(use.ctx, ast.Load) for use in uses):
-            yield (
-                f"{full} was computed before this forward and keeps a graph that an earlier backward has "
-                "freed. Compute it inside forward, or detach it."
-            )
-        elif definition and _is_carried(f"self.{name}", definition):
-            yield (
-                f"{full} carries the graph of the previous step into this one. "
-                f"Detach it between steps: `self.{name} = self.{name}.detach()`."
-            )
+            problem = "was computed before this forward, and an earlier backward has freed its graph"
+            yield f"{full} {problem}. Compute it inside forward, or detach it.", Nearby(model, path)
+        elif (
+            definition and _is_carried(f"self.{name}", definition) and f"self.{name}" in _feeding(definition)
+        ):
+            problem = "carries the graph of the previous step into this one"
+            yield f"{full} {problem}. Detach it between steps, with `.detach()`.", Nearby(model, path)
 
 
-def _kept_by_the_loop(failure: Failure, graph: set[Node]) -> Iterator[str]:
+def _kept_by_the_loop(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
     for frame, place in failure.places_outside_torch():
         for loop in reversed(place.loops):
             statements = list(statements_of(loop))
             read = values_in([each for part in statements for each in expressions_of(part)], frame.locals)
             bound = {target for statement in (loop, *statements) for target in targets_of(statement)}
             read |= {name: frame.locals.get(name) for name in bound}
+            feeding = _feeding(loop, place.statement)
             for name, value in read.items():
+                if name.partition("[")[0] not in feeding:
+                    continue
                 tensors = [
                     each for each in tensors_among({name: value}).values() if _has_freed_part(each, graph)
                 ]
-                if tensors and name not in bound:
-                    yield (
-                        f"{_labelled(failure, name, tensors[0])} outlives a turn of the loop, and keeps a graph "
-                        "that the first backward() freed. Compute it anew in each turn, or detach it."
-                    )
-                elif tensors and _is_carried(name, loop):
-                    yield (
-                        f"{_labelled(failure, name, tensors[0])} carries the graph of the previous turn of the "
-                        "loop into this one. Detach it, or start it afresh, in each turn."
-                    )
+                if tensors and (name not in bound or _is_carried(name, loop)):
+                    home = _maker(failure, tensors[0])
+                    yield f"{_labelled(name, home)} {_CARRIED if name in bound else _OUTLIVES}", home
 
 
 def _is_carried(name: str, block: ast.AST) -> bool:
@@ -131,6 +142,19 @@ def _is_carried(name: str, block: ast.AST) -> bool:
     return False
 
 
+def _feeding(block: ast.AST, end: ast.stmt | None = None) -> set[str]:
+    """The names and attributes whose values reach the statement `end`, or else what `block` returns."""
+    names: set[str] = set()
+    for statement in reversed(list(statements_of(block))):
+        nodes = [node for expression in expressions_of(statement) for node in ast.walk(expression)]
+        used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+        is_end = statement is end if end else isinstance(statement, ast.Return)
+        # A bare call, such as `losses.append(loss)`, may change whatever it names.
+        if is_end or names & (used if isinstance(statement, ast.Expr) else set(targets_of(statement))):
+            names |= used
+    return names
+
+
 def _is_rebound(call: ast.Call, above: list[ast.stmt]) -> bool:
     """Whether the loss that `call` was made on has been replaced since."""
     names = {node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)}
@@ -139,8 +163,10 @@ def _is_rebound(call: ast.Call, above: list[ast.stmt]) -> bool:
 
 def _has_freed_part(tensor: torch.Tensor, graph: set[Node]) -> bool:
     node = node_of(tensor)
-    return node in graph and any(
-        FREED in (saved.problem or "") for each in walk([node]) for saved in saved_values(each)
+    return any(
+        each in graph and FREED in (saved.problem or "")
+        for each in walk([node])
+        for saved in saved_values(each)
     )
 
 
@@ -154,10 +180,14 @@ def _saves(node: Node) -> bool:
 
 def _age(pair: tuple[str, torch.Tensor]) -> int:
     node = node_of(pair[1])
-    return sequence_number(node) if node else -1
+    return age_of(node) if node else -1
 
 
-def _labelled(failure: Failure, name: str, tensor: torch.Tensor) -> str:
+def _maker(failure: Failure, tensor: torch.Tensor) -> Nearby | None:
+    """None for a loss, which belongs to no one module."""
     node = node_of(tensor)
-    nearby = last_with_parameters(node, failure.variables) if node and tensor.dim() else None
-    return f"`{name}`" + (f" (from {nearby.path})" if nearby and nearby.path else "")
+    return nearest_module(node, failure.variables) if node and shape_of(tensor) else None
+
+
+def _labelled(name: str, home: Nearby | None) -> str:
+    return f"`{name}`" + (f" (from {in_words(home.path)})" if home and home.path else "")

@@ -11,7 +11,7 @@ from torch import nn
 
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, registered_in
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.peek import UNKNOWN, entries, is_a, peek
+from torchdebug.errors.peek import UNKNOWN, attribute, entries, is_a, peek
 from torchdebug.errors.source import definition_of, quoted
 
 _DEEPEST = 4
@@ -36,8 +36,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
 
 def _getter(owner: object, name: str) -> FunctionType | None:
     found = inspect.getattr_static(type(owner), name, None)
-    getter = found.fget if is_a(found, property) else found.func if is_a(found, cached_property) else None  # type: ignore[union-attr]
-    return getter if type(getter) is FunctionType else None
+    getter = attribute(found, "func" if is_a(found, cached_property) else "fget")
+    return getter if is_a(found, property, cached_property) and type(getter) is FunctionType else None
 
 
 def _missing(getter: FunctionType, owner: object, depth: int) -> Iterator[str]:

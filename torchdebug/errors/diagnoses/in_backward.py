@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.routes import in_words
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
@@ -12,7 +13,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     if location.filename:
         yield f"Backward failed in {location.operation}, which forward made {failure.where(location)}."
     else:
-        nearest = f"; the nearest module is {location.path}" if location.path else ""
+        nearest = f", in or near {in_words(location.path)}" if location.path else ""
         yield (
             f"Backward failed in {location.operation}{nearest}. "
             f"`{failure.host.trace}` gives the exact module and line."

@@ -1,5 +1,6 @@
 """One of torch's layers was given a shape that it was not built for."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -47,9 +48,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
 def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
     if shape[-1] == layer.in_features:
         return None
-    rest = 1
-    for size in shape[1:]:
-        rest *= size
+    rest = math.prod(shape[1:])
     hint = ""
     if rest == layer.in_features:
         hint = f" Flattening {shape} from dimension 1 would give {rest}."
@@ -108,7 +107,7 @@ def _layer_norm(layer: _Settings, shape: list[int], kind: str) -> Complaint:
         return None
     is_elsewhere = len(wanted) == 1 and wanted[0] in shape[1:-1]
     hint = f" It works on the last dimension, and {wanted[0]} is an earlier one; transpose it." * is_elsewhere
-    return f"a shape {shape} that ends in {shape[-len(wanted) :]}", hint
+    return f"the shape {shape}", hint
 
 
 def _recurrent(layer: _Settings, shape: list[int], kind: str) -> Complaint:

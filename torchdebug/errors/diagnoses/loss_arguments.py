@@ -37,13 +37,10 @@ def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: t
     elif given == wanted and dtype not in ("int64", "uint8"):
         yield f"{function} takes class labels as int64, but the target is {dtype}. Convert it with `.long()`."
     elif given == shape and "float" not in dtype:
+        advice = "Pass labels with `.argmax(1)`, or convert it with `.float()`."
         yield (
-            f"The target {given} has the shape of the scores, so it is read as probabilities, but it is {dtype}. "
-            + (
-                "Pass labels with `.argmax(1)`, or convert it with `.float()`."
-                if wanted
-                else "The scores need a dimension for the classes."
-            )
+            f"The target {given} has the shape of the scores, so it is read as probabilities, but it is "
+            f"{dtype}. {advice if len(shape) > 1 else 'The scores need a dimension for the classes.'}"
         )
     elif given != wanted and given != shape:
         hint = ""
@@ -51,7 +48,10 @@ def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: t
             hint = " The classes seem to be last: use `scores.flatten(0, -2)` and `target.flatten()`."
         elif [size for size in given if size != 1] == wanted:
             hint = " Squeeze the target."
-        yield f"{function} reads the scores {shape} as [batch, classes, ...], so the target must be {wanted}, but it is {given}.{hint}"
+        yield (
+            f"{function} reads the scores {shape} as [batch, classes, ...], "
+            f"so the target must be {wanted}, but it is {given}.{hint}"
+        )
 
 
 def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
@@ -59,7 +59,10 @@ def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: tor
     if shape != given and "size" in failure.message:
         is_squeezable = [size for size in shape if size != 1] == [size for size in given if size != 1]
         hint = " Squeeze the dimension of size 1, or add it to the other." * is_squeezable
-        yield f"{function} compares element by element, but the prediction is {shape} and the target is {given}.{hint}"
+        yield (
+            f"{function} compares element by element, "
+            f"but the prediction is {shape} and the target is {given}.{hint}"
+        )
     elif "float" not in dtype and "type" in failure.message:
         yield f"{function} takes a floating-point target, but got {dtype}. Convert it with `.float()`."
     elif "between 0 and 1" in failure.message:
@@ -68,4 +71,5 @@ def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: tor
             advice = " For raw scores use binary_cross_entropy_with_logits (BCEWithLogitsLoss)." * (
                 not is_target
             )
-            yield f"{function} takes probabilities, but the {'target' if is_target else 'prediction'} holds {values}.{advice}"
+            side = "target" if is_target else "prediction"
+            yield f"{function} takes probabilities, but the {side} holds {values}.{advice}"

@@ -55,7 +55,8 @@ def _in_a_layer(failure: Failure, call: ModuleCall, aspect: Aspect) -> Iterator[
     argument, tensor = differing[0]
     given = _of(tensor, aspect)
     source = source_of_input(failure) if tensor is inputs[0][1] else ""
-    yield f"{name_of(call)} has its weights {_is(own, aspect)}, but its `{argument}`{source} is {_is(given, aspect, bare=True)}."
+    weights_are = f"its weights on {own}" if aspect == "device" else f"{own} weights"
+    yield f"{name_of(call)} has {weights_are}, but its `{argument}`{source} is {_is(given, aspect)}."
     usual = _usual(failure, aspect, besides=call.module)
     stray = next((each for each in failure.calls if not each.route.registered), None)
     if stray and usual in (given, None):
@@ -68,13 +69,18 @@ def _in_a_layer(failure: Failure, call: ModuleCall, aspect: Aspect) -> Iterator[
             )
         )
     elif usual == given:
-        yield f"The layer is the odd one: the rest of the model is {_is(given, aspect, bare=True)}. {_convert('it', given, aspect)}"
+        advice = _convert("it", given, aspect)
+        yield f"The layer is the odd one: the rest of the model is {_is(given, aspect)}. {advice}"
     else:
         yield _reason(failure, f"the `{argument}`", tensor, own, aspect)
 
 
 def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
-    operands = [pair for pair in failure.operands() if _counts(pair[1], aspect)]
+    _, tensors = failure.functional()
+    in_loss = [(f"`{name}`", tensors[name]) for name in ("input", "target", "weight") if name in tensors]
+    operands = [
+        pair for pair in (in_loss if "target" in tensors else failure.operands()) if _counts(pair[1], aspect)
+    ]
     if len({_of(tensor, aspect) for _, tensor in operands}) < 2 and (
         node := failure.operation or failure.place.node
     ):
@@ -94,7 +100,7 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
         usual = ordinary[0] if ordinary else kinds[0]
     name, odd = next(pair for pair in operands if _of(pair[1], aspect) != usual)
     other = next(name for name, tensor in operands if _of(tensor, aspect) == usual)
-    yield f"{name} is {_is(_of(odd, aspect), aspect, bare=True)}, but {other} is {_is(usual, aspect, bare=True)}."
+    yield f"{name} is {_is(_of(odd, aspect), aspect)}, but {other} is {_is(usual, aspect)}."
     yield _reason(failure, name, odd, usual, aspect)
 
 
@@ -104,8 +110,8 @@ def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect:
         for attribute, tensor in tensors_among(plain_attributes_of(call.module)).items():
             if shares_memory(tensor, odd):
                 return (
-                    f"{call.route.path + '.' if call.route.path else 'self.'}{attribute} is a plain attribute, not "
-                    "a registered buffer or parameter, so `.to()` left it behind. Use register_buffer()."
+                    f"{call.route.path or 'self'}.{attribute} is a plain attribute, not a registered "
+                    "buffer or parameter, so `.to()` left it behind. Use register_buffer()."
                 )
     if made := _factory_call(failure, odd, aspect):
         return f"{quoted(made)} (line {made.lineno}) made it without `{aspect}=`; pass that of the input."
@@ -168,8 +174,8 @@ def _of(tensor: torch.Tensor, aspect: Aspect) -> str:
     return info.device if aspect == "device" else info.dtype
 
 
-def _is(value: str, aspect: Aspect, *, bare: bool = False) -> str:
-    return f"on {value}" if aspect == "device" else value if bare else f"in {value}"
+def _is(value: str, aspect: Aspect) -> str:
+    return f"on {value}" if aspect == "device" else value
 
 
 def _convert(name: str, value: str, aspect: Aspect) -> str:

@@ -7,16 +7,18 @@ from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.findings import NonFinite
+from torchdebug.errors.findings import Location, NonFinite
+from torchdebug.errors.routes import in_words
 
 _MOST_PARAMETERS_READ = 8
 
 
-def diagnose(failure: Failure) -> Iterator[str]:
+def diagnose(failure: Failure) -> Iterator[str | Location]:
     if not failure.is_about_nans:
         return
     found = failure.non_finite
     if found and found.location.filename:
+        yield found.location
         yield from _traced(failure, found)
     elif failure.backward:
         yield from in_backward.diagnose(failure)
@@ -26,9 +28,11 @@ def diagnose(failure: Failure) -> Iterator[str]:
             f"initialisation went wrong. `{failure.host.trace}` finds the operation that began it."
         )
     elif found:
-        near = f", in or near {found.location.path}" if found.location.path else ""
+        yield found.location
+        operation = found.location.operation.partition("Backward")[0].lower()
+        near = f", in or near {in_words(found.location.path)}" if found.location.path else ""
         yield (
-            f"The earliest NaN that the graph still holds is at {found.location.operation}{near}. "
+            f"The NaN began no later than {operation}{near}: nothing earlier in the graph holds one. "
             f"`{failure.host.trace}` gives the operation and the line that made it."
         )
     elif not failure.findings and (failure.with_nans or isinstance(failure.error, FloatingPointError)):
@@ -45,7 +49,7 @@ def _traced(failure: Failure, found: NonFinite) -> Iterator[str]:
     else:
         yield f"The first {what}{' value' * (not found.is_nan)} came from {operation} {where}."
     if found.infinity:
-        yield f"It was given an infinity that {found.infinity.operation} made {failure.where(found.infinity)}."
+        yield f"It was given an infinity made by {found.infinity.operation} {failure.where(found.infinity)}."
     elif "softmax" in operation and found.is_nan and not found.was_given:
         yield "Softmax gives NaN for a row that is -inf throughout, as when a mask hides every position."
 

@@ -8,12 +8,13 @@ import torch
 from torchdebug._describe import describe_tensor
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into
 from torchdebug.errors.operands import operands_of
 from torchdebug.errors.peek import is_a
 
 
-def diagnose(failure: Failure) -> Iterator[str]:
+def diagnose(failure: Failure) -> Iterator[str | Location]:
     if "does not require grad and does not have a grad_fn" not in failure.message:
         return
     tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
@@ -23,6 +24,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     elif parameters and not any(describe_tensor(each).requires_grad for each in parameters):
         yield "Every parameter of the model is frozen: call requires_grad_(True) on those that should train."
     elif cut := _cut(failure):
+        yield cut.location
         yield f"The loss is cut off from the parameters {failure.where(cut.location)}: {cut.reason}."
 
 

@@ -47,11 +47,12 @@ def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
     for (first, a), (second, b) in combinations(operands, 2):
         pair = f"{first} is {a} but {second} is {b}"
         if along is None and (len(a) != len(b) or ("stack" in failure.message and a != b)):
-            yield f"{pair}; {'stacked tensors must have one shape' if 'stack' in failure.message else 'they need the same number of dimensions'}."
+            same = "shape" if "stack" in failure.message else "number of dimensions"
+            yield f"{pair}; they need the same {same}."
             return
         sizes = enumerate(zip(a, b, strict=False))
         if along and (differing := [at for at, (x, y) in sizes if x != y and at != int(along[1])]):
-            yield f"{pair}: they differ in dimension {differing[0]}, and only dimension {along[1]} may differ."
+            yield f"{pair}: they differ in dimension {differing[0]}, and may only in dimension {along[1]}."
             return
 
 

@@ -15,6 +15,7 @@ from torchdebug._text import listed
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug.errors.diagnoses import in_backward, interrupted_update
 from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.routes import class_name, in_words
 
 _SIZE = r"([\d.]+ (?:bytes|[KMG]iB))"
 _FIGURES = re.compile(
@@ -51,10 +52,16 @@ def diagnose(failure: Failure) -> Iterator[str]:
 def _phase(failure: Failure) -> str:
     if failure.backward:
         location = failure.backward.location
-        near = f", near {location.path}" if location and location.path and not location.filename else ""
+        near = (
+            f", near {in_words(location.path)}"
+            if location and location.path and not location.filename
+            else ""
+        )
         return f" in backward{near}"
     if failure.calls:
-        return f" in {failure.calls[-1].method}, in {failure.calls[-1].path}"
+        if failure.calls[-1].method == "__init__":
+            return f" while building a {class_name(failure.calls[-1].module)}"
+        return f" in {failure.calls[-1].method}, in {in_words(failure.calls[-1].path)}"
     return " in the optimizer's step" if failure.inside("torch.optim") else ""
 
 
@@ -76,13 +83,13 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
                 a
             ) != len(b)
             advice = " If they should pair up element by element, give them the same shape." * is_slip
-            yield f"That is the size of {shape}, which is what {first} {a} and {second} {b} broadcast to.{advice}"
+            yield f"That is {first} {a} and {second} {b} broadcast to {shape}.{advice}"
 
 
 def _largest(failure: Failure) -> Iterator[str]:
     variables = failure.variables
     named: dict[int, tuple[str, torch.Tensor]] = {}
-    for path, _, name, tensor in variables.attributes():
+    for _, path, _, name, tensor in variables.attributes():
         named.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
     for name, tensor in variables.tensors:
         named.setdefault(id(tensor), (name, tensor))
@@ -118,13 +125,13 @@ def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
         yield f"That is more than the whole device has, {format_size(capacity)}."
     elif cached >= wanted or (cached + free >= wanted > free and cached > capacity / 20):
         yield (
-            f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces too small for this. "
-            f"Try `{failure.host.expandable_segments}`."
+            f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces "
+            f"too small for this. Try `{failure.host.expandable_segments}`."
         )
     elif others > min(_LARGEST_CONTEXT, capacity / 5):
         yield (
-            f"{format_size(others)} of the device's {format_size(capacity)} is held outside PyTorch's allocator, "
-            "most likely by another process; nvidia-smi lists them."
+            f"{format_size(others)} of the device's {format_size(capacity)} is held outside PyTorch's "
+            "allocator, most likely by another process; nvidia-smi lists them."
         )
     else:
         yield f"Tensors hold {format_size(allocated)} of the device's {format_size(capacity)}."

@@ -51,7 +51,10 @@ def _label(failure: Failure, label: int) -> Iterator[str]:
         hint = f" The labels run from 1 to {classes}: if they count from 1, subtract 1."
     elif label < 0:
         hint = f" If it marks padding, pass ignore_index={label}."
-    yield f"The scores {shape} have {classes} classes, for labels 0 to {classes - 1}, but a label is {label}.{hint}"
+    yield (
+        f"The scores {shape} have {classes} classes, for labels 0 to {classes - 1}, "
+        f"but a label is {label}.{hint}"
+    )
 
 
 def _index(failure: Failure, index: int, size: int) -> Iterator[str]:
@@ -60,7 +63,10 @@ def _index(failure: Failure, index: int, size: int) -> Iterator[str]:
         return
     culprits = [name for name, tensor in operands[1:] if _holds(failure, tensor, index)]
     if culprits:
-        yield f"{culprits[0]} holds the index {index}, but {operands[0][0]} {shape} has only {size} entries there."
+        yield (
+            f"{culprits[0]} holds the index {index}, "
+            f"but {operands[0][0]} {shape} has only {size} entries in that dimension."
+        )
 
 
 def _one_hot(failure: Failure) -> Iterator[str]:
@@ -70,7 +76,10 @@ def _one_hot(failure: Failure) -> Iterator[str]:
             peek(node, failure.scope) for node in (*call.args[1:], *(each.value for each in call.keywords))
         ]
         if (ends := _range(failure, operands[0][1])) and sizes and is_a(sizes[0], int):
-            yield f"{operands[0][0]} runs from {ends[0]} to {ends[1]}, but {sizes[0]} classes allow 0 to {sizes[0] - 1}."
+            yield (
+                f"{operands[0][0]} runs from {ends[0]} to {ends[1]}, "
+                f"but {sizes[0]} classes allow only 0 to {sizes[0] - 1}."
+            )
 
 
 def _holds(failure: Failure, tensor: torch.Tensor, index: int) -> bool:

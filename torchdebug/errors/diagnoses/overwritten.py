@@ -12,7 +12,7 @@ from torchdebug.errors.backward import OVERWRITTEN, Backward, Nearby
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.operands import shares_memory
 from torchdebug.errors.peek import attribute, is_a
-from torchdebug.errors.routes import ROOT, class_name, forward_code
+from torchdebug.errors.routes import ROOT, class_name, forward_code, in_words
 from torchdebug.errors.source import called_name, definition_of, quoted, statements_of
 
 _SHAPE = re.compile(r"operation: \[\S+ (\[[\d, ]*\])\]")
@@ -26,10 +26,10 @@ def diagnose(failure: Failure) -> Iterator[str]:
     shape = _SHAPE.search(failure.message)
     parameter = _parameter(failure, backward)
     what = parameter or (f"A tensor of shape {shape[1]}" if shape else "A tensor")
-    where = (
-        failure.where(location) if location.filename else f"in or near {location.path}" * bool(location.path)
-    )
-    yield f"{what} was saved for backward by {location.operation}{' ' * bool(where)}{where}, then overwritten."
+    where = failure.where(location)
+    where = where if location.filename else where.replace("in", "in or near", 1)
+    saver = f"{location.operation} {where}".rstrip()
+    yield f"{what} was saved for backward by {saver}, then overwritten."
     writer = failure.findings.writer if failure.findings else None
     if parameter:
         culprit = f"It was changed {failure.where(writer)}" if writer else "An optimizer's step() does that"
@@ -62,16 +62,17 @@ def _writes_near(nearby: Nearby) -> Iterator[str]:
             definition_of(code) if code and not type(module).__module__.startswith("torch.") else None
         )
         statements = statements_of(definition) if definition else ()
-        writes = [f"{quoted(each)} ({path}, line {each.lineno})" for each in statements if _is_write(each)]
+        writes = [
+            f"{quoted(each)} ({in_words(path)}, line {each.lineno})" for each in statements if _is_write(each)
+        ]
         children = list(children_of(module).items())
         if is_a(module, torch.nn.Sequential):  # Only the next module is handed the tensor.
             following = [index + 1 for index, (_, child) in enumerate(children) if child is inner]
             children = children[following[0] :][:1] if following else []
         for name, child in children:
             if attribute(child, "inplace") is True:
-                writes.append(
-                    f"{name if path == ROOT else f'{path}.{name}'} ({class_name(child)}, inplace=True)"
-                )
+                inside = in_words(name if path == ROOT else f"{path}.{name}")
+                writes.append(f"{inside} ({class_name(child)}, inplace=True)")
         if writes:
             yield from writes
             return

@@ -1,0 +1,131 @@
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from torchdebug import explain, gradient_checkpoint_scope
+from torchdebug.errors.module_stack import failing_module
+from torchdebug.errors.trace import Tracer
+
+
+def train(steps=3, after_step=lambda: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.ReLU(True), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(6, 4)).square().mean().backward()
+        optimizer.step()
+        after_step()
+    return model.state_dict()
+
+
+class Overwrites(nn.Module):
+    def forward(self, x):
+        out = x.exp()
+        out[:, 0] = 0
+        return out
+
+
+class Masked(nn.Module):
+    def forward(self, x):
+        hidden = torch.full((4,), float("-inf")).masked_fill(torch.arange(4) < 2, 0)
+        ignored = torch.where(x > 1e9, (-x.detach().abs()).log(), 0)
+        return (x + hidden).softmax(-1) + ignored
+
+
+def test_numbers_do_not_change():
+    with Tracer() as tracer:
+        traced = train(after_step=tracer.next_step)
+    assert all(torch.equal(traced[name], value) for name, value in train().items())
+
+
+def test_no_tensor_or_module_is_kept_alive():
+    with Tracer():
+        model = nn.Linear(2, 2)
+        hidden = model(torch.ones(2)).log().mul_(2)
+        hidden.sum().backward()
+        references = [weakref.ref(each) for each in (model, hidden, hidden.untyped_storage())]
+        del model, hidden
+        assert [reference() for reference in references] == [None] * 3
+
+
+def test_its_memory_is_bounded():
+    counts = []
+
+    def count():
+        tracer.next_step()
+        gc.collect(0)
+        counts.append(len(gc.get_objects()))
+
+    with Tracer() as tracer:
+        train(30, count)
+    assert counts[-1] - counts[9] < 200
+
+
+@pytest.mark.parametrize("scope", [torch.enable_grad, gradient_checkpoint_scope])
+def test_the_line_that_overwrote_a_tensor_is_named(scope):
+    model = nn.Sequential(nn.Linear(4, 4), Overwrites(), nn.Linear(4, 1))
+    with pytest.raises(RuntimeError) as caught, Tracer():
+        with scope():
+            loss = model(torch.ones(2, 4)).sum()
+        loss.backward()
+    saved, written = explain(caught.value).causes
+    assert "ExpBackward0 in module 1, at `out = x.exp()`" in saved
+    assert "in module 1, at `out[:, 0] = 0`" in written
+    assert failing_module(caught.value) == "1"
+
+
+@pytest.mark.parametrize("scope", [torch.enable_grad, gradient_checkpoint_scope])
+def test_a_mask_and_a_nan_that_is_masked_out_are_not_blamed(scope):
+    model = nn.Sequential(nn.Linear(4, 4), Masked())
+    with pytest.raises(FloatingPointError) as caught, Tracer():
+        with scope():
+            loss = (model(torch.ones(2, 4)) * 0).sqrt().sum()
+        loss.backward()
+        raise FloatingPointError
+    [cause] = explain(caught.value).causes
+    assert cause.startswith("The first infinite gradient came from SqrtBackward0")
+
+
+def test_an_overflow_is_followed_through_later_operations_and_steps():
+    with pytest.raises(FloatingPointError) as caught, Tracer() as tracer:
+        large = torch.full((2,), 100.0).exp()
+        tracer.next_step()
+        (large + 1).sum()
+        raise FloatingPointError
+    assert explain(caught.value).causes[0].startswith("The first infinite value came from exp at `large =")
+
+
+def test_a_nan_is_not_mentioned_for_another_error():
+    with pytest.raises(RuntimeError) as caught, Tracer():
+        nn.Linear(3, 1)(torch.zeros(2) / 0)
+    assert not any("NaN" in cause for cause in explain(caught.value).causes)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_unusual_tensors_work_as_before():
+    def work():
+        torch.manual_seed(0)
+        x = torch.randn(3, 3)
+        table = nn.Embedding(4, 2, sparse=True)
+        table(torch.tensor([1])).sum().backward()
+        with torch.inference_mode():
+            inferred = x.relu().add_(1)
+        lazy = nn.LazyLinear(2)(x)
+        squares = torch.func.vmap(torch.func.grad(lambda row: row.square().sum()))(x)
+        return table.weight.grad.to_dense(), inferred, lazy, squares, x.to_sparse() @ x, torch.fft.fft(x)
+
+    with Tracer():
+        traced = work()
+    assert all(map(torch.equal, traced, work()))
+
+
+@pytest.mark.cuda
+def test_backward_on_the_devices_own_thread():
+    model = nn.Sequential(nn.Linear(4, 4), Overwrites(), nn.Linear(4, 1)).cuda()
+    with pytest.raises(RuntimeError) as caught, Tracer():
+        model(torch.ones(2, 4, device="cuda")).sum().backward()
+    assert "`out[:, 0] = 0`" in explain(caught.value).causes[1]

@@ -1,0 +1,25 @@
+"""Where no diagnosis knows the cause: what failed, and what it was given."""
+
+from collections.abc import Iterator
+from types import FunctionType
+
+from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._text import listed
+from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.peek import attribute
+from torchdebug.errors.provenance import source_of_input
+from torchdebug.errors.routes import class_name
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    call = failure.layer
+    tensor = next(iter(call.arguments.values()), None) if call else None
+    if call and is_tensor(tensor):
+        settings = attribute(call.module, "extra_repr")
+        # Only one of torch's own layers is trusted to describe itself.
+        is_torchs = type(call.module).__module__.startswith("torch.nn.modules.")
+        if is_torchs and type(settings) is FunctionType and (text := settings(call.module)):
+            layer = f"{class_name(call.module)}({text})"
+            yield f"{name_of(call)} is {layer}, and got {describe_tensor(tensor)}{source_of_input(failure)}."
+    if failure.findings and (refused := failure.findings.refused) and refused.operands:
+        yield f"The operation that failed is {refused.operation}, on {listed(list(map(str, refused.operands)))}."
