@@ -106,7 +106,9 @@ def _read(node: Node, name: str) -> list[SavedValue]:
         return [_from_packed(name, slot.data) for slot in slots if isinstance(slot.data, Packed)]
     held = tuple(slot.data for slot in slots if slot.data is not None)
     try:
-        _unpack(node, name)
+        # Such a function lets its tensors be read only once, and backward needs them.
+        if not getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False):
+            _unpack(node, name)
     except RuntimeError as error:
         return [SavedValue(name, held, str(error))]
     return [SavedValue(name, held)] if held else []
