@@ -94,7 +94,7 @@ def with_buffer():
         (lambda: Plain(state=Plain(best=block())), "x.state.best"),
         (lambda: types.SimpleNamespace(best=block()), "x.best"),
         (lambda: Slotted(block()), "x.batch"),
-        (lambda: Plain(best=block()).method, "x.__self__.best"),
+        (lambda: Plain(best=block()).method, "x"),
         (lambda: functools.partial(print, block()), "x.args"),
         (lambda: closure_over(block()), "x"),
         (lambda: suspended(block()), "x"),
@@ -203,6 +203,26 @@ def test_checkpointed_code_is_not_run_again():
     assert len(calls) == 1
     loss.backward()
     assert len(calls) == 2
+
+
+def test_tensors_that_may_be_read_only_once_are_left_for_backward():
+    class Doubled(torch.autograd.Function):
+        clear_saved_tensors_on_access = True
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(2 * x)
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0]
+
+    x = torch.ones(256, requires_grad=True)
+    loss = Doubled.apply(x)
+    assert sizes(x=x, loss=loss)["loss"] == 1024 + 4
+    loss.backward()
+    assert x.grad.sum() == 512
 
 
 @pytest.mark.filterwarnings("ignore")

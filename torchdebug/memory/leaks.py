@@ -19,7 +19,7 @@ from torchdebug.memory.trend import Rise, Sample, Trend
 from torchdebug.reports.leak import Leak
 from torchdebug.reports.memory import Role
 
-_SURVEY_SECONDS = 0.6
+_SURVEY_SECONDS = 1.0
 _LEAST_RATE = KIB
 _LEAST_UNEXPLAINED_RATE = 64 * KIB
 _LEAST_UNEXPLAINED_SAMPLES = 16

@@ -52,6 +52,7 @@ class Namer:
         self._aliases = search.aliases
         self._names: list[dict[int, list[Name]]] = [{} for _ in range(_MOST_DETOURS + 1)]
         self._labels: dict[int, dict[int, Any]] = {}
+        self._slots: dict[int, dict[str, Any]] = {}
         self._branches: Counter[int] = Counter()
         for place in search.found:
             parent = place[1]
@@ -108,9 +109,21 @@ class Namer:
         return _attribute(name, holder, label, item)
 
     def _label(self, holder: Any, item: Any) -> Any:
+        """The key or attribute under which `holder` has `item`, or None."""
         if id(holder) not in self._labels:
-            self._labels[id(holder)] = _labels(holder)
+            is_dict = issubclass(type(holder), dict)
+            self._labels[id(holder)] = _labels_in(holder) if is_dict else self._attributes(holder)
         return self._labels[id(holder)].get(id(item))
+
+    def _attributes(self, holder: Any) -> dict[int, Any]:
+        if (kind := id(type(holder))) not in self._slots:
+            self._slots[kind] = _slots_of(type(holder))
+        labels: dict[int, Any] = {}
+        for name, slot in self._slots[kind].items():
+            with suppress(AttributeError, TypeError):  # An empty slot, or one copied from another class.
+                value = slot.__get__(holder)
+                labels |= _labels_in(value) if name == "__dict__" else {id(value): name}
+        return labels
 
 
 def _distinct(names: list[Name]) -> list[Name]:
@@ -125,7 +138,7 @@ def _distinct(names: list[Name]) -> list[Name]:
 
 
 def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
-    if type(label) is not str:
+    if type(label) is not str or label.startswith("__"):
         return name.close()
     if not issubclass(type(owner), torch.nn.Module):
         return name.below(f".{label}") if label.isidentifier() else name.close()
@@ -140,16 +153,16 @@ def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
     return name.below(suffix, module=module if name.registry == "_modules" else None)
 
 
-def _labels(holder: Any) -> dict[int, Any]:
-    """By id, the key or attribute under which `holder` has each value. Only C descriptors are called."""
-    if issubclass(type(holder), dict):
-        return {id(value): key for key, value in dict.items(holder)}
-    labels: dict[int, Any] = {}
-    for kind in vars(type)["__mro__"].__get__(type(holder)):
-        for name, slot in vars(type)["__dict__"].__get__(kind).items():
-            with suppress(AttributeError):  # An empty slot.
-                if name == "__dict__" and type(slot) is GetSetDescriptorType:
-                    labels |= {id(value): key for key, value in slot.__get__(holder).items()}
-                elif name != "__dict__" and type(slot) is MemberDescriptorType:
-                    labels[id(slot.__get__(holder))] = name
-    return labels
+def _labels_in(mapping: dict[Any, Any]) -> dict[int, Any]:
+    # Copied in one go, as another thread may be adding to it.
+    return {id(value): key for key, value in list(dict.items(mapping))}
+
+
+def _slots_of(kind: type) -> dict[str, Any]:
+    """The C descriptors through which an instance's attributes can be read without running its code."""
+    return {
+        name: slot
+        for base in reversed(vars(type)["__mro__"].__get__(kind))
+        for name, slot in vars(type)["__dict__"].__get__(base).items()
+        if type(slot) is (GetSetDescriptorType if name == "__dict__" else MemberDescriptorType)
+    }
