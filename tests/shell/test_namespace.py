@@ -102,6 +102,8 @@ def test_require_names_what_it_found():
         (Literal["mean", "sum"], "sum", X),
         (Annotated[int, "steps"], 1, X),
         (TypedDict("Batch", {"x": Tensor}), {"x": X}, {"y": X}),
+        (torch.LongTensor, X.long(), X),
+        (torch.FloatTensor, X.bfloat16(), X.long()),
         (HasForward, MODEL, X),
         (Float[Tensor, "batch 512"], X, X.long()),
         (Float[Tensor, "batch 512"] | None, X, X.T),

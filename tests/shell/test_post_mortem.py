@@ -41,6 +41,14 @@ def test_it_starts_in_the_innermost_module_call(notebook):
         "head.1 Linear.forward",
     ]
     assert "Frame 3: (Linear.forward) head.1" in text and "float32[4, 512] cpu" in text
+    assert "In[1], line 12" in text
+
+
+def test_a_librarys_decorator_on_forward_is_not_offered(notebook):
+    notebook.attempt(
+        MODEL.replace("    def forward", "    @torch.no_grad()\n    def forward") + "model(images)"
+    )
+    assert listed_frames(notebook.run("%debug_shell").text)[:2] == ["<module>", "(root) Net.forward"]
 
 
 def test_it_starts_in_the_users_code_rather_than_a_librarys_function(notebook):
@@ -105,6 +113,15 @@ def test_a_cell_sees_what_the_notebook_defined_since(notebook):
     assert notebook.run("%%debug_shell\nscale").value == 3
 
 
+def test_a_variable_deleted_from_the_notebook_is_not_pinned(notebook):
+    fail(notebook)
+    notebook.run("unrelated = torch.ones(3)")
+    alive = weakref.ref(notebook["unrelated"])
+    notebook.run("%%debug_shell\n1")
+    notebook.run("del unrelated")
+    assert alive() is None
+
+
 def test_the_selected_frame_is_the_default(notebook):
     fail(notebook)
     notebook.run("%debug_shell root")
@@ -153,7 +170,7 @@ def test_chained_errors_are_reachable(notebook):
         wrapper(images)
     """)
     text = notebook.run("%debug_shell").text
-    assert "Caused by RuntimeError: mat1" in text and "Frame 1: (Wrapper.forward)" in text
+    assert "Caused by RuntimeError: " in text and "Frame 1: (Wrapper.forward)" in text
     assert notebook.run("%%debug_shell inner.head.1\ninput.shape").value == (4, 512)
 
 

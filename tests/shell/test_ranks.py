@@ -13,7 +13,7 @@ from tests.shell.terminal import Terminal
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
-TIMEOUT = 3
+TIMEOUT = 2
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 START = f"""
 import datetime, sys, time
@@ -66,7 +66,6 @@ def test_one_rank_gets_the_prompt_while_the_other_waits(tmp_path):
         assert "sum [3.0, 3.0] on 1." in alone and alone.count("On rank") == 1 and "On rank 1 of 2" in alone
         failed = terminal.type("exit")
         assert failed.count("On rank") == 1 and "On rank 1 of 2" in failed
-        time.sleep(1)
         assert "Out[1]: 101" in terminal.type("rank + 100")
         rest, status = terminal.finish("exit\r")
     assert status == 1 and "On rank" not in rest
@@ -75,7 +74,7 @@ def test_one_rank_gets_the_prompt_while_the_other_waits(tmp_path):
 def test_a_rank_that_only_lost_its_peer_waits_for_it(tmp_path):
     with Terminal(*torchrun(tmp_path, FAILS_ALONE), home=tmp_path, **ENVIRONMENT) as terminal:
         assert "On rank 1 of 2" in terminal.wait_for_prompt()
-        time.sleep(TIMEOUT)
+        time.sleep(TIMEOUT + 1)
         assert "Out[1]: 101" in terminal.type("rank + 100")
         rest, status = terminal.finish("exit\r")
     assert status == 1 and "On rank" not in rest

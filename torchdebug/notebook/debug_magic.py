@@ -51,9 +51,9 @@ class _PostMortems:
         session, number = choice
         session.selected = session.stack.start if number is None else number
         if hasattr(self._shell, "kernel"):
-            from torchdebug.notebook.inspector import show_inspector
+            from torchdebug.notebook.inspector import Inspector
 
-            show_inspector(session)
+            Inspector(session)
         else:
             from torchdebug.shell.post_mortem import prompt_in
 
@@ -94,6 +94,8 @@ class _PostMortems:
             self._saved.restore()
         self._saved = None
         self._close_if_stale()
+        if self._session is not None:
+            self._session.refresh()
 
     def close(self) -> None:
         if self._session is not None:

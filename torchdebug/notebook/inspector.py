@@ -4,7 +4,7 @@ from typing import Any
 
 import ipywidgets
 import torch
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
 from torchdebug._describe import describe_tensor
 from torchdebug._text import printable
@@ -22,26 +22,21 @@ _MOST_ROWS = 8
 _HINT = "Start a cell with %%debug_shell to run it in this frame."
 
 
-def show_inspector(session: Session) -> None:
-    """The table is an ordinary output that the widgets update, so that a saved notebook still has it."""
-    display(Findings(session.stack_report().parts()))
-    inspector = _Inspector(session)
-    display(inspector.widget)
-    inspector.table = display(inspector.report(), display_id=True)
-
-
 class _Box(ipywidgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         """What a saved notebook shows in place of the widgets."""
         return "Run this cell to pick frames and plot tensors here."
 
 
-class _Inspector:
-    """Holds names alone, and looks tensors up in the session: widgets live as long as the kernel does."""
+class Inspector:
+    """Shows itself when it is made.
+
+    The frame list and the table are ordinary outputs that the widgets update, so that a saved notebook still
+    has them. Widgets live as long as the kernel does, so they hold names and look tensors up in the session.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.table: DisplayHandle | None = None
         frames = session.stack.frames
         layout = {"flex": "1 1 0", "width": "auto", "max_width": "34em"}
         rows = max(min(len(frames), _MOST_ROWS), 4)
@@ -54,13 +49,15 @@ class _Inspector:
         )
         self._tensors = ipywidgets.Select(rows=rows, description="Tensor", layout=layout)
         self._plot = ipywidgets.HTML()
-        self.widget = _Box([ipywidgets.HBox([self._frames, self._tensors]), self._plot])
         self._list_tensors()
+        self._stack = display(session.stack_report(), display_id=True)
+        display(_Box([ipywidgets.HBox([self._frames, self._tensors]), self._plot]))
+        self._table = display(self._report(), display_id=True)
         self._frames.observe(self._pick_frame, "value")
         self._tensors.observe(self._pick_tensor, "value")
         session.on_letting_go.append(self._let_go)
 
-    def report(self) -> Findings:
+    def _report(self) -> Findings:
         report = self._session.frame_report(self._frames.value)
         return Findings([*report.parts(), *[Text(_HINT, "muted")] * (not report.released)])
 
@@ -69,8 +66,8 @@ class _Inspector:
             return
         self._session.selected = self._frames.value
         self._list_tensors()
-        if self.table is not None:
-            self.table.update(self.report())
+        self._stack.update(self._session.stack_report())
+        self._table.update(self._report())
 
     def _pick_tensor(self, change: Any) -> None:
         name = self._tensors.value

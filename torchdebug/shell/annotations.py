@@ -13,6 +13,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+
+from torchdebug._describe import is_tensor
 from torchdebug.errors.peek import is_a
 from torchdebug.shell.contents import brief, first_items, length_of
 from torchdebug.shell.sources import type_name
@@ -127,6 +130,11 @@ def _is_instance(value: object, kind: type) -> bool:
     if typing.Protocol in kind.__bases__:
         members = {name for name in vars(kind) if not name.startswith("_")} | set(_annotations(kind))
         return all(inspect.getattr_static(value, name, ...) is not ... for name in members)
+    if type(kind) is type(torch.FloatTensor):  # It is written for any device, and for any precision.
+        wanted = kind.dtype
+        return is_tensor(value) and (
+            value.dtype is wanted or (value.is_floating_point() and wanted.is_floating_point)
+        )
     if type(kind).__module__.startswith("jaxtyping"):
         return isinstance(value, kind)
     return is_a(value, *_PROMOTIONS.get(kind, (kind,)))

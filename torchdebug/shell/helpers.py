@@ -70,9 +70,9 @@ class Helpers(Report):
         for name, each in models.items():
             for path, parameter in each.named_parameters(name):
                 parameters.setdefault(id(parameter), (path, parameter))
-        for name, parameter in parameters.values():
-            known = squares[name.rpartition(".")[0]]
-            if (grad := gradient_of(parameter)) is not None:
+        for path, tensor in parameters.values():
+            known = squares[path.rpartition(".")[0]]
+            if (grad := gradient_of(tensor)) is not None:
                 known.append(sum(float(chunk.square().sum()) for chunk in _on_host(grad)))
         if not any(squares.values()):
             return Findings([Text("No parameter has a gradient: pass a model, after backward.")])

@@ -29,7 +29,7 @@ class Scope:
         self._pulled: dict[str, object] = dict(self.names)
         self._homes: dict[str, object] = {}
         self._refused: set[str] = set()
-        self._pull()
+        self.pull()
         self.helpers_name = "debug"
         while self.helpers_name in self.names:
             self.helpers_name += "_"
@@ -38,7 +38,7 @@ class Scope:
     @contextmanager
     def entered(self, shell: InteractiveShell) -> Iterator[None]:
         """Make this the shell's namespace, so that magics, `name?` and `!echo {name}` see it too."""
-        self._pull()
+        self.pull()
         hidden = shell.user_ns_hidden
         lent = {name: value for name, value in hidden.items() if name not in self.names}
         self.names.update(lent)
@@ -63,6 +63,21 @@ class Scope:
             yield
         finally:
             completer.namespace, completer.global_namespace = outer
+
+    def pull(self) -> None:
+        """Take in what has changed in the layers, except under names that were assigned here."""
+        latest, homes = {}, {}
+        for layer in reversed(self._layers):
+            variables = {name: value for name, value in sources.read(layer).items() if type(name) is str}
+            latest.update(variables)
+            homes.update(dict.fromkeys(variables, layer))
+        for name in self._homes.keys() - homes.keys():
+            if self.names.get(name, _ABSENT) is self._pulled.pop(name, _ABSENT):
+                self.names.pop(name, None)
+        for name, value in latest.items():
+            if self.names.get(name, _ABSENT) is self._pulled.get(name, _ABSENT):
+                self.names[name] = self._pulled[name] = value
+        self._homes = homes
 
     def close(self) -> None:
         """Let go of every value, even where a traceback or a function still refers to `names`."""
@@ -91,20 +106,6 @@ class Scope:
                 del self.names[name]
                 if name in self._pulled:
                     self.names[name] = self._pulled[name]
-
-    def _pull(self) -> None:
-        latest, homes = {}, {}
-        for layer in reversed(self._layers):
-            variables = {name: value for name, value in sources.read(layer).items() if type(name) is str}
-            latest.update(variables)
-            homes.update(dict.fromkeys(variables, layer))
-        for name in self._homes.keys() - homes.keys():
-            if self.names.get(name, _ABSENT) is self._pulled.pop(name, _ABSENT):
-                self.names.pop(name, None)
-        for name, value in latest.items():
-            if self.names.get(name, _ABSENT) is self._pulled.get(name, _ABSENT):
-                self.names[name] = self._pulled[name] = value
-        self._homes = homes
 
     def _push(self) -> None:
         first = self._layers[0]

@@ -51,6 +51,11 @@ class Session:
             self._scopes[frame] = Scope([frame, frame.f_globals, self._notebook], write_back=False)
         return self._scopes[frame]
 
+    def refresh(self) -> None:
+        """Follow the notebook's variables, so that one that was deleted is not pinned here."""
+        for scope in self._scopes.values():
+            scope.pull()
+
     def frame_report(self, number: int) -> FrameReport:
         if self._frames:
             table = Lister().table(self.variables(number), self._frames[number])

@@ -7,15 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from IPython.core.getipython import get_ipython
-
 from torchdebug._text import listed
-from torchdebug._torch_private.module_calls import is_plumbing
 from torchdebug.errors.frames import Frame, frames_of
-from torchdebug.errors.module_stack import calls_in
+from torchdebug.errors.host import current_host
+from torchdebug.errors.module_stack import ModuleCall, calls_in
 from torchdebug.errors.routes import ROOT
 from torchdebug.reports.frames import FrameInfo
-from torchdebug.shell.ipython_private.cell_names import cell_number
 from torchdebug.shell.sources import type_name
 
 _LINES_BEFORE, _LINES_AFTER = 6, 2
@@ -69,10 +66,9 @@ def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
     for title, frames, paths in _sections(error):
         for frame in frames:
             function, path = paths.get(frame.live, (frame.code.co_qualname.rpartition("<locals>.")[2], None))
-            if path is not None or frame.library is None or not _is_machinery(frame):
-                where = _location(frame), frame.line, _source(frame)
-                infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
-                live.append(frame.live)
+            where = _location(frame), frame.line, _source(frame)
+            infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
+            live.append(frame.live)
     of_interest = [info for info in infos if info.is_users or info.module_path] or infos
     start = [info.number for info in of_interest if info.error == of_interest[0].error]
     return Stack(tuple(infos), max(start, default=0)), live
@@ -90,7 +86,7 @@ def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[Fra
         whole = outer[: min(caught, default=0)] + frames
         calls = calls_in(link, whole)
         paths = {call.frame: (call.title, call.path) for call in calls if call.frame is not None}
-        yield relation + _summary(link), frames, paths
+        yield relation + _summary(link), _without_machinery(frames, calls), paths
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
         following = [("Caused by ", link.__cause__), ("While handling ", link.__context__)]
         for relation, each in [*following, *(("In the group: ", member) for member in members)]:
@@ -99,8 +95,18 @@ def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[Fra
                 pending.append((relation, each, whole))
 
 
-def _is_machinery(frame: Frame) -> bool:
-    return frame.library == "IPython" or (frame.library == "torch" and is_plumbing(frame.live))
+def _without_machinery(frames: list[Frame], calls: list[ModuleCall]) -> list[Frame]:
+    """Leave out IPython's frames, and a library's on the way from `module(x)` to its `forward`."""
+    on_the_way: set[FrameType] = set()
+    for call in calls:
+        live = [frame.live for frame in call.frames]
+        if (forward := call.frame) is not None:
+            on_the_way.update(live[: live.index(forward)])
+    return [
+        frame
+        for frame in frames
+        if frame.library is None or (frame.library != "IPython" and frame.live not in on_the_way)
+    ]
 
 
 def _summary(error: BaseException) -> str:
@@ -114,8 +120,8 @@ def _summary(error: BaseException) -> str:
 
 def _location(frame: Frame) -> str:
     filename = frame.code.co_filename
-    if (number := cell_number(get_ipython(), filename)) is not None:
-        return f"In[{number}], line {frame.line}"
+    if cell := current_host().cell_name(filename):
+        return f"{cell.removeprefix('Cell ')}, line {frame.line}"
     name = frame.module_name if frame.library and frame.module_name else os.path.basename(filename)
     return f"{name}, line {frame.line}"
 

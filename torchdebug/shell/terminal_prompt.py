@@ -13,7 +13,7 @@ from IPython.terminal.ipapp import load_default_config
 from traitlets.config import Config
 
 from torchdebug.reports.parts import Part
-from torchdebug.shell.ipython_private.prompts import singleton_set_aside
+from torchdebug.shell.ipython_private.prompts import drop_frames_held_by, singleton_set_aside
 from torchdebug.shell.prompt import Conversation, is_terminal, show
 
 
@@ -55,7 +55,7 @@ def _fresh_shell(is_simple: bool) -> Iterator[TerminalInteractiveShell]:
         try:
             yield shell
         finally:
-            shell.InteractiveTB.tb = None
+            drop_frames_held_by(shell)
             shell.atexit_operations()  # Empties Out, which would pin every tensor that was looked at.
 
 

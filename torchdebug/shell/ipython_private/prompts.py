@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -9,6 +10,13 @@ from IPython.core.interactiveshell import InteractiveShell
 def accepts_input(kernel: object) -> bool:
     """False under nbclient and papermill. The public way to learn it is to ask and fail."""
     return bool(getattr(kernel, "_allow_stdin", True))
+
+
+def drop_frames_held_by(shell: Any) -> None:
+    """IPython 7's terminal shell is never freed, and would pin the locals of the function that opened it."""
+    shell.InteractiveTB.tb = None
+    if getattr(shell, "pt_app", None) is not None:
+        shell.pt_app.app.key_processor = None  # Its cancelled timer keeps a traceback.
 
 
 @contextmanager
