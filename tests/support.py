@@ -22,7 +22,8 @@ def torch_hooks():
     return (
         torch.nn.Module._call_impl,
         torch.autograd._engine_run_backward,
-        torch.amp.GradScaler.unscale_,
+        torch.amp.GradScaler.update,
+        vars(torch.Tensor).get("data"),
         len(_global_optimizer_pre_hooks),
         len(_global_optimizer_post_hooks),
         torch._C._len_torch_dispatch_stack(),

@@ -18,3 +18,7 @@ class PeerFailedError(RuntimeError):
 
     def __reduce__(self) -> tuple[type["PeerFailedError"], tuple[str, int]]:
         return type(self), (self.args[0], self.rank)
+
+
+class SnapshotError(RuntimeError, ValueError):
+    """A snapshot cannot be written, read or averaged."""

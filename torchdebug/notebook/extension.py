@@ -1,14 +1,15 @@
 """Loading and unloading. Each feature is a context manager, so unloading undoes exactly what loading did."""
 
+import atexit
 from contextlib import ExitStack
-from importlib import import_module
-from weakref import WeakKeyDictionary
+from functools import partial
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from torchdebug.notebook import debug_magic, memory_magic, release, tracebacks, train_magic
 from torchdebug.notebook.settings import TorchDebug
 
-_loaded: WeakKeyDictionary[InteractiveShell, ExitStack] = WeakKeyDictionary()
+_loaded: dict[InteractiveShell, ExitStack] = {}
 
 
 def load(shell: InteractiveShell) -> None:
@@ -17,14 +18,11 @@ def load(shell: InteractiveShell) -> None:
         settings = TorchDebug(parent=shell)
         shell.configurables.append(settings)
         stack.callback(shell.configurables.remove, settings)
-        for name in ("tracebacks", "release", "train_magic", "memory_magic", "debug_magic"):
-            try:
-                feature = import_module(f"torchdebug.notebook.{name}")
-            except ModuleNotFoundError as error:
-                if error.name != f"torchdebug.notebook.{name}":
-                    raise
-                continue
+        for feature in (tracebacks, release, train_magic, memory_magic, debug_magic):
             stack.enter_context(feature.installed(shell, settings))
+        # Left to the collector at exit, the features would clean up after their modules have gone.
+        atexit.register(leave := partial(unload, shell))
+        stack.callback(atexit.unregister, leave)
         _loaded[shell] = stack.pop_all()
 
 

@@ -64,13 +64,14 @@ class Slot:
 class Saved(Packed):
     """Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here."""
 
-    __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "witness")
+    __slots__ = ("__weakref__", "geometry", "is_weight", "origin", "source", "version", "witness")
 
     def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
         self.version = version(tensor)
         self.origin = type(tensor.grad_fn), tensor.output_nr, tensor.device
         self.source: Slot | Kept | None = slot
         self.geometry: Geometry | None = None
+        self.is_weight = slot is None and is_weight(tensor)
         if slot is None and tensor.is_leaf:
             self.witness = tensor
             return
@@ -107,7 +108,7 @@ class Saved(Packed):
         if isinstance(self.source, Slot):
             return id(self.source), self.source.nbytes
         storage = plain_storage(self.witness) if self.source is None else self.source.storage
-        return id(storage), 0 if storage is None else storage.nbytes()
+        return id(storage), 0 if storage is None or self.is_weight else storage.nbytes()
 
     def problem(self) -> str | None:
         if (now := version(self.witness)) == self.version:

@@ -1,0 +1,135 @@
+"""The places where a run watches torch: module calls, backward and `.data`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
+from torchdebug._torch_private.sharing import DATA
+
+MODULE_CALLS = "Watching module calls"
+BACKWARD = "Watching backward"
+
+private("torch.nn:Module._call_impl", MODULE_CALLS)
+private("torch.autograd:_engine_run_backward", BACKWARD)
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+
+
+class CallWatcher(Protocol):
+    wants_calls: bool
+
+    def around_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[object] | None: ...
+
+
+class Backward:
+    """One run of the engine. A watcher may replace `gradients`."""
+
+    def __init__(self, roots: Any, gradients: Any, keeps_graph: bool, accumulates: bool) -> None:
+        self.roots, self.gradients = roots, gradients
+        self.keeps_graph, self.accumulates = keeps_graph, accumulates
+
+
+@contextmanager
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    inherited, original = name not in vars(owner), vars(owner).get(name)
+    try:
+        setattr(owner, name, replacement)
+        yield
+    finally:
+        if not inherited:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
+
+
+@contextmanager
+def watching_calls(watcher: CallWatcher) -> Iterator[None]:
+    """Global module hooks would not do: an interrupt skips them, and they are traced by `torch.compile`."""
+    if unavailable(MODULE_CALLS):
+        yield
+        return
+    with suppress(ImportError):  # Dynamo notes the unpatched method when it is first imported.
+        import_module("torch._dynamo")
+    original = nn.Module._call_impl
+
+    @transparent
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not watcher.wants_calls or inside_compiled_code():
+            return original(module, *args, **kwargs)
+        if (context := watcher.around_call(module, args, kwargs)) is None:
+            return original(module, *args, **kwargs)
+        with context:
+            return original(module, *args, **kwargs)
+
+    with patched(nn.Module, "_call_impl", call):
+        yield
+
+
+@contextmanager
+def watching_backward(around: Callable[[Backward], AbstractContextManager[object]]) -> Iterator[None]:
+    if unavailable(BACKWARD):
+        yield
+        return
+    original = vars(torch.autograd)["_engine_run_backward"]
+
+    @never_compiled
+    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 2 or torch.compiler.is_compiling():
+            return original(roots, *args, **kwargs)
+        backward = Backward(roots, args[0], args[1], kwargs.get("accumulate_grad", False))
+        with around(backward):
+            return original(roots, backward.gradients, *args[1:], **kwargs)
+
+    with patched(torch.autograd, "_engine_run_backward", run):
+        yield
+
+
+def watching_data(
+    on_get: Callable[[Tensor, Tensor], None], on_set: Callable[[Tensor, Tensor], None]
+) -> AbstractContextManager[None]:
+    """A write through `.data` bumps no version, so this is the only way to learn of one."""
+
+    @never_compiled
+    def get(tensor: Tensor) -> Any:
+        on_get(tensor, data := DATA.__get__(tensor))
+        return data
+
+    @never_compiled
+    def set_(tensor: Tensor, data: Tensor) -> None:
+        on_set(tensor, data)
+        DATA.__set__(tensor, data)
+
+    return patched(Tensor, "data", property(get, set_))
+
+
+def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """The module's tables of parameters, buffers and children; and its tables of hooks."""
+    attributes = vars(module)
+    return [attributes.get(name, {}) for name in _MODULE_TABLES], [
+        attributes.get(name, {}) for name in _HOOK_TABLES
+    ]
+
+
+def batches_yielded(iterator: object) -> int | None:
+    """How far a DataLoader's iterator has got; None for anything else."""
+    count = getattr(iterator, "__dict__", {}).get("_num_yielded")
+    return count if isinstance(count, int) else None
+
+
+def prefers_foreach(parameters: list[Tensor]) -> bool:
+    """What torch's optimizers do by default, short of asking them."""
+    return all(not parameter.is_cpu and parameter.device.type != "mps" for parameter in parameters)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return any(base.__name__ == "_BatchNorm" for base in type(module).__mro__)

@@ -1,0 +1,116 @@
+"""Running a cell's body inside a run, as IPython would run it without the magic."""
+
+import ast
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
+from torchdebug.training.engine import Run
+from torchdebug.training.rollback.journal import Journal
+from torchdebug.training.rollback.savepoint import Savepoint
+from torchdebug.training.sites import Stop
+from torchdebug.training.turn import attempts
+
+_QUIET = re.compile(r";[ \t]*(#.*)?\s*\Z")
+
+
+class Cell:
+    def __init__(
+        self, shell: InteractiveShell, statements: list[ast.stmt], filename: str, *, is_quiet: bool
+    ) -> None:
+        self.shell, self.filename = shell, filename
+        self._has_no_optimizer = calls_backward_but_no_step(statements)
+        self._may_build_model = may_build_model(statements)
+        self.found = CellSites(statements, shell.user_ns)
+        statements = self.found.statements
+        last = statements[-1] if statements else None
+        self._last = self._compile(ast.Expression(last.value), "eval") if isinstance(last, ast.Expr) else None
+        self._body = self._compile(ast.Module(statements[:-1] if self._last else statements, []), "exec")
+        self._is_quiet = is_quiet
+
+    @classmethod
+    def parse(cls, shell: InteractiveShell, line: str, body: str) -> "Cell":
+        body = body.replace("\r\n", "\n")
+        transformed = shell.transform_cell(body)
+        # Transforming strips leading blank lines. Put them back, and one for the magic's own line.
+        blank = len(body.splitlines()) - len(body.lstrip().splitlines()) if body.strip() else 0
+        source = "\n" * (1 + blank) + transformed
+        result = shell.displayhook.exec_result
+        number = getattr(result, "execution_count", None) or shell.execution_count
+        # A kernel names code by its raw text, which must differ from the outer cell's.
+        filename = shell.compile.cache(source, number, raw_code=f"%%train_step {line}\n{body}\n")
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        return cls(shell, tree.body, filename, is_quiet=bool(_QUIET.search(body)))
+
+    def unit(self, number: int) -> "Cell":
+        """Only one site's code, to run once."""
+        once: Any = ast.parse("for _ in (None,): pass").body[0]  # For its `break` and `continue`.
+        body = copy.deepcopy(self.found.bodies[number])
+        if number == 0:
+            return Cell(self.shell, body, self.filename, is_quiet=self._is_quiet)
+        once.target, once.body = ast.parse(f"{HANDLE}.attempt = 0").body[0].targets[0], body  # type: ignore[attr-defined]
+        return Cell(self.shell, [once], self.filename, is_quiet=True)
+
+    def prepare(self, run: Run) -> None:
+        """Tell the run what can be known before any of the cell runs."""
+        namespace, usage = self.shell.user_ns, self.found.sites[0].usage
+        journal = Journal(frozenset(), snapshot=False)
+        journal.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
+        run.meet_models(journal.models)
+        if journal.models and not self._may_build_model:
+            run.models.check_globs()
+        if self._has_no_optimizer:
+            run.expects_updates = False
+
+    def execute(self, run: Run, resume: Savepoint | None = None) -> object:
+        """`resume` is the savepoint for the first unit."""
+        shell, value = self.shell, None
+        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, resume)
+        try:
+            with run:
+                for _ in range(run.options.repeat):
+                    if run.ending == "stopped":
+                        break
+                    value = None
+                    for attempt in handle.attempts(0):
+                        with attempt:
+                            exec(self._body, shell.user_global_ns, shell.user_ns)
+                            if self._last is not None:
+                                value = eval(self._last, shell.user_global_ns, shell.user_ns)
+        finally:
+            shell.user_ns.pop(HANDLE, None)
+        return None if self._is_quiet else value
+
+    def _compile(self, tree: Any, mode: str) -> CodeType:
+        try:
+            code: CodeType = self.shell.compile(tree, self.filename, mode)
+        except SyntaxError as error:
+            if "await" in error.msg or "async" in error.msg:
+                raise UsageError("%%train_step cannot run top-level await; await in another cell") from None
+            raise
+        return code
+
+
+class _Handle:
+    """What the rewritten cell calls."""
+
+    def __init__(self, run: Run, found: CellSites, resume: Savepoint | None) -> None:
+        self._run, self._sites, self._resume = run, found.sites, resume
+        self.stoppable = suppress(Stop)
+
+    def attempts(self, number: int) -> Iterator[AbstractContextManager[None]]:
+        resume = None
+        if self._resume is not None and number == min(1, len(self._sites) - 1):
+            resume, self._resume = self._resume, None
+        return attempts(self._run, self._sites[number], resume)
+
+    def next(self, iterator: Any, *default: object) -> Any:
+        savepoint = self._run.turns[-1].savepoint if self._run.turns else None
+        return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)

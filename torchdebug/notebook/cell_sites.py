@@ -1,0 +1,144 @@
+"""Finding the retry unit in a cell's syntax tree, and wrapping it so that it can run again.
+
+A loop's body becomes the following, which keeps its lines, its globals, and `break`, `continue` and `else`:
+
+    for _torchdebug.attempt in _torchdebug.attempts(0):
+        with _torchdebug.attempt:
+            <the body>
+    else:
+        continue
+    break
+"""
+
+import ast
+import copy
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+from torchdebug.training.rollback.usage import is_next_call, usage_of_statements
+from torchdebug.training.sites import Role, Site
+
+HANDLE = "_torchdebug"
+
+_Loop = ast.For | ast.While
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class CellSites:
+    """Site 0 is the whole cell."""
+
+    def __init__(self, statements: list[ast.stmt], namespace: MutableMapping[str, Any]) -> None:
+        self.sites: list[Site] = []
+        self.bodies: list[list[ast.stmt]] = []
+        """Of each site, as it was written."""
+        self._namespace = namespace
+        self._units = {loop for loop in _loops(statements) if _backwards(loop.body) and not _inner_unit(loop)}
+        self._add(statements, None).is_outermost = True
+        for loop in list(_loops(statements, nested=False)):
+            self._rewrite(loop)
+        self.statements = [_stoppable(each) if any(_loops([each])) else each for each in statements]
+        for node in _walk(self.statements):
+            if is_next_call(node) and isinstance(node, ast.Call) and "next" not in namespace:
+                node.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, node.func)
+
+    def _add(self, body: list[ast.stmt], loop: _Loop | None) -> Site:
+        targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
+        batch = tuple(node.id for node in targets if isinstance(node, ast.Name))
+        usage, backwards = usage_of_statements(body), _backwards(body)
+        end = max((call.end_lineno or 0 for call in backwards), default=0)
+        later = (node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > end > 0)
+        site = Site(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
+        site.after_backward, site.backwards = frozenset(later) & usage.assigned, len(backwards)
+        self.sites.append(site)
+        self.bodies.append(copy.deepcopy(body))
+        return site
+
+    def _role(self, body: list[ast.stmt], loop: _Loop | None) -> Role:
+        if loop in self._units:
+            return Role.UNIT
+        if self._units.intersection(_loops(body, nested=False)):
+            return Role.EPOCH
+        return Role.OUTER if self._units.intersection(_loops(body)) else Role.UNKNOWN
+
+    def _rewrite(self, loop: _Loop) -> None:
+        if not any(isinstance(node, ast.Call) for node in _walk(loop.body)):
+            return
+        number, site = len(self.sites), self._add(loop.body, loop)
+        for inner in [] if site.role is Role.UNIT else list(_loops(loop.body, nested=False)):
+            self._rewrite(inner)
+        source = f"for {HANDLE}.attempt in {HANDLE}.attempts({number}):\n with {HANDLE}.attempt: pass\nelse: continue\nbreak"
+        wrapper: Any = [_placed(each, loop) for each in ast.parse(source).body]
+        wrapper[0].body[0].body = loop.body
+        loop.body = wrapper
+
+
+def calls_backward_but_no_step(statements: Sequence[ast.stmt]) -> bool:
+    """A sign that each backward is a step, even if an optimizer from another cell is around."""
+    names = (_called_name(node).lower() for node in _walk(statements))
+    return bool(_backwards(statements)) and not any("step" in name or "optim" in name for name in names)
+
+
+def may_build_model(statements: Sequence[ast.stmt]) -> bool:
+    """Whether a name that the cell assigns outside its loops is then called, trained or passed on."""
+    in_loops = {node for loop in _loops(statements) for node in ast.walk(loop)}
+    outside = (node for node in _walk(statements) if node not in in_loops)
+    built = {node.id for node in outside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    calls = [node for node in _walk(statements) if isinstance(node, ast.Call)]
+    used = [
+        each for call in calls for each in (call.func, *call.args, *(word.value for word in call.keywords))
+    ]
+    used += [
+        call.func.value
+        for call in calls
+        if isinstance(call.func, ast.Attribute) and call.func.attr in ("fit", "train")
+    ]
+    return any(isinstance(node, ast.Name) and node.id in built for node in used)
+
+
+def _stoppable(statement: ast.stmt) -> ast.stmt:
+    """`--max-steps` leaves the loops as `break` would, and the rest of the cell runs."""
+    wrapper: Any = _placed(ast.parse(f"with {HANDLE}.stoppable: pass").body[0], statement)
+    wrapper.body = [statement]
+    return wrapper  # type: ignore[no-any-return]
+
+
+def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:
+    for node in ast.walk(tree):
+        node.lineno = node.end_lineno = where.lineno
+        node.col_offset = node.end_col_offset = where.col_offset
+    return tree
+
+
+def _walk(trees: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """What runs now: a function or class defined in the cell outlives the run, and stays as it is."""
+    pending = list(trees)
+    while pending:
+        if not isinstance(node := pending.pop(), _DEFINITIONS):
+            yield node
+            pending += ast.iter_child_nodes(node)
+
+
+def _loops(trees: Sequence[ast.AST], *, nested: bool = True) -> Iterator[_Loop]:
+    for tree in trees:
+        if isinstance(tree, _Loop):
+            yield tree
+            yield from _loops([*tree.body, *tree.orelse] if nested else tree.orelse, nested=nested)
+        elif not isinstance(tree, (*_DEFINITIONS, ast.expr)):
+            yield from _loops(list(ast.iter_child_nodes(tree)), nested=nested)
+
+
+def _inner_unit(loop: _Loop) -> bool:
+    return any(_backwards(inner.body) for inner in _loops(loop.body))
+
+
+def _backwards(statements: Sequence[ast.stmt]) -> list[ast.Call]:
+    return [
+        node for node in _walk(statements) if isinstance(node, ast.Call) and _called_name(node) == "backward"
+    ]
+
+
+def _called_name(node: ast.AST) -> str:
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name
+    return ""

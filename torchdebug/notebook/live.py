@@ -1,0 +1,78 @@
+"""A run's plot and summary in a notebook, updated as it goes. What is saved is a plain picture."""
+
+import base64
+import time
+
+from IPython.display import DisplayHandle
+
+from torchdebug.reports.decision import Decision
+from torchdebug.reports.parts import Part, Preformatted, Text
+from torchdebug.reports.run import RunReport
+from torchdebug.training.engine import Run
+from torchdebug.training.listener import Listener
+from torchdebug.training.progress import progress_line
+
+_FIRST_PLOT_SECONDS = 1.0
+_TEXT_SECONDS = 0.5
+# Drawing takes a tenth of a second or more, and may have this share of the run's time.
+_DRAWING_SHARE = 0.02
+_DECISIONS_SHOWN = 3
+
+
+class LiveListener(Listener):
+    def __init__(self) -> None:
+        self._plot, self._text = DisplayHandle(), DisplayHandle()
+        self._is_shown = False
+        self._seconds_drawing = 0.0
+        self._plot_due, self._text_due = time.monotonic() + _FIRST_PLOT_SECONDS, 0.0
+
+    def stepped(self, run: Run) -> None:
+        if time.monotonic() >= self._text_due:
+            self._refresh(run)
+
+    def decided(self, run: Run, decision: Decision) -> None:
+        if decision.retried:
+            self._refresh(run)
+
+    def logged(self, line: str) -> None:
+        print(line)
+
+    def ended(self, run: Run) -> None:
+        if run.steps.count or self._is_shown:
+            report = run.report()
+            self._reserve_places()
+            self._text.update({"text/plain": str(report), "text/html": report._repr_html_()}, raw=True)
+            self._draw(report)
+
+    def _refresh(self, run: Run) -> None:
+        from torchdebug.reports.html import to_html
+
+        self._reserve_places()
+        lines = [progress_line(run), *map(str, run.decisions[-_DECISIONS_SHOWN:])]
+        parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
+        total = run.options.max_steps
+        bar = (
+            "<progress></progress>"
+            if total is None
+            else f'<progress value="{run.steps.count}" max="{total}"></progress>'
+        )
+        self._text.update({"text/plain": "\n".join(lines), "text/html": bar + to_html(parts)}, raw=True)
+        if (started := time.monotonic()) >= self._plot_due:
+            self._draw(run.report())
+            self._plot_due = time.monotonic() + min(self._seconds_drawing / _DRAWING_SHARE, 30)
+        self._text_due = max(started, time.monotonic()) + _TEXT_SECONDS
+
+    def _reserve_places(self) -> None:
+        if not self._is_shown:
+            self._is_shown = True
+            for handle in (self._plot, self._text):
+                handle.display({"text/plain": ""}, raw=True)
+
+    def _draw(self, report: RunReport) -> None:
+        from torchdebug.reports.figures import to_png
+        from torchdebug.reports.run_figure import draw_run
+
+        started = time.monotonic()
+        png = base64.b64encode(to_png(draw_run(report))).decode()
+        self._seconds_drawing = time.monotonic() - started
+        self._plot.update({"image/png": png, "text/plain": f"<plot of memory on {report.device}>"}, raw=True)

@@ -1,0 +1,56 @@
+"""`%%train_step` and `%replay`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from torchdebug._exceptions import OptionError
+from torchdebug.notebook.magics import LineParser, registered
+from torchdebug.notebook.settings import TorchDebug
+from torchdebug.notebook.train_options import PARSER
+
+_REPLAY = LineParser(
+    "%replay", "Roll back the step that just failed under %%train_step, and run it again with --trace."
+)
+_SPACED_SIZE = re.compile(r"(--limit[ =]\s*[\d.]+)\s+([kmgt]i?b?|b|bytes|%)(?!\S)", re.IGNORECASE)
+_UNEXPANDED = re.compile(r"\{[^{}]+\}")
+
+
+@contextmanager
+def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+    def train_step(line: str, cell: str) -> object:
+        options = vars(PARSER.parse_line(_SPACED_SIZE.sub(r"\1\2", line)))
+        if options.pop("help"):
+            return print(PARSER.format_help())
+        # IPython leaves the whole line as it is if one name in it is unknown.
+        if left := _UNEXPANDED.search(" ".join(map(str, options.values()))):
+            PARSER.error(f"{left[0]} could not be filled in; define every variable that the line names")
+        from torchdebug.notebook.training import train
+
+        try:
+            return train(shell, line, cell, options)
+        except OptionError as error:
+            raise UsageError(f"%%train_step: {error}") from None
+
+    def train_step_without_cell(line: str) -> NoReturn:
+        raise UsageError("write %%train_step, with two percent signs, as the first line of the training cell")
+
+    def replay(line: str) -> object:
+        if _REPLAY.parse_line(line).help:
+            return print(_REPLAY.format_help())
+        from torchdebug.notebook.training import replay_failure
+
+        return replay_failure(shell)
+
+    train_step.__doc__ = train_step_without_cell.__doc__ = PARSER.format_help()
+    replay.__doc__ = _REPLAY.format_help()
+    with (
+        registered(shell, "cell", "train_step", train_step),
+        registered(shell, "line", "train_step", train_step_without_cell),
+        registered(shell, "line", "replay", replay),
+    ):
+        yield

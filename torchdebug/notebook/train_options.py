@@ -1,0 +1,104 @@
+"""The line of `%%train_step`."""
+
+import argparse
+import keyword
+
+from torchdebug.notebook.magics import LineParser
+
+_DESCRIPTION = """\
+Run a training cell inside gradient checkpoint scopes, plot its memory, and retry a step that runs out
+of memory. The cell gives the same weights, bit for bit, as it does without this line."""
+
+_EPILOG = """\
+examples:
+  %%train_step
+  %%train_step --checkpoint fit --limit 6GB -o report
+  %%train_step -n 100 --modules 'transformer.h.*'
+
+Write {name} or $name for the value of a variable."""
+
+
+def _interval(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text.lower()
+
+
+def _count(text: str) -> int:
+    try:
+        return int(text.replace(",", "")) if "e" not in text.lower() else round(float(text))
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
+def _variable(text: str) -> str:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a variable name; try -o report")
+    return text
+
+
+PARSER = LineParser("%%train_step", _DESCRIPTION, _EPILOG)
+_add = PARSER.add_argument
+_add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
+_add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
+_add(
+    "--checkpoint",
+    type=str.lower,
+    default="all",
+    metavar="all|fit|off",
+    help="all (default): least memory. fit: recompute only what is needed to fit the device or --limit. "
+    "off: never",
+)
+_add(
+    "--modules",
+    action="append",
+    default=[],
+    metavar="GLOB",
+    help="open scopes around these modules only; repeatable",
+)
+_add(
+    "--limit",
+    metavar="SIZE",
+    help="cap tensor memory, on a CPU too: 2GB, 2GiB, 512m or 80%%. Past it, allocation raises "
+    "torch.OutOfMemoryError",
+)
+_add(
+    "--reset",
+    type=_interval,
+    default="epoch",
+    metavar="never|epoch|N",
+    help="reset caches. epoch (default): at the start, between epochs and at the end. N: that, and every "
+    "N steps. never: only before a retry",
+)
+_add(
+    "--retries",
+    type=_count,
+    default=3,
+    metavar="N",
+    help="per failing step (default 3; 0 turns recovery off)",
+)
+_add(
+    "--split",
+    action="store_true",
+    help="allow splitting the batch as a last resort, which changes the numbers",
+)
+_add(
+    "--snapshot", type=str.lower, metavar="step|epoch", help="keep a host copy of the weights to roll back to"
+)
+_add("--snapshot-dir", metavar="DIR", help="also keep the last epochs' snapshots on disk")
+_add(
+    "--check-finite",
+    action="store_true",
+    help="stop before an update with a NaN or infinite loss or gradient",
+)
+_add(
+    "--trace",
+    action="store_true",
+    help="slower: remember each operation's module and line, for errors in backward and NaNs",
+)
+_add(
+    "--compare",
+    action="store_true",
+    help="run the first step in each checkpoint mode, restoring the state, and show peak and time",
+)
+_add("--shell", action="store_true", help="open debug_shell before the first step")
+_add("--log", action="store_true", help="print a memory line per step")
+_add("-o", type=_variable, dest="output", metavar="NAME", help="bind the run's report to NAME")

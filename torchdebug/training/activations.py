@@ -1,0 +1,75 @@
+"""Which modules hold the most saved activations, read once from the first step's graph."""
+
+import bisect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchdebug._torch_private.autograd import top_hooks
+from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, walk
+from torchdebug._torch_private.sequence import next_number, number_of
+from torchdebug.recompute.hooks import why_unavailable
+from torchdebug.recompute.saved import is_weight, plain_storage, unpack
+from torchdebug.reports.run import Activations
+
+OUTSIDE = "(outside modules)"
+
+_SHOWN = 3
+_MOST_CALLS = 100_000
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.)|\A\d+\Z")
+
+
+class ActivationSurvey:
+    def __init__(self) -> None:
+        self._numbers, self._owners = [0], [OUTSIDE]
+        """From each node number on, the module that was running."""
+        self._is_readable = True
+
+    @contextmanager
+    def running(self, path: str) -> Iterator[None]:
+        # Reading what another library's hooks hold could make them run the model again.
+        if not why_unavailable() and (hooks := top_hooks()) is not None and hooks[1] is not unpack:
+            self._is_readable = False
+        caller = self._owners[-1]
+        self._mark(path)
+        try:
+            yield
+        finally:
+            self._mark(caller)
+
+    def read(self, roots: Iterable[Any]) -> tuple[Activations, ...]:
+        """What plain autograd holds, whatever checkpointing then made of it. Like layers are added up."""
+        if not self._is_readable:
+            return ()
+        seen: set[int] = set()
+        sizes: Counter[str] = Counter()
+        numbered = [
+            (number, node) for node in walk(roots_of(roots)) if (number := number_of(node)) is not None
+        ]
+        for number, node in sorted(numbered, key=lambda pair: pair[0]):
+            path = self._owners[bisect.bisect_right(self._numbers, number) - 1]
+            for key, size in (pair for value in saved_values(node) for pair in _storages(value)):
+                if key not in seen:
+                    seen.add(key)
+                    sizes[path] += size
+        alike = defaultdict(list)
+        for path, size in (+sizes).items():
+            alike[_INDEX.sub("*", path), size].append(path)
+        groups = [Activations(paths[0], len(paths), size * len(paths)) for (_, size), paths in alike.items()]
+        return tuple(sorted(groups, key=lambda group: -group.nbytes)[:_SHOWN])
+
+    def _mark(self, path: str) -> None:
+        if len(self._numbers) > _MOST_CALLS:
+            self._is_readable = False
+        else:
+            self._numbers.append(next_number())
+            self._owners.append(path)
+
+
+def _storages(value: SavedValue) -> list[tuple[int, int]]:
+    if value.packed is not None:
+        return [value.packed.stands_for()]
+    storages = [plain_storage(tensor) for tensor in value.held if not is_weight(tensor)]
+    return [(id(storage), storage.nbytes()) for storage in storages if storage is not None]

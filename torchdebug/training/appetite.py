@@ -1,0 +1,96 @@
+"""What torch's optimizers allocate in an update."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdebug._torch_private.training import prefers_foreach
+
+
+class _Appetite(NamedTuple):
+    """In multiples of a parameter's size."""
+
+    state: int
+    temporaries: int
+
+
+_APPETITES = {
+    "SGD": _Appetite(0, 0),
+    "Adam": _Appetite(2, 1),
+    "AdamW": _Appetite(2, 1),
+    "NAdam": _Appetite(2, 1),
+    "RAdam": _Appetite(2, 1),
+    "Adamax": _Appetite(2, 1),
+    "Adadelta": _Appetite(2, 2),
+    "Adagrad": _Appetite(1, 1),
+    "RMSprop": _Appetite(1, 1),
+}
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's own that treat each parameter by itself, with a known use of memory."""
+    kind = type(optimizer)
+    return kind.__name__ in _APPETITES and kind.__module__.startswith("torch.optim.")
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: bool) -> list[int]:
+    """The sizes of the tensors that the first update will add. `with_gradient` counts only what has one now."""
+    sizes = []
+    for group in optimizer.param_groups if is_known(optimizer) else ():
+        extras = sum(bool(group.get(option)) for option in ("amsgrad", "momentum", "centered"))
+        for parameter in _on(device, group["params"]):
+            is_trained = parameter.grad is not None if with_gradient else parameter.requires_grad
+            if is_trained and not optimizer.state.get(parameter):
+                sizes += [parameter.nbytes] * (_APPETITES[type(optimizer).__name__].state + extras)
+    return sizes
+
+
+def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bool) -> list[int]:
+    """The sizes of the tensors that an update holds at once."""
+    most: list[int] = []
+    for group in optimizer.param_groups:
+        parameters = [each for each in _on(device, group["params"]) if each.grad is not None]
+        if group.get("fused") or not parameters:
+            continue
+        is_coupled = type(optimizer).__name__ != "AdamW" and not group.get("decoupled_weight_decay")
+        copies = _APPETITES[type(optimizer).__name__].temporaries
+        decays = bool(group.get("weight_decay")) and is_coupled
+        sizes = [parameter.nbytes for parameter in parameters]
+        if not (prefers_foreach(parameters) if group.get("foreach") is None else group["foreach"]):
+            # Adam's denominator takes two steps, and the last parameter's is still there meanwhile.
+            intermediates = type(optimizer).__name__ in ("Adam", "AdamW")
+            sizes = [max(sizes)] * (copies + decays + intermediates * (1 if one_at_a_time else 2))
+        else:
+            sizes = ([max(sizes)] if one_at_a_time else sizes) * (copies + decays)
+        most = max(most, sizes, key=sum)
+    return most
+
+
+def try_allocating(sizes: Iterable[int], device: torch.device) -> None:
+    """Raises the allocator's own error if these cannot all be had at once."""
+    held = []
+    try:
+        for size in sizes:
+            held.append(torch.empty(size, dtype=torch.uint8, device=device))
+    finally:
+        held.clear()
+
+
+def single_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """One group for each parameter. The kernels stay the same, and so do the bits."""
+    return [
+        {**group, "params": [parameter]} for group in optimizer.param_groups for parameter in group["params"]
+    ]
+
+
+def _on(device: torch.device, parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [
+        each for each in parameters if each.device == device and type(each) in (Tensor, torch.nn.Parameter)
+    ]

@@ -1,0 +1,150 @@
+"""A run's view of memory: its device's meter, the limit, and cache resets."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from torchdebug._sizes import KIB, MIB, parse_size
+from torchdebug.memory.limit import impose, obtainable
+from torchdebug.memory.meter import CpuMeter, Meter, meter_for, meters
+from torchdebug.memory.reset import reset_devices
+from torchdebug.memory.tracker import TrackingMeter
+from torchdebug.reports.reading import Reading
+from torchdebug.reports.reset import DeviceReset
+from torchdebug.reports.run import ResetRecord
+
+_MOST_RESETS_KEPT = 1000
+# Tracking CPU tensors costs this much an operation, and may take this share of a run's time.
+_SECONDS_PER_OPERATION = 12e-6
+_TRACKING_SHARE = 0.01
+_STEPS_ALWAYS_TRACKED = 4
+_GROWTH_OF_TENSORS, _GROWTH_OF_PROCESS = KIB, 32 * MIB
+# The share of a GPU that a plan leaves to gaps between blocks.
+_FRAGMENTATION = 0.05
+
+
+class Monitor:
+    def __init__(self, limit: str | int | None) -> None:
+        self._size = None if limit is None else parse_size(limit)
+        self.meter: Meter = TrackingMeter()
+        self.limit: int | None = None
+        self.peak = self.reserved = self.freed = self.reset_count = 0
+        self.resets: list[ResetRecord] = []
+        self.seconds_resetting = 0.0
+        self._lift_limit: Callable[[], None] | None = None
+        self._cpu_budget: int | None = None
+        self._sampler = _Sampler()
+
+    @property
+    def is_exact(self) -> bool:
+        return not isinstance(self.meter, TrackingMeter) or self.meter.is_tracking
+
+    def move_to(self, device: torch.device) -> None:
+        meter = meter_for(device)
+        if meter.name != self.meter.name:
+            self.close()
+            self.meter = TrackingMeter() if isinstance(meter, CpuMeter) else meter
+            self.peak = self.reserved = self.freed = self.reset_count = 0
+            self.resets.clear()
+            self.meter.reset_peak()
+        self.impose_limit()
+
+    def impose_limit(self) -> None:
+        if self._size is not None and self._lift_limit is None:
+            self.limit = self._size.of(self.meter.capacity())
+            self._lift_limit = impose(self.meter, self.limit)
+            self.measure()
+
+    def lift_limit(self) -> None:
+        if self._lift_limit is not None:
+            self._lift_limit()
+            self._lift_limit = None
+
+    def close(self) -> None:
+        self.lift_limit()
+        if isinstance(self.meter, TrackingMeter):
+            self.meter.close()
+
+    def measure(self) -> None:
+        """Make readings exact from now on."""
+        if isinstance(self.meter, TrackingMeter):
+            self.meter.start()
+
+    def allocated(self) -> int:
+        meter = self.meter
+        return meter.allocated if isinstance(meter, TrackingMeter) else meter.read().allocated
+
+    def obtainable(self) -> int:
+        if not isinstance(self.meter, TrackingMeter):
+            return obtainable(self.meter)
+        self._cpu_budget = self._cpu_budget or obtainable(self.meter)  # Asking the system is slow.
+        return self._cpu_budget
+
+    def budget(self) -> int:
+        """What a plan may count on."""
+        if isinstance(self.meter, TrackingMeter):
+            return self.obtainable()
+        return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION))
+
+    def begin_step(self, *, exactly: bool) -> None:
+        if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):
+            self._sampler.start(self.meter)
+        self.meter.reset_peak()
+
+    def read(self) -> Reading:
+        """A reading that counts towards the run's peak."""
+        reading = self.meter.read()
+        self.peak, self.reserved = max(self.peak, reading.peak), max(self.reserved, reading.reserved)
+        return reading
+
+    def end_step(self, seconds: float, *, keep_measuring: bool) -> None:
+        if isinstance(self.meter, TrackingMeter) and self.meter.is_tracking:
+            is_needed = self._sampler.is_still_needed(self.meter, seconds)
+            if not (is_needed or keep_measuring or self.limit):
+                self.meter.stop()
+
+    def reset(self, step: int) -> DeviceReset:
+        started, was_exact = time.perf_counter(), self.is_exact
+        self.measure()
+        others = [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
+        reset = reset_devices([self.meter, *others]).devices[0]
+        if not was_exact and isinstance(self.meter, TrackingMeter):
+            self.meter.stop()
+        self.reset_count += 1
+        self.freed += reset.freed
+        self.resets.append(ResetRecord(step, reset.before, reset.after))
+        if len(self.resets) > _MOST_RESETS_KEPT:
+            self.resets = self.resets[::2]
+        self.seconds_resetting += time.perf_counter() - started
+        return reset
+
+    def other_peaks(self) -> tuple[tuple[str, int], ...]:
+        others = [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
+        return tuple((meter.name, peak) for meter in others if (peak := meter.read().peak))
+
+
+class _Sampler:
+    """Where operations are small, tracking every one would double a step. It rests while memory is steady."""
+
+    def __init__(self) -> None:
+        self._steps = self._allocated = self._operations = self._resident = 0
+        self._census_seconds = self._wake_at = 0.0
+
+    def is_due(self, meter: TrackingMeter) -> bool:
+        has_grown = not meter.is_tracking and meter.resident_size() > self._resident + _GROWTH_OF_PROCESS
+        return meter.is_tracking or has_grown or time.monotonic() >= self._wake_at
+
+    def start(self, meter: TrackingMeter) -> None:
+        started = time.monotonic()
+        meter.start()
+        self._census_seconds = max(self._census_seconds, time.monotonic() - started)
+        self._operations = meter.operations
+
+    def is_still_needed(self, meter: TrackingMeter, seconds: float) -> bool:
+        cost = (meter.operations - self._operations) * _SECONDS_PER_OPERATION
+        is_growing = meter.allocated >= self._allocated + _GROWTH_OF_TENSORS
+        self._steps += 1
+        self._allocated, self._resident = meter.allocated, max(self._resident, meter.resident_size())
+        self._wake_at = time.monotonic() + (cost + self._census_seconds) / _TRACKING_SHARE
+        return self._steps < _STEPS_ALWAYS_TRACKED or is_growing or cost <= _TRACKING_SHARE * seconds

@@ -1,0 +1,56 @@
+"""The options of a run, checked before any of the user's code runs."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchdebug._exceptions import OptionError
+from torchdebug._sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Options:
+    repeat: int = 1
+    max_steps: int | None = None
+    checkpoint: Literal["all", "fit", "off"] = "all"
+    modules: tuple[str, ...] = ()
+    limit: str | int | None = None
+    reset: Literal["never", "epoch"] | int = "epoch"
+    retries: int = 3
+    split: bool = False
+    snapshot: Literal["step", "epoch"] | None = None
+    snapshot_dir: str | os.PathLike[str] | None = None
+    check_finite: bool = False
+    trace: bool = False
+    compare: bool = False
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        _at_least("repeat", self.repeat, 1)
+        _at_least("retries", self.retries, 0)
+        if self.max_steps is not None:
+            _at_least("max-steps", self.max_steps, 1)
+        if self.checkpoint not in ("all", "fit", "off"):
+            raise OptionError(f"--checkpoint takes all, fit or off, not {self.checkpoint!r}")
+        if self.reset not in ("never", "epoch") and (type(self.reset) is not int or self.reset < 1):
+            raise OptionError(f"--reset takes never, epoch or a number of steps, not {self.reset!r}")
+        if self.snapshot not in (None, "step", "epoch"):
+            raise OptionError(f"--snapshot takes step or epoch, not {self.snapshot!r}")
+        if self.modules and self.checkpoint == "off":
+            raise OptionError("--modules says where to checkpoint, but --checkpoint is off; drop one of them")
+        if self.limit is not None:
+            parse_size(self.limit)
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.snapshot_dir is None else Path(self.snapshot_dir).expanduser()
+
+    @property
+    def snapshots_epochs(self) -> bool:
+        return self.snapshot == "epoch" or self.snapshot_dir is not None
+
+
+def _at_least(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise OptionError(f"--{name} takes a whole number from {least} up, not {value!r}")

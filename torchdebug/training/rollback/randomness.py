@@ -1,0 +1,50 @@
+"""Where every random generator stands."""
+
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+class Randomness:
+    """The global generators of torch, NumPy and Python, and any others given."""
+
+    def __init__(self, others: Iterable[Any] = ()) -> None:
+        self._restorers: list[Callable[[], object]] = [
+            partial(torch.set_rng_state, torch.get_rng_state()),
+            partial(np.random.set_state, np.random.get_state(legacy=False)),
+            partial(random.setstate, random.getstate()),
+        ]
+        self._started: set[str] = set()
+        self.add_started_devices()
+        for generator in others:
+            self.add(generator)
+
+    def add_started_devices(self) -> None:
+        """Asking a device for its state would start it, so one that starts later is added then."""
+        for kind in ("cuda", "xpu"):
+            if kind not in self._started and (backend := getattr(torch, kind)).is_initialized():
+                self._started.add(kind)
+                for generator in backend.default_generators:
+                    self.add(generator)
+        if "mps" not in self._started and torch.backends.mps.is_available():
+            self._started.add("mps")
+            self._restorers.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
+
+    def add(self, generator: Any) -> None:
+        if isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            self._restorers.append(partial(setattr, bits, "state", bits.state))
+        elif isinstance(generator, torch.Generator | np.random.RandomState):
+            self._restorers.append(partial(generator.set_state, generator.get_state()))  # type: ignore[arg-type]
+        elif not isinstance(generator, random.SystemRandom):
+            self._restorers.append(partial(generator.setstate, generator.getstate()))
+
+    def restore(self) -> None:
+        for restore in reversed(self._restorers):  # Where one was added twice, the earlier state wins.
+            restore()

@@ -1,0 +1,90 @@
+"""The tensors that a unit can reach. Each is copied, or else watched so that a change is refused by name."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
+
+from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
+from torchdebug._torch_private.sharing import DATA, version
+
+# A name, or a parent's label with an attribute (a string) or a key (in a list). Spelt out only when needed.
+Label: TypeAlias = "str | tuple[Label, Any]"
+
+
+def spell(label: Label) -> str:
+    if isinstance(label, str):
+        return label
+    parent, step = label
+    return f"{spell(parent)}.{step}" if isinstance(step, str) else f"{spell(parent)}[{step[0]!r}]"
+
+
+class Tensors:
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[Label, Tensor, int]] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._graphs: list[tuple[Label, Tensor, object]] = []
+        self._unbuilt: list[tuple[Label, Tensor]] = []
+        self._aliases: dict[int, Tensor] = {}
+        self._written: set[int] = set()
+
+    def watch(self, label: Label, tensor: Tensor) -> None:
+        if isinstance(tensor, UninitializedTensorMixin):
+            self._unbuilt.append((label, tensor))
+        elif not tensor.is_inference():
+            self._watched[id(tensor)] = label, tensor, version(tensor)
+
+    def copy(self, label: Label, tensor: Tensor, *, to_host: bool = False) -> None:
+        if not is_copyable(tensor):
+            self.watch(label, tensor)
+            return
+        with unobserved():  # Our copies are not the user's memory, and must not count against a limit.
+            self._copies.append((tensor, tensor.to("cpu", copy=True) if to_host else tensor.clone()))
+        if not isinstance(tensor, torch.nn.Parameter):
+            self._graphs.append((label, tensor, tensor.grad_fn))
+
+    def data_taken(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data` has a version counter of its own, which starts at 0."""
+        if (key := id(tensor)) in self._watched:
+            if key in self._aliases and version(self._aliases[key]):
+                self._written.add(key)
+            self._aliases[key] = data
+
+    def data_replaced(self, tensor: Tensor, data: Tensor) -> None:
+        is_moved = data is tensor or data.device != tensor.device
+        if id(tensor) in self._watched and not is_moved:
+            self._written.add(id(tensor))
+
+    def obstacles(self) -> Iterator[str]:
+        for key, (label, tensor, before) in self._watched.items():
+            through_data = key in self._written or (key in self._aliases and version(self._aliases[key]))
+            if through_data or version(tensor) != before:
+                hint = "; --snapshot step keeps a copy" if tensor.requires_grad and tensor.is_leaf else ""
+                yield f"{spell(label)} was overwritten in place{hint}"
+        for label, tensor, node in self._graphs:
+            if tensor.grad_fn is not node:
+                yield f"{spell(label)} was joined to the step's graph in place; add .item() or .detach() to it"
+        for label, tensor in self._unbuilt:
+            if not isinstance(tensor, UninitializedTensorMixin):
+                yield f"the lazy parameter {spell(label)} was initialised; call the model once before training"
+
+    def forget_graph(self, tensor: Tensor) -> None:
+        """For a tensor that the caller restores by putting another in its place."""
+        self._graphs = [entry for entry in self._graphs if entry[1] is not tensor]
+
+    def restore(self) -> None:
+        with unobserved():
+            for tensor, copy in reversed(self._copies):
+                data = DATA.__get__(tensor)
+                if data.shape == copy.shape and data.dtype == copy.dtype:
+                    data.copy_(copy)
+                else:
+                    DATA.__set__(tensor, copy.to(tensor.device, copy=True))
+
+
+def is_copyable(tensor: Tensor) -> bool:
+    if isinstance(tensor, UninitializedTensorMixin) or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return not (has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())

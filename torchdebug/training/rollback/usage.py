@@ -1,0 +1,135 @@
+"""Which names a piece of code reads, rebinds and changes in place."""
+
+import ast
+import dis
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import CodeType
+
+# `append` and `extend` are missing: they can be undone from the old length alone.
+_MUTATORS = frozenset(
+    {"add", "appendleft", "clear", "discard", "fill", "insert", "pop", "popitem", "popleft", "remove"}
+    | {"reverse", "setdefault", "sort", "subtract", "update"}
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    read: frozenset[str] = frozenset()
+    """Names whose value from before the code ran may be used."""
+    assigned: frozenset[str] = frozenset()
+    mutated: frozenset[str] = frozenset()
+    """Names and attributes whose object the code seems to change in place."""
+    advanced: frozenset[str] = frozenset()
+    """Names that are only ever passed to `next`."""
+
+    def rebinding(self, names: Iterable[str]) -> "Usage":
+        """With `names` restored whatever the code does, as a split batch needs."""
+        return replace(self, read=self.read.union(names), assigned=self.assigned.union(names))
+
+
+def usage_of_statements(statements: Sequence[ast.stmt]) -> Usage:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    in_next = {node.args[0] for node in nodes if is_next_call(node) and isinstance(node, ast.Call)}
+    elsewhere = {name.id for name in names if name not in in_next and isinstance(name.ctx, ast.Load)}
+    read: set[str] = set()
+    _find_reads(statements, set(), read)
+    assigned = frozenset(name.id for name in names if not isinstance(name.ctx, ast.Load))
+    advanced = frozenset(name.id for name in names if name in in_next) - elsewhere
+    return Usage(frozenset(read), assigned, _mutated(nodes), advanced)
+
+
+@lru_cache(maxsize=1024)
+def usage_of_function(code: CodeType) -> Usage:
+    """Of global names. Without its source, what a function changes in place is left to the version checks."""
+    instructions = list(_instructions(code))
+    read = frozenset(each.argval for each in instructions if each.opname.endswith("_GLOBAL"))
+    assigned = frozenset(
+        each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
+    )
+    try:
+        mutated = _mutated(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError, TypeError):
+        mutated = frozenset()
+    return Usage(read, assigned, mutated)
+
+
+def is_next_call(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and node.func.id == "next"
+        and bool(node.args)
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _find_reads(statements: Sequence[ast.stmt], bound: set[str], read: set[str]) -> None:
+    """`bound` holds what is surely assigned by now. Keeping the old value of such a name would only pin memory."""
+    for statement in statements:
+        match statement:
+            case ast.With(items=items, body=body):
+                read |= _loads(items) - bound
+                bound |= _stores(item.optional_vars for item in items if item.optional_vars)
+                _find_reads(body, bound, read)
+            case ast.If(test=test, body=body, orelse=orelse) | ast.While(test=test, body=body, orelse=orelse):
+                read |= _loads([test]) - bound
+                one, other = set(bound), set(bound)
+                _find_reads(body, one, read)
+                _find_reads(orelse, other, read)
+                bound |= one & other if isinstance(statement, ast.If) else set()
+            case ast.For(target=target, iter=iterable, body=body, orelse=orelse):
+                read |= _loads([iterable, target]) - bound
+                _find_reads(body, bound | _stores([target]), read)
+                _find_reads(orelse, set(bound), read)
+            case ast.Try(body=body, handlers=handlers, orelse=orelse, finalbody=final):
+                read |= _loads(handlers) - bound
+                _find_reads([*body, *orelse], set(bound), read)
+                _find_reads(final, bound, read)
+            case _:
+                read |= _loads([statement]) - bound
+                bound |= _stores(statement.targets) if isinstance(statement, ast.Assign) else set()
+
+
+def _loads(trees: Iterable[ast.AST]) -> set[str]:
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    names = (node for node in nodes if isinstance(node, ast.Name))
+    return {name.id for name in names if not isinstance(name.ctx, ast.Store) or name in updated}
+
+
+def _stores(trees: Iterable[ast.AST]) -> set[str]:
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    targets: list[ast.expr] = []
+    for node in nodes:
+        match node:
+            case ast.AugAssign(target=target) | ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
+                targets.append(target)
+            case ast.Call(func=ast.Attribute(attr="shuffle"), args=[target, *_]):
+                targets.append(target)
+            case ast.Attribute(value=target, attr=method) if method in _MUTATORS or method.endswith("_"):
+                targets.append(target)
+    return frozenset(filter(None, map(_name_of, targets)))
+
+
+def _name_of(target: ast.expr) -> str | None:
+    match target:
+        case ast.Subscript(value=inner) | ast.Attribute(value=inner, attr="data" | "loc" | "iloc" | "at"):
+            return _name_of(inner)
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+    return None
