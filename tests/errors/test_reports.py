@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 from tests.errors.failing import PRELUDE, programs, steady
 from torchdebug import explain
@@ -17,6 +18,8 @@ def fail(notebook):
     def run(program):
         if '"fork"' in program.source and sys.platform == "win32":
             pytest.skip("a worker can see a cell's classes only after a fork")
+        if "jit.script" in program.source and not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
         notebook.run(PRELUDE)
         cell = notebook.attempt(program.source)
         assert type(cell.error).__name__ == program.raises, cell.text

@@ -130,6 +130,6 @@ def test_a_kernel_sends_one_error_with_the_report_in_it():
     assert text_of(cells[2]) == "False"
     [output] = cells[4].outputs
     assert (output.output_type, output.ename) == ("error", "RuntimeError")
-    assert output.evalue.startswith("mat1 and mat2")
+    assert "mat1 and mat2" in output.evalue
     assert "Cell In[4], line 9, in Net.forward(self, x)" in text_of(cells[4])
     assert LINE in text_of(cells[4])

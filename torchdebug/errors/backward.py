@@ -1,5 +1,6 @@
 """Locating an error in backward from the graph alone, with no hooks and no second run."""
 
+import ast
 import heapq
 import re
 from collections.abc import Iterator, Sequence
@@ -23,11 +24,18 @@ from torchdebug.errors.findings import Findings, Location
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.routes import ROOT, class_name, forward_code, modules_along, modules_in
+from torchdebug.errors.source import definition_of
 from torchdebug.errors.variables import Variables
 
 OVERWRITTEN = "modified by an inplace operation"
 FREED = "backward through the graph a second time"
 
+_OPERATORS: dict[type, tuple[str, ...]] = {
+    ast.Mult: ("mul",),
+    ast.Div: ("div",),
+    ast.Pow: ("pow",),
+    ast.MatMult: ("mm", "bmm"),
+}
 _NAMED_NODE = re.compile(r"Function '?(\w+)'? returned")
 _PREPARES_A_WEIGHT = re.compile(r"(T|Transpose|Permute|View|Expand|ToCopy|Unsqueeze|Split\w*)Backward")
 
@@ -163,11 +171,18 @@ def nearest_module(node: Node, variables: Variables) -> Nearby | None:
         return before
     operation = re.sub(r"^native|backward\d*$", "", node_name(node).lower())
     for path, module in _following(before):
-        code = forward_code(module)
-        words = (class_name(module), *(code.co_names if code else ()))
-        if operation in (word.replace("_", "").lower() for word in words):
+        if operation in _operations_in(module):
             return Nearby(before.model, path)
     return before
+
+
+def _operations_in(module: nn.Module) -> set[str]:
+    """The words of a module's name and of its `forward`, spelt as in the names of nodes."""
+    code = forward_code(module)
+    words = [class_name(module), *(code.co_names if code else ())]
+    if code and not type(module).__module__.startswith("torch.") and (definition := definition_of(code)):
+        words += [word for node in ast.walk(definition) for word in _OPERATORS.get(type(node), ())]
+    return {word.replace("_", "").lower() for word in words}
 
 
 def _following(start: Nearby) -> Iterator[tuple[str, nn.Module]]:

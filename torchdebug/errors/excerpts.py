@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchdebug._torch_private.module_calls import is_plumbing
 from torchdebug.errors.failure import Failure, message_of
 from torchdebug.errors.folding import folded, folded_message, shortened
-from torchdebug.errors.frames import Frame, frames_of, shown_chain
+from torchdebug.errors.frames import Frame, frames_of, is_top_level, shown_chain
 from torchdebug.errors.operands import is_simple, loop_counters, statement_values, tensors_among
 from torchdebug.errors.source import Place, place_of, span_of
 from torchdebug.reports.error import Gap, Raised, ShownFrame, SourceLine, Variable
@@ -78,7 +78,7 @@ def _source(frame: Frame, place: Place, before: int) -> tuple[SourceLine, ...]:
     is_compound = hasattr(place.statement, "body")
     first = min(span[0], frame.line) if is_compound or not place.statement else place.statement.lineno
     last = frame.line if is_compound or not place.statement else place.statement.end_lineno or frame.line
-    start = max(first - before, frame.code.co_firstlineno + 1 if frame.code.co_name != "<module>" else 1)
+    start = max(first - before, 1 if is_top_level(frame.code) else frame.code.co_firstlineno + 1)
     start = max(min(start, first), frame.line - _MOST_LINES // 2)
     lines: list[SourceLine] = []
     for number in range(start, min(last, start + _MOST_LINES - 1) + 1):
@@ -98,7 +98,7 @@ def _column(text: str, offset: int) -> int:
 
 
 def _signature(frame: Frame) -> str:
-    if frame.code.co_name == "<module>":
+    if is_top_level(frame.code):
         return ""
     names, rest, keywords = inspect.getargs(frame.code)
     names = [name for name in names if name.isidentifier()]

@@ -6,7 +6,6 @@ import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType, TracebackType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -65,6 +64,11 @@ def library_of(frame: FrameType) -> str | None:
     return package if is_generated else None
 
 
+def is_top_level(code: CodeType) -> bool:
+    """Whether `code` is a cell's or a file's own. IPython 7 changes its `co_name`."""
+    return code.co_qualname == "<module>"
+
+
 def is_users(frame: FrameType) -> bool:
     return library_of(frame) is None
 
@@ -77,7 +81,7 @@ def frames_of(traceback: TracebackType | None) -> list[Frame]:
         # The line is None where an instruction belongs to none.
         frame = Frame(traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti)
         traceback = traceback.tb_next
-        if is_launching and frame.library is None and not frame.code.co_flags & CO_OPTIMIZED:
+        if is_launching and frame.library is None and is_top_level(frame.code):
             frames.clear()
         is_launching = frame.library == "torchdebug" or (is_launching and frame.library in _RUNNERS)
         if frame.library != "torchdebug":

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import CodeType, FrameType
 
-import torch
 from torch import nn
 
 from torchdebug._torch_private import module_calls as torch_calls
@@ -25,7 +24,7 @@ from torchdebug.errors.routes import (
     routes_to,
     words_of_call,
 )
-from torchdebug.errors.scripted import scripted_path
+from torchdebug.errors.scripted import is_scripted, scripted_path
 from torchdebug.errors.source import is_raising
 from torchdebug.errors.variables import Variables
 
@@ -220,7 +219,7 @@ def _frameless_calls(
     last: ModuleCall | None, error: BaseException, frames: Sequence[Frame]
 ) -> list[ModuleCall]:
     """The calls inside compiled or scripted code, which leave no frames."""
-    if last and is_a(last.module, torch.jit.ScriptModule):
+    if last and is_scripted(last.module):
         path = scripted_path(last.module, " ".join(each for each in error.args if type(each) is str))
         along = modules_along(last.module, path)
         return [ModuleCall(module, "forward", last.route.then(Route(inner))) for inner, module in along]

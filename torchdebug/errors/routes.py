@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FunctionType
 
-import torch
 from torch import nn
 
 from torchdebug._torch_private.module_calls import children_of, is_module, plain_attributes_of
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.peek import attribute, entries, is_a, peek, scope_of
-from torchdebug.errors.scripted import script_name
+from torchdebug.errors.scripted import is_scripted, script_name
 from torchdebug.errors.source import last_binding, place_of
 
 ROOT = "(root)"
@@ -55,8 +54,7 @@ def in_words(path: str) -> str:
 
 
 def class_name(module: nn.Module) -> str:
-    is_scripted = is_a(module, torch.jit.ScriptModule) and type(module).__module__.startswith("torch.jit")
-    return script_name(module) if is_scripted else type(module).__name__
+    return script_name(module) if is_scripted(module) else type(module).__name__
 
 
 def forward_code(module: nn.Module) -> CodeType | None:

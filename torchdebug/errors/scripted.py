@@ -38,6 +38,11 @@ def scripted_path(module: nn.Module, message: str) -> str:
     return ".".join(shared)
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """By name, because TorchScript is being removed from torch."""
+    return type(module).__module__.startswith("torch.jit") and "original_name" in dir(type(module))
+
+
 def script_name(module: nn.Module) -> str:
     """The name of the class that `module` was scripted from."""
     return str(module.original_name)

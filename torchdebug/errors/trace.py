@@ -28,7 +28,7 @@ from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.errors.backward import OVERWRITTEN, age_of, node_name, node_of
 from torchdebug.errors.findings import Findings, Refusal
-from torchdebug.errors.frames import Frame, frames_of
+from torchdebug.errors.frames import Frame, frames_of, is_top_level
 from torchdebug.errors.origins import Origins, are_finite, extreme, plain_tensors, storage_of
 from torchdebug.errors.sites import Site
 from torchdebug.errors.variables import Variables
@@ -176,7 +176,7 @@ class Tracer:
         suspects = [writes for shape, writes in operation.touched if f"{list(shape)}]" in message]
         later = [write for writes in suspects for write in writes if write[0] > operation.time]
         # Only top-level frames: reading the locals of a function that goes on running would pin them.
-        callers = [frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>"]
+        callers = [frame for frame, _ in walk_stack(sys._getframe()) if is_top_level(frame.f_code)]
         models = _models_in([Frame(frame, frame.f_lineno, frame.f_lasti) for frame in reversed(callers)])
         Findings.add(error, failed=replace(operation.site, operation=self._running[0]).location(models))
         if later and OVERWRITTEN in message:

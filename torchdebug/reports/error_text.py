@@ -13,7 +13,7 @@ _VARIABLES_WIDTH = 100
 _WIDEST_ALIGNED_CALL = 60
 _LONGEST_PATH = 160
 # Only the eight basic colours, which every theme adapts to its background.
-_COLOURS = {"error": "31", "place": "32", "name": "36", "failing": "1", "strong": "1", "gap": "2"}
+_COLOURS = {"error": "31", "place": "32", "name": "34", "failing": "1", "strong": "1", "gap": "2"}
 _LINKS = {
     "cause": "The above exception was the direct cause of the following exception:",
     "context": "During handling of the above exception, another exception occurred:",

@@ -22,4 +22,5 @@ def diagnose(failure: Failure) -> Iterator[str]:
             layer = f"{class_name(call.module)}({text})"
             yield f"{name_of(call)} is {layer}, and got {describe_tensor(tensor)}{source_of_input(failure)}."
     if failure.findings and (refused := failure.findings.refused) and refused.operands:
-        yield f"The operation that failed is {refused.operation}, on {listed(list(map(str, refused.operands)))}."
+        operands = listed([str(operand) for operand in refused.operands])
+        yield f"The operation that failed is {refused.operation}, on {operands}."

@@ -29,6 +29,7 @@ _ABOUT: dict[Aspect, re.Pattern[str]] = {
 _FACTORIES = frozenset(
     {"zeros", "ones", "full", "empty", "arange", "eye", "rand", "randn", "tensor", "linspace"}
 )
+_CPP_NAMES = {"float64": "double", "float32": "float", "float16": "half", "int64": "long", "int32": "int"}
 _MOST_MODULES = 2000
 
 
@@ -69,7 +70,7 @@ def _in_a_layer(failure: Failure, call: ModuleCall, aspect: Aspect) -> Iterator[
             )
         )
     elif usual == given:
-        advice = _convert("it", given, aspect)
+        advice = "Load its weights; it has none." if own == "meta" else _convert("it", given, aspect)
         yield f"The layer is the odd one: the rest of the model is {_is(given, aspect)}. {advice}"
     else:
         yield _reason(failure, f"the `{argument}`", tensor, own, aspect)
@@ -90,9 +91,7 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
         ]
         operands = [pair for pair in operands if _counts(pair[1], aspect)]
     kinds = list(dict.fromkeys(_of(tensor, aspect) for _, tensor in operands))
-    if len(kinds) != 2 or (
-        aspect == "dtype" and failure.functional("cross_entropy", "nll_loss", "embedding")[0]
-    ):
+    if len(kinds) != 2 or (aspect == "dtype" and not _are_the_dtypes_at_fault(failure, kinds)):
         return
     usual = _usual(failure, aspect)
     if usual not in kinds:
@@ -102,6 +101,14 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
     other = next(name for name, tensor in operands if _of(tensor, aspect) == usual)
     yield f"{name} is {_is(_of(odd, aspect), aspect)}, but {other} is {_is(usual, aspect)}."
     yield _reason(failure, name, odd, usual, aspect)
+
+
+def _are_the_dtypes_at_fault(failure: Failure, dtypes: list[str]) -> bool:
+    """Indices and labels are meant to differ from what they go with, so the message has to name both."""
+    if failure.functional("cross_entropy", "nll_loss", "embedding")[0]:
+        return False
+    names = (rf"\b(?:{dtype}|{_CPP_NAMES.get(dtype, dtype)})(?:Tensor)?\b" for dtype in dtypes)
+    return all(re.search(name, failure.message, re.IGNORECASE) for name in names)
 
 
 def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect: Aspect) -> str:

@@ -8,11 +8,13 @@ from itertools import combinations
 from typing import TypeAlias
 
 from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.operands import operands_of
+from torchdebug.errors.source import quoted
 
 Operand: TypeAlias = tuple[str, list[int]]
 
 _BROADCAST = re.compile(
-    r"size of (?:the )?tensor (?:a )?\((\d+)\) must match the .*?\((\d+)\) at non-singleton"
+    r"size of (?:the )?tensor (?:a )?\((\d+)\) must match the .*?\((\d+)\) at non-singleton dimension (\d+)"
 )
 _VIEW = re.compile(r"shape '(\[[-\d, ]*\])' is invalid for input of size (\d+)")
 _JOIN = re.compile(r"Sizes of tensors must match|same number of dimensions|stack expects each tensor")
@@ -31,7 +33,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
         if failure.operation_name == "scaled_dot_product_attention":
             yield from _attention_mask(operands)
         else:
-            yield from _broadcast(operands, {int(sizes[1]), int(sizes[2])})
+            found = list(_broadcast(operands, {int(sizes[1]), int(sizes[2])}))
+            yield from found or _sides(failure, *sizes.groups())
 
 
 def _view(operands: list[Operand], wanted: list[int], count: int) -> Iterator[str]:
@@ -87,6 +90,15 @@ def _broadcast(operands: list[Operand], sizes: set[int]) -> Iterator[str]:
                     f"and dimension -{back} is {pair[0]} in one and {pair[1]} in the other."
                 )
                 return
+
+
+def _sides(failure: Failure, first: str, second: str, dimension: str) -> Iterator[str]:
+    """The two sides of an operator may be gone, but the message has their sizes in order."""
+    node = failure.operation
+    is_operator = isinstance(node, ast.BinOp | ast.AugAssign) and not isinstance(node.op, ast.MatMult)
+    if is_operator and failure.frame is failure.frames[-1]:
+        left, right = map(quoted, operands_of(node))
+        yield f"In dimension {dimension}, {left} has size {first} but {right} has size {second}."
 
 
 def _attention_mask(operands: list[Operand]) -> Iterator[str]:

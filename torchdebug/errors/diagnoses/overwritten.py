@@ -9,7 +9,7 @@ import torch
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug.errors.backward import OVERWRITTEN, Backward, Nearby
-from torchdebug.errors.failure import Failure
+from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import shares_memory
 from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.routes import ROOT, class_name, forward_code, in_words
@@ -48,7 +48,10 @@ def _parameter(failure: Failure, backward: Backward) -> str | None:
         return None
     held = backward.overwritten[1].held
     for tensor in tensors_of(backward.nearby.modules[-1][1]).values():
-        if is_a(tensor, torch.nn.Parameter) and len(held) == 1 and shares_memory(tensor, held[0]):
+        # Torch 2.8 does not hand out an overwritten tensor, but its message describes a transposed weight.
+        transposed = f"{shape_of(tensor)[::-1]}], which is output 0 of AsStrided"
+        is_it = shares_memory(tensor, held[0]) if held else transposed in failure.message
+        if is_it and is_a(tensor, torch.nn.Parameter) and len(held) <= 1:
             return failure.variables.parameter_name(tensor)
     return None
 
