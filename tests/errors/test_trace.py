@@ -123,6 +123,23 @@ def test_transforms_and_unusual_tensors_work_as_before():
     assert all(map(torch.equal, traced, work()))
 
 
+def test_an_operation_without_a_diagnosis_is_shown_with_its_operands():
+    with pytest.raises(RuntimeError) as caught, Tracer():
+        torch.linalg.cholesky(torch.ones(2, 3))
+    assert explain(caught.value).causes[0].endswith(", on float32[2, 3] cpu.")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_modules_error_keeps_its_message():
+    model = torch.jit.script(nn.Sequential(nn.Conv2d(8, 2, 1)))
+    with pytest.raises(RuntimeError) as plain:
+        model(torch.ones(1, 6, 3, 3))
+    with pytest.raises(RuntimeError) as traced, Tracer():
+        model(torch.ones(1, 6, 3, 3))
+    assert traced.value.args == plain.value.args
+
+
 @pytest.mark.cuda
 def test_backward_on_the_devices_own_thread():
     model = nn.Sequential(nn.Linear(4, 4), Overwrites(), nn.Linear(4, 1)).cuda()

@@ -51,6 +51,33 @@ def test_other_errors_look_as_they_did(notebook, model, source):
     assert without_cell_numbers(notebook.attempt(source).text) == without_cell_numbers(loaded)
 
 
+@pytest.mark.parametrize("source", UNRELATED[:3])
+def test_other_errors_look_the_same_under_the_training_magic(notebook, model, source):
+    plain = without_cell_numbers(notebook.attempt(f"pass\n{source}").text)
+    under = without_cell_numbers(notebook.attempt(f"%%train_step\n{source}").text)
+    assert "torchdebug" not in under
+    assert "run_cell_magic" not in under
+    assert re.findall(r"-+> \d.*", under) == re.findall(r"-+> \d.*", plain)
+
+
+def test_a_traced_and_checked_run_names_the_operation(notebook, model):
+    cell = notebook.attempt(
+        """
+        %%train_step --trace --check-finite
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for scale in (1, 0):
+            loss = (model(torch.ones(2, 3)) * scale).square().sum().sqrt()
+            loss.backward()
+            optimizer.step()
+        """
+    )
+    assert "FloatingPointError: the gradients of head.1.weight and head.1.bias are NaN" in cell.text
+    assert "The run stopped in step 2" in cell.text
+    assert "The first infinite gradient came from SqrtBackward0" in cell.text
+    assert "line 4).\n" in cell.text
+    assert "torchdebug" not in cell.text
+
+
 def test_unloading_and_the_setting_bring_the_old_traceback_back(notebook, model):
     notebook.run("%config TorchDebug.explain_errors = False")
     assert LINE not in notebook.attempt(FAIL).text

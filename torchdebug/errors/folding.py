@@ -13,7 +13,10 @@ _Item = TypeVar("_Item")
 _LONGEST_CYCLE = 12
 _FEWEST_TURNS = 4
 _MOST_MESSAGE_LINES = 50
-_TORCH_FRAMES = re.compile(r'(?:^  File "[^"\n]*-packages[/\\]torch[/\\].*\n(?:    .*\n)*)+', re.MULTILINE)
+_FOLDED_FRAMES = re.compile(
+    r'(?:^  File "[^"\n]*(?:-packages[/\\]torch|[/\\]torchdebug[/\\]_torch_private)[/\\].*\n(?:    .*\n)*)+',
+    re.MULTILINE,
+)
 
 
 def worth_showing(frames: Sequence[Frame]) -> list[Frame]:
@@ -64,7 +67,7 @@ def folded_message(message: str) -> str:
     def fold(frames: re.Match[str]) -> str:
         return f"    ... {counted(frames[0].count('  File '), 'frame')} in torch ...\n"
 
-    lines = _TORCH_FRAMES.sub(fold, message).rstrip().split("\n")
+    lines = _FOLDED_FRAMES.sub(fold, message).rstrip().split("\n")
     if len(lines) > _MOST_MESSAGE_LINES:
         half = _MOST_MESSAGE_LINES // 2
         lines[half:-half] = [f"    ... {counted(len(lines) - 2 * half, 'more line')} ..."]

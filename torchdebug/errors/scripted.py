@@ -38,6 +38,13 @@ def scripted_path(module: nn.Module, message: str) -> str:
     return ".".join(shared)
 
 
+def restore_message(error: BaseException, lost: str) -> None:
+    """TorchScript drops the message of an error that passes through a dispatch mode. Put it back."""
+    match error.args:
+        case (str(message),) if "TorchScript" in message and message.endswith("\nRuntimeError: \n"):
+            error.args = (f"{message[:-1]}{lost}\n",)
+
+
 def is_scripted(module: nn.Module) -> bool:
     """By name, because TorchScript is being removed from torch."""
     return type(module).__module__.startswith("torch.jit") and "original_name" in dir(type(module))

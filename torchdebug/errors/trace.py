@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,17 +21,19 @@ from torchdebug._exceptions import UnavailableError
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
 from torchdebug._torch_private.backward_frames import TRACING, around_backward
-from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode
+from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.errors.backward import OVERWRITTEN, age_of, node_name, node_of
+from torchdebug.errors.failure import message_of
 from torchdebug.errors.findings import Findings, Refusal
 from torchdebug.errors.frames import Frame, frames_of, is_top_level
 from torchdebug.errors.origins import Origins, are_finite, extreme, plain_tensors, storage_of
+from torchdebug.errors.scripted import restore_message
 from torchdebug.errors.sites import Site
 from torchdebug.errors.variables import Variables
+from torchdebug.errors.watcher import watching
 
 _MOST_NODES = 200_000
 _MOST_TOUCHED = 32
@@ -60,6 +62,7 @@ class Tracer:
     def __init__(self) -> None:
         self._undo = ExitStack()
         self._time = 0
+        self._last_message = ""
         self._operations: dict[int, _Operation] = {}
         self._earlier_operations: dict[int, _Operation] = {}
         self._writes: WeakKeyDictionary[torch.UntypedStorage, _Writes] = WeakKeyDictionary()
@@ -71,7 +74,7 @@ class Tracer:
         if reason := unavailable(WATCHING) or unavailable(TRACING):
             raise UnavailableError(reason)
         self._undo.enter_context(around_backward(self._backward))
-        self._undo.enter_context(_Watcher(self._run))
+        self._undo.enter_context(watching(self._run))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -80,6 +83,7 @@ class Tracer:
         self._operations, self._earlier_operations, self._origins = {}, {}, Origins()
         self._writes.clear()
         if isinstance(error, Exception):
+            restore_message(error, self._last_message)
             Findings.add(error, non_finite=origin and origin.described(_models_in(frames_of(traceback))))
 
     def next_step(self) -> None:
@@ -100,6 +104,7 @@ class Tracer:
         try:
             result = function(*args, **kwargs)
         except Exception as error:
+            self._last_message = message_of(error)
             Findings.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
             raise
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
@@ -181,16 +186,6 @@ class Tracer:
         Findings.add(error, failed=replace(operation.site, operation=self._running[0]).location(models))
         if later and OVERWRITTEN in message:
             Findings.add(error, writer=min(later, key=lambda write: write[0])[1].location(models))
-
-
-class _Watcher(OperationMode):
-    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._run = run
-
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(func, args, kwargs or {})
 
 
 def _models_in(frames: list[Frame]) -> list[nn.Module]:

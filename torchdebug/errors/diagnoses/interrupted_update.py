@@ -30,5 +30,6 @@ def diagnose(failure: Failure) -> Iterator[str]:
         state = next(
             (value for key, value in entries(attribute(optimizer, "state")) if key is parameter), None
         )
-        left = " That state is left half built: make a new optimizer before you go on." * bool(state)
-        yield f"{step} was creating its state for {at}.{left}"
+        left = "That state is left half built: make a new optimizer before you go on."
+        left = left if state else "Nothing is left half built."
+        yield f"{step} was creating its state for {at}. {left}"
