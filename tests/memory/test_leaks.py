@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import json
 import random
+import weakref
 
 import pytest
 import torch
@@ -119,6 +121,31 @@ def test_a_leak_is_found_under_varying_batches_and_with_skipped_steps():
     leak = watch("losses.append(x)", "random.Random(step).randrange(32, 96)", steps=40, every=5)
     assert leak.variable == "losses"
     assert leak.rate == pytest.approx(64 * KIB, rel=0.3)
+
+
+def test_the_rate_of_kept_graphs_is_right_when_the_last_steps_are_not_recorded():
+    every_fifth, every = (watch("losses.append(loss)", steps=24, every=every) for every in (5, 1))
+    assert every_fifth.rate == pytest.approx(every.rate, rel=0.05)
+
+
+def test_a_leak_once_an_epoch_is_found():
+    assert watch("step % 4 == 1 and losses.append(x)", steps=40).variable == "losses"
+
+
+def test_watching_keeps_nothing_alive():
+    namespace = {"model": torch.nn.Linear(4, 4)}
+    namespace["losses"] = [namespace["model"](torch.ones(4)).sum()]
+    alive = weakref.ref(namespace["model"].weight.untyped_storage())
+    watcher = LeakWatch(namespace, meter_for("cpu"))
+    gc.disable()
+    try:
+        for step in range(1, 10):
+            watcher.record(step, step * MIB)
+        watcher.verdict()
+        namespace.clear()
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_the_step_at_which_a_limit_is_reached():

@@ -71,7 +71,9 @@ class LeakWatch:
         if count == 1:
             self._first = self._last
             self._baseline = self._survey(None, Deadline(_SURVEY_SECONDS))
-            self._loop_concatenates = any(map(_concatenates, _stack()))
+            self._loop_concatenates = any(
+                _CONCATENATIONS.intersection(frame.f_code.co_names) for frame in _stack()
+            )
         elif count.bit_count() == 1 and (count == 8 or self._suspect or self._rise()):
             self._investigate(None, keep_suspect=False)
 
@@ -106,6 +108,12 @@ class LeakWatch:
         rise = self._trend.rise()
         return rise if rise and rise.rate >= _LEAST_RATE else None
 
+    def _steps_watched(self) -> float:
+        """The last steps may not have been recorded. They are counted by the autograd nodes they made."""
+        recorded = self._last.step - self._first.step
+        nodes = self._last.next_node - self._first.next_node
+        return recorded * max(1, (next_number() - self._first.next_node) / nodes) if nodes else recorded
+
     def _investigate(self, error: BaseException | None, keep_suspect: bool) -> None:
         deadline = Deadline(_SURVEY_SECONDS)
         survey = self._survey(error, deadline)
@@ -134,7 +142,7 @@ class LeakWatch:
 
     def _grower(self, survey: dict[_Variable, _Held], rise: Rise) -> _Suspect | None:
         """The variable that accumulates at the rate closest to the device's, under its most exact name."""
-        steps = self._last.step - self._first.step
+        steps = self._steps_watched()
         scores = {}
         for variable, held in survey.items():
             before = self._baseline.get(variable, _Held())
@@ -163,7 +171,7 @@ class LeakWatch:
             for variable, held in survey.items()
             if held.nodes and min(held.nodes) < early < late <= max(held.nodes)
         }
-        steps = self._last.step - self._first.step
+        steps = self._steps_watched()
         variable = max(keepers, key=lambda each: keepers[each] * (1 + 0.1 * _is_exact(each)), default=None)
         if variable is None or 2 * keepers[variable] < steps:
             return None
@@ -189,10 +197,7 @@ def _footprint(survey: dict[_Variable, _Held]) -> int:
     return sum(held.size + _BLOCK * held.storages for held in whole)
 
 
-def _concatenates(frame: FrameType) -> bool:
-    code = frame.f_code
-    return not is_library_file(code.co_filename) and not _CONCATENATIONS.isdisjoint(code.co_names)
-
-
 def _stack() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    """The user's frames. One of ours, kept in its own locals, would hold a survey's tensors in a cycle."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if not is_library_file(frame.f_code.co_filename)]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 _MOST_SAMPLES = 256
 _LEAST_SAMPLES = 3
+_LEVEL = 1024
 _EIGHTHS = ((2, 3), (3, 4), (4, 6), (6, 7), (7, 8))
 
 
@@ -29,8 +30,13 @@ class Trend:
         """The lowest of each stretch of steps. The stretches double as the run goes on."""
         self.count = 0
         self._stretch = 1
+        self._level = Sample(0, -_LEVEL, 0)
+        self._steps_level = self._most_steps_level = 0
 
     def add(self, sample: Sample) -> None:
+        if abs(sample.allocated - self._level.allocated) >= _LEVEL:
+            self._level, self._most_steps_level = sample, max(self._most_steps_level, self._steps_level)
+        self._steps_level = sample.step - self._level.step
         if self.count % self._stretch:
             self.samples[-1] = _lowest([self.samples[-1], sample])
         else:
@@ -43,7 +49,8 @@ class Trend:
     def rise(self) -> Rise | None:
         """None if memory levelled off, as after a warm-up, or fell back, as between epochs."""
         count = len(self.samples)
-        if count < _LEAST_SAMPLES:
+        # Level memory may be measured only once, so it counts as soon as it outlasts any earlier pause.
+        if count < _LEAST_SAMPLES or self._steps_level > self._most_steps_level:
             return None
         if count < 8:
             middle, late, last = self.samples[-3:]
