@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
 from torchdebug.training.engine import Run
-from torchdebug.training.rollback.journal import Journal
+from torchdebug.training.rollback.reach import Reach
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import Stop
 from torchdebug.training.turn import attempts
@@ -61,10 +61,10 @@ class Cell:
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
         namespace, usage = self.shell.user_ns, self.found.sites[0].usage
-        journal = Journal(frozenset(), snapshot=False)
-        journal.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
-        run.meet_models(journal.models)
-        if journal.models and not self._may_build_model:
+        reach = Reach()
+        reach.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
+        run.meet_models(reach.models)
+        if reach.models and not self._may_build_model:
             run.models.check_globs()
         if self._has_no_optimizer:
             run.expects_updates = False

@@ -103,7 +103,8 @@ def _stoppable(statement: ast.stmt) -> ast.stmt:
 
 
 def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:
-    for node in ast.walk(tree):
+    nodes: Iterator[Any] = ast.walk(tree)
+    for node in nodes:
         node.lineno = node.end_lineno = where.lineno
         node.col_offset = node.end_col_offset = where.col_offset
     return tree

@@ -68,6 +68,13 @@ def release_now(shell: InteractiveShell) -> "Release":
     return _release(shell, outputs=True)
 
 
+def release_last_error(shell: InteractiveShell) -> None:
+    """For a run that has run out of memory: an earlier cell's error may be what holds it."""
+    if shell in _failures and getattr(sys, "last_value", None) is not None:
+        _add(_failures[shell], sys.last_value)
+        _drop_frames(shell)
+
+
 def is_debugging(cell: str, shell: InteractiveShell) -> bool:
     """Whether the cell does nothing but look at the failure."""
     lines = [line for line in map(str.strip, cell.splitlines()) if line and not line.startswith("#")]

@@ -10,6 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug.notebook.cell import Cell
 from torchdebug.notebook.live import LiveListener
+from torchdebug.notebook.release import release_last_error
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.options import Options
@@ -22,10 +23,12 @@ _NOTHING_TRAINED = (
 
 def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:
     output, opens_shell = parsed.pop("output"), parsed.pop("shell")
-    options = Options(**parsed | {"modules": tuple(parsed["modules"])})
+    parsed["modules"] = tuple(parsed["modules"])
+    options = Options(**parsed)
     cell = Cell.parse(shell, line, body)
     run = Run(options, shell.user_ns, LiveListener() if hasattr(shell, "kernel") else _Printed())
     cell.prepare(run)
+    run.release_tracebacks = lambda: release_last_error(shell)
     if opens_shell:
         from torchdebug.shell.debug_shell import debug_shell
 

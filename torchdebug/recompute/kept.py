@@ -166,7 +166,7 @@ def _checksum(storage: UntypedStorage, span: Span) -> int:
         return hash(ctypes.string_at(address, size)) if size else 0
     # Summing blocks runs at the speed of memory, ten times that of a CRC; the CRC keeps their order.
     blocks, rest = divmod(size, _CHECKSUM_BLOCK)
-    words = np.frombuffer((ctypes.c_char * (size - rest)).from_address(address), np.uint64)
+    words = np.frombuffer(memoryview((ctypes.c_char * (size - rest)).from_address(address)), np.uint64)
     sums = words.reshape(blocks, -1).sum(axis=1)
     return zlib.crc32(sums.data, zlib.crc32(ctypes.string_at(address + size - rest, rest)))
 

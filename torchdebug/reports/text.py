@@ -4,12 +4,9 @@ import io
 import shutil
 from collections.abc import Iterable
 
-import rich.table
-import rich.text
-from rich.console import Console
-
 from torchdebug._text import printable
 from torchdebug.reports.parts import Heading, Part, Picture, Table, Text
+from torchdebug.reports.terminal import Console, Grid, Verbatim
 
 _LEAST_WIDTH = 110
 
@@ -27,7 +24,7 @@ def to_text(parts: Iterable[Part]) -> str:
 
 
 def _table(table: Table) -> str:
-    grid = rich.table.Table(box=None, padding=(0, 0, 0, 2), show_header=any(table.columns))
+    grid = Grid(box=None, padding=(0, 0, 0, 2), show_header=any(table.columns))
     for name in table.columns:
         grid.add_column(
             _cell(name), justify="right" if name in table.right_aligned else "left", overflow="fold"
@@ -40,6 +37,6 @@ def _table(table: Table) -> str:
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
 
-def _cell(cell: str | Text) -> rich.text.Text:
+def _cell(cell: str | Text) -> Verbatim:
     # A rich Text is never read as markup, so a name such as `history[red]` survives.
-    return rich.text.Text(printable(cell.text if isinstance(cell, Text) else cell))
+    return Verbatim(printable(cell.text if isinstance(cell, Text) else cell))

@@ -59,6 +59,7 @@ class Run:
         """Counts forward passes with gradients, backwards and updates."""
         self.expects_updates: bool | None = None
         self.before_first_step: Callable[[], object] | None = None
+        self.release_tracebacks: Callable[[], object] = lambda: None
         self.turns: list[Turn] = []
         self.failed: tuple[BaseException, Turn] | None = None
         self.decisions: list[Decision] = []
@@ -226,7 +227,7 @@ class Run:
         """For each outermost call. Returns whether it is part of training."""
         is_stateless = is_plain_layer(module) and not module.state_dict(keep_vars=True)
         for savepoint in () if is_stateless else self.savepoints():
-            if id(module) not in savepoint.journal.seen:
+            if id(module) not in savepoint.reach.seen:
                 savepoint.include({type(module).__name__: module})
         if is_stateless or not torch.is_grad_enabled():
             return False

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -104,11 +105,14 @@ class Monitor:
             if not (is_needed or keep_measuring or self.limit):
                 self.meter.stop()
 
-    def reset(self, step: int) -> DeviceReset:
+    def reset(self, step: int, first: Callable[[], object] | None = None) -> DeviceReset:
+        """What `first` lets go of counts as freed."""
         started, was_exact = time.perf_counter(), self.is_exact
         self.measure()
-        others = [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
-        reset = reset_devices([self.meter, *others]).devices[0]
+        before = self.meter.read()
+        if first is not None:
+            first()
+        reset = replace(reset_devices([self.meter, *self._others()]).devices[0], before=before)
         if not was_exact and isinstance(self.meter, TrackingMeter):
             self.meter.stop()
         self.reset_count += 1
@@ -120,8 +124,10 @@ class Monitor:
         return reset
 
     def other_peaks(self) -> tuple[tuple[str, int], ...]:
-        others = [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
-        return tuple((meter.name, peak) for meter in others if (peak := meter.read().peak))
+        return tuple((meter.name, peak) for meter in self._others() if (peak := meter.read().peak))
+
+    def _others(self) -> list[Meter]:
+        return [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
 
 
 class _Sampler:

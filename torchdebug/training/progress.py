@@ -4,12 +4,10 @@ import sys
 import time
 from collections.abc import Callable
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 from torchdebug._sizes import format_size
 from torchdebug._text import printable
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.terminal import BarColumn, Console, Progress, TextColumn, TimeElapsedColumn
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 

@@ -131,7 +131,7 @@ class Recovery:
         release(failed.pop())
         is_epoch = self.turn.is_epoch
         self.turn.rewind()
-        reset = self.run.monitor.reset(decision.step)
+        reset = self.run.monitor.reset(decision.step, first=self.run.release_tracebacks)
         condition, remedy = self.ladder.climb(
             decision, reset, is_last=self._tries == self.run.options.retries
         )

@@ -122,8 +122,8 @@ class TrainingRun:
         if not callable(function):
             raise OptionError("run.step takes the function and its arguments: run.step(train_step, batch)")
         names = _argument_names(function, len(args))
-        fixed = {**self._models, **self._optimizers, "the step function": function}
-        batch = {**dict(zip(names, args, strict=True)), **kwargs}
+        fixed: dict[str, Any] = {**self._models, **self._optimizers, "the step function": function}
+        batch: dict[str, Any] = {**dict(zip(names, args, strict=True)), **kwargs}
         site = self._site(function)
         site.usage, site.batch = Usage(frozenset(fixed | batch), frozenset(batch)), tuple(batch)
         try:
@@ -133,7 +133,7 @@ class TrainingRun:
                 for attempt in attempts(run, site):
                     with attempt:
                         result = function(
-                            *map(variables.get, names), **{key: variables[key] for key in kwargs}
+                            *(variables[name] for name in names), **{key: variables[key] for key in kwargs}
                         )
         finally:
             site.namespace = {}

@@ -76,7 +76,7 @@ class Steps:
         # The peak is not reset for each phase: users read it too, and should get at least the whole step's.
         if self.phase in (FORWARD, BACKWARD, UPDATE) and self._monitor.is_exact:
             reading, earlier = self._monitor.meter.read(), self._phases.get(self.phase)
-            peak = reading.peak if reading.peak > self._peak else earlier and earlier.peak
+            peak = reading.peak if reading.peak > self._peak else earlier.peak if earlier else None
             self._phases[self.phase] = PhaseRecord(self.phase, reading.allocated, peak)
             self._peak = reading.peak
 

@@ -12,6 +12,7 @@ from torchdebug._exceptions import OptionError
 from torchdebug._oom import out_of_memory
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.recovery import Recovery
+from torchdebug.training.rollback.drill import triggers_of
 from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import CutShort, Role, Site, Stop
@@ -73,16 +74,15 @@ class Turn:
 
     @property
     def has_snapshot(self) -> bool:
-        return self.savepoint is not None and self.savepoint.journal.snapshot
+        return self.savepoint is not None and self.savepoint.reach.snapshot
 
     def attempts(self) -> Iterator["Turn"]:
         while True:
             yield self
             if self.then is None:
                 return
-            self.then, then = None, self.then
-            then()
-            del then
+            self.then()
+            self.then = None
 
     def __enter__(self) -> None:
         self.run.turns.append(self)
@@ -169,7 +169,7 @@ class Turn:
             snapshot=snapshot,
             replays_next=not site.has_inner and site.role is not Role.EPOCH,
         )
-        self.run.meet_models(savepoint.journal.models)
+        self.run.meet_models(savepoint.reach.models)
         return savepoint
 
     def _fail(self, error: BaseException) -> None:
@@ -187,6 +187,8 @@ class Turn:
         elif not self.has_snapshot or run.failed[1].has_snapshot:
             return  # A turn further in has had its say.
         if out_of_memory(error):
+            if self.savepoint:
+                self.savepoint.exempt |= triggers_of(error)
             self.recovery = self.recovery or Recovery(self)
             self.then = run.comparison.on_failure(self, error) or self.recovery.on_failure(error)
             if self.then is not None:

@@ -1,19 +1,31 @@
-"""How far the journal may go with an object of a given class."""
+"""How far a rollback may go with an object of a given class."""
 
 import argparse
 import io
+import queue
 import sys
 import types
 from collections import UserDict, UserList
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import lru_cache
+from typing import Any
 
+from torchdebug._torch_private.training import batches_yielded
 from torchdebug.memory.scopes import is_library_file
 
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+
 _DATA_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
-# Their attributes are plain training state: schedulers, GradScaler, accelerate's counters.
-_TRAINING_STATE = ("torch.optim.", "torch.amp.", "accelerate.optimizer.", "accelerate.scheduler.")
+# Their attributes are plain training state: schedulers, GradScaler, and accelerate's wrappers of them.
+_TRAINING_STATE = (
+    "torch.optim.",
+    "torch.amp.",
+    "torch.cuda.amp.",
+    "accelerate.optimizer.",
+    "accelerate.scheduler.",
+)
 _OUTPUT = frozenset({"torchdebug", "IPython", "ipykernel", "ipywidgets", "matplotlib", "rich", "wandb"})
 
 
@@ -21,33 +33,21 @@ class Kind(Enum):
     OWNED = auto()
     """The user's, or known to be plain data: all attributes are restored."""
     LIBRARY = auto()
-    """It may stand for a file or a thread: only its counters are restored, and what it holds of the user's."""
+    """It may stand for a file or a thread: its counters are restored, and what it holds of the user's."""
     IGNORED = auto()
 
 
-@lru_cache(maxsize=2048)
-def kind_of(kind: type) -> Kind:
-    home = f"{kind.__module__}."
-    package = home.partition(".")[0]
-    if package in _OUTPUT or issubclass(kind, io.IOBase | Enum):
-        return Kind.IGNORED
-    if is_users(kind.__module__) or issubclass(kind, _DATA_HOLDERS) or home.startswith(_TRAINING_STATE):
-        return Kind.OWNED
-    if package in sys.stdlib_module_names:
-        return Kind.IGNORED
-    return Kind.OWNED if is_dataclass(kind) else Kind.LIBRARY
+def kind_of(value: object) -> Kind:
+    return _classify(type(value))[0]
 
 
-@lru_cache(maxsize=2048)
-def users_classes(kind: type) -> tuple[type, ...]:
-    return tuple(base for base in kind.__mro__ if is_users(base.__module__))
-
-
-@lru_cache(maxsize=2048)
-def is_trainer(kind: type) -> bool:
+def is_trainer(value: object) -> bool:
     """Whether a library gives it a `fit` or `train` loop."""
-    foreign = [base for base in kind.__mro__ if not is_users(base.__module__)]
-    return any(callable(vars(base).get(name)) for base in foreign for name in ("fit", "train"))
+    return _classify(type(value))[1]
+
+
+def users_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if is_users(base.__module__)]
 
 
 @lru_cache(maxsize=2048)
@@ -55,7 +55,45 @@ def is_users(module_name: object) -> bool:
     if not isinstance(module_name, str):
         return False
     package = module_name.partition(".")[0]
-    if package in ("torch", "torchdebug") or package in sys.builtin_module_names:
+    if package in ("torch", "torchdebug") or package in sys.stdlib_module_names:
         return False
     filename = getattr(sys.modules.get(module_name) or sys.modules.get(package), "__file__", None)
     return module_name == "__main__" or not isinstance(filename, str) or not is_library_file(filename)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Past any `__getattr__` or property."""
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        members = (pair for base in users_classes(type(value)) for pair in vars(base).items())
+        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+        return {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return attributes
+
+
+def without_specials(members: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in members.items() if name == "__call__" or name[:2] != "__"}
+
+
+def is_consumable(value: Any, depth: int) -> bool:
+    if depth:  # Of what libraries keep inside, only a loader's persistent workers feed training.
+        return batches_yielded(value) is not None
+    if isinstance(value, io.IOBase):
+        return not value.closed and value.readable() and not value.writable()
+    return hasattr(type(value), "__next__") or isinstance(value, queue.Queue | queue.SimpleQueue)
+
+
+@lru_cache(maxsize=2048)
+def _classify(kind: Any) -> tuple[Kind, bool]:
+    foreign = [base for base in kind.__mro__ if not is_users(base.__module__)]
+    has_loop = any(callable(vars(base).get(name)) for base in foreign for name in ("fit", "train"))
+    home = f"{kind.__module__}."
+    package = home.partition(".")[0]
+    if package in _OUTPUT or issubclass(kind, io.IOBase | Enum):
+        return Kind.IGNORED, False
+    if is_users(kind.__module__) or issubclass(kind, _DATA_HOLDERS) or home.startswith(_TRAINING_STATE):
+        return Kind.OWNED, has_loop
+    if package in sys.stdlib_module_names:
+        return Kind.IGNORED, False
+    return Kind.OWNED if is_dataclass(kind) else Kind.LIBRARY, has_loop

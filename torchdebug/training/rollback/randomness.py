@@ -22,29 +22,28 @@ class Randomness:
         ]
         self._started: set[str] = set()
         self.add_started_devices()
-        for generator in others:
-            self.add(generator)
+        self._restorers += map(restorer_of, others)
 
     def add_started_devices(self) -> None:
         """Asking a device for its state would start it, so one that starts later is added then."""
         for kind in ("cuda", "xpu"):
             if kind not in self._started and (backend := getattr(torch, kind)).is_initialized():
                 self._started.add(kind)
-                for generator in backend.default_generators:
-                    self.add(generator)
+                self._restorers += map(restorer_of, backend.default_generators)
         if "mps" not in self._started and torch.backends.mps.is_available():
             self._started.add("mps")
             self._restorers.append(partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
 
-    def add(self, generator: Any) -> None:
-        if isinstance(generator, np.random.Generator):
-            bits = generator.bit_generator
-            self._restorers.append(partial(setattr, bits, "state", bits.state))
-        elif isinstance(generator, torch.Generator | np.random.RandomState):
-            self._restorers.append(partial(generator.set_state, generator.get_state()))  # type: ignore[arg-type]
-        elif not isinstance(generator, random.SystemRandom):
-            self._restorers.append(partial(generator.setstate, generator.getstate()))
-
     def restore(self) -> None:
-        for restore in reversed(self._restorers):  # Where one was added twice, the earlier state wins.
+        for restore in self._restorers:
             restore()
+
+
+def restorer_of(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):  # It has no state.
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())

@@ -12,9 +12,9 @@ from torchdebug._torch_private.sharing import NoDispatch, base_of
 from torchdebug.errors.frames import is_users
 from torchdebug.training.rollback import containers
 from torchdebug.training.rollback.gradients import Gradients
-from torchdebug.training.rollback.journal import ATOMS, Journal
-from torchdebug.training.rollback.kinds import Kind, kind_of
+from torchdebug.training.rollback.kinds import ATOMS, Kind, kind_of
 from torchdebug.training.rollback.randomness import Randomness
+from torchdebug.training.rollback.reach import MOST_OBJECTS, Reach
 from torchdebug.training.rollback.tensors import spell
 from torchdebug.training.rollback.usage import Usage
 
@@ -34,7 +34,11 @@ class Savepoint:
     def __init__(
         self, namespace: MutableMapping[str, Any], usage: Usage, *, snapshot: bool, replays_next: bool
     ) -> None:
-        self.journal = Journal(usage.mutated, snapshot=snapshot)
+        self.reach = Reach(usage.mutated, snapshot=snapshot)
+        self.journal = self.reach.journal
+        self.exempt: frozenset[str] = frozenset()
+        """The names that a rollback leaves alone."""
+        self._aliases = usage.mutated & usage.assigned
         self.gradients = Gradients()
         self._namespace = namespace
         self._draws: list[_Draw] | None = [] if replays_next else None
@@ -42,7 +46,7 @@ class Savepoint:
         self._bindings: dict[str, object] = {}
         self._forgotten: dict[str, int] = {}
         read = usage.read - usage.advanced if replays_next else usage.read
-        self.journal.add({name: namespace[name] for name in sorted(read) if name in namespace})
+        self.reach.add({name: namespace[name] for name in sorted(read) if name in namespace})
         for name in usage.assigned:
             value = namespace.get(name, containers.MISSING)
             if name in usage.read or type(value) in ATOMS:
@@ -53,11 +57,11 @@ class Savepoint:
     def include(self, values: Mapping[str, object]) -> None:
         """For a model or optimizer that turns up while the unit runs."""
         self.journal.randomness.add_started_devices()
-        self.journal.add(values)
+        self.reach.add(values)
 
     def next(self, iterator: Any, *default: object) -> Any:
         """`next`, which in a retry gives the same items again."""
-        is_restored = id(iterator) in self.journal.seen and kind_of(type(iterator)) is Kind.OWNED
+        is_restored = id(iterator) in self.reach.seen and kind_of(iterator) is Kind.OWNED
         if self._draws is None or is_restored:
             return next(iterator, *default)
         draw = next((each for each in self._draws if each.is_replayable and each.iterator is iterator), None)
@@ -65,20 +69,23 @@ class Savepoint:
             draw.is_replayable = False
             draw.randomness.restore()
         else:
-            draw = _Draw(iterator, next(iterator, containers.MISSING), Randomness(self.journal.generators))
+            draw = _Draw(iterator, next(iterator, containers.MISSING), Randomness(self.reach.generators))
             self._remember(draw)
         return next(iter(()), *default) if draw.item is containers.MISSING else draw.item
 
     def obstacles(self, frames: Iterable[FrameType]) -> Iterator[str]:
         """Why a rollback would not be exact. `frames` are those that were running inside the unit."""
-        for frame in frames if self.journal.trainers else ():
-            if not is_users(frame) and (label := self.journal.trainers.get(id(frame.f_locals.get("self")))):
-                yield f"{spell(label)}.{frame.f_code.co_name}() runs a loop of its own, which cannot be rewound"
+        for frame in frames if self.reach.trainers else ():
+            if not is_users(frame) and (label := self.reach.trainers.get(id(frame.f_locals.get("self")))):
+                yield f"{spell(label)}.{frame.f_code.co_name}() runs its own loop, which cannot be rewound"
                 break
         if self._overdrawn:
             yield f"the step calls next() more than {_MOST_DRAWS} times"
-        yield from self.journal.obstacles()
-        if not self.journal.snapshot:
+        if self.reach.count > MOST_OBJECTS:
+            yield f"the step can reach more than {MOST_OBJECTS:,} objects"
+        yield from self._changed_unseen()
+        yield from self.journal.obstacles(self.exempt)
+        if not self.reach.snapshot:
             yield from self.gradients.obstacles()
 
     def roll_back(self) -> None:
@@ -86,23 +93,35 @@ class Savepoint:
             if id(self._namespace.get(name, containers.MISSING)) != identity:
                 containers.rebind(self._namespace, name, containers.MISSING)
         self._forgotten = dict.fromkeys(self._forgotten, id(containers.MISSING))
-        if self.journal.snapshot:
+        if self.reach.snapshot:
             self.gradients.unseal()
             self.gradients = Gradients()
         else:
             self.gradients.roll_back()
-        self.journal.restore()
+        self.journal.restore(self.exempt)
         for name, value in self._bindings.items():
-            containers.rebind(self._namespace, name, value.fresh() if isinstance(value, _Total) else value)
+            if name not in self.exempt:
+                containers.rebind(
+                    self._namespace, name, value.fresh() if isinstance(value, _Total) else value
+                )
         for draw in self._draws or ():
             draw.is_replayable = True
+
+    def _changed_unseen(self) -> Iterator[str]:
+        """`batch = batches[i]` and then `batch.pop("y")`, where `batches` was too long to look into."""
+        values = {name: self._namespace.get(name) for name in self._aliases}
+        changed = {id(value): name for name, value in values.items() if type(value) not in ATOMS}
+        for label, container in self.reach.unopened if changed else ():
+            for item in container.values() if isinstance(container, dict) else container:
+                if id(item) in changed and id(item) not in self.reach.seen:
+                    yield f"{changed[id(item)]}, an item of {spell(label)}, is changed in place; change a copy"
 
     def _remember(self, draw: _Draw) -> None:
         assert self._draws is not None
         self.journal.unrestorable.pop(id(draw.iterator), None)
         if len(self._draws) < _MOST_DRAWS:
             self._draws.append(draw)
-            self.journal.add({"the item from next()": draw.item})
+            self.reach.add({"the item from next()": draw.item})
         else:
             self._overdrawn = True
 

@@ -1,11 +1,11 @@
 """The tensors that a unit can reach. Each is copied, or else watched so that a change is refused by name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.sharing import DATA, version
@@ -31,7 +31,7 @@ class Tensors:
         self._written: set[int] = set()
 
     def watch(self, label: Label, tensor: Tensor) -> None:
-        if isinstance(tensor, UninitializedTensorMixin):
+        if is_lazy(tensor):
             self._unbuilt.append((label, tensor))
         elif not tensor.is_inference():
             self._watched[id(tensor)] = label, tensor, version(tensor)
@@ -65,10 +65,10 @@ class Tensors:
                 yield f"{spell(label)} was overwritten in place{hint}"
         for label, tensor, node in self._graphs:
             if tensor.grad_fn is not node:
-                yield f"{spell(label)} was joined to the step's graph in place; add .item() or .detach() to it"
+                yield f"{spell(label)} was joined to the step's graph in place; add .item() to it"
         for label, tensor in self._unbuilt:
-            if not isinstance(tensor, UninitializedTensorMixin):
-                yield f"the lazy parameter {spell(label)} was initialised; call the model once before training"
+            if not is_lazy(tensor):
+                yield f"the lazy parameter {spell(label)} was initialised; call the model once first"
 
     def forget_graph(self, tensor: Tensor) -> None:
         """For a tensor that the caller restores by putting another in its place."""
@@ -84,7 +84,19 @@ class Tensors:
                     DATA.__set__(tensor, copy.to(tensor.device, copy=True))
 
 
+def put_gradient(weight: Tensor) -> Callable[[], None]:
+    """Copy the weight's gradient to the host, and return how to put it back."""
+    with unobserved():
+        saved = None if weight.grad is None else weight.grad.to("cpu", copy=True)
+
+    def put() -> None:
+        weight.grad = None  # First, to make room.
+        weight.grad = None if saved is None else saved.to(weight.device, copy=True)
+
+    return put
+
+
 def is_copyable(tensor: Tensor) -> bool:
-    if isinstance(tensor, UninitializedTensorMixin) or tensor.layout is not torch.strided or tensor.is_nested:
+    if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return not (has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())

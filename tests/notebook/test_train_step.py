@@ -1,0 +1,236 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import run_in_kernel, text_of, torch_hooks
+from tests.training.faults import LOOPS, SETUP, state_of
+
+STEP = "opt.zero_grad()\nloss = F.cross_entropy(model(data[0][0]), data[0][1])\nloss.backward()\nopt.step()\n"
+
+
+def both_ways(notebook, cell, options="", times=1):
+    notebook.run(SETUP)
+    for _ in range(times):
+        plain = notebook.run(cell)
+    expected = state_of(notebook)
+    notebook.run(SETUP)
+    ours = notebook.run(f"%%train_step -o report {options}\n{cell}")
+    assert state_of(notebook) == expected
+    assert ours.value == plain.value
+    return notebook["report"]
+
+
+def test_loading_imports_neither_torch_nor_matplotlib_and_unloading_undoes_it():
+    script = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+def state():
+    magics = {kind: set(table) for kind, table in shell.magics_manager.magics.items()}
+    return magics, {name: list(each) for name, each in shell.events.callbacks.items()}, set(vars(shell.InteractiveTB))
+shell.run_line_magic("load_ext", "torchdebug")
+shell.run_line_magic("unload_ext", "torchdebug")
+before = state()
+shell.run_line_magic("load_ext", "torchdebug")
+shell.run_line_magic("reload_ext", "torchdebug")
+assert state() != before
+assert not {"torch", "matplotlib"} & set(sys.modules)
+shell.run_line_magic("unload_ext", "torchdebug")
+assert state() == before
+shell.run_line_magic("load_ext", "torchdebug")
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+
+
+def test_a_loopless_cell_repeats_and_keeps_its_last_expression(notebook):
+    assert both_ways(notebook, STEP + "loss.item()", "-n 3", times=3).steps == 3
+
+
+def test_a_semicolon_silences_the_last_expression(notebook):
+    notebook.run(SETUP)
+    assert notebook.run(f"%%train_step\n{STEP}loss;  # quiet").value is None
+
+
+@pytest.mark.parametrize(
+    ("loop", "steps", "epochs"), [("accumulation", 2, 1), ("by hand", 4, 1), ("epochs", 4, 2), ("nested", 4, 2)]
+)
+def test_steps_and_epochs_are_counted(notebook, loop, steps, epochs):
+    report = both_ways(notebook, LOOPS[loop])
+    assert (report.steps, report.epochs) == (steps, epochs)
+
+
+@pytest.mark.parametrize(("option", "at"), [("", [0, 2, 4]), ("--reset never", []), ("--reset 3", [0, 2, 3, 4])])
+def test_resets(notebook, option, at):
+    assert [reset.step for reset in both_ways(notebook, LOOPS["nested"], option).reset_history] == at
+
+
+def test_break_continue_and_else_keep_their_meaning(notebook):
+    cell = """
+for epoch in range(3):
+    for i, (x, y) in enumerate(data):
+        if i == 1:
+            continue
+        F.cross_entropy(model(x), y).backward()
+        opt.step()
+        if (epoch, i) == (1, 2):
+            break
+    else:
+        log.append(epoch)
+        continue
+    break
+else:
+    log.append("never")
+epoch, i
+"""
+    assert both_ways(notebook, cell).steps == 5
+    assert not [name for name in notebook.shell.user_ns if "torchdebug" in name]
+
+
+def test_max_steps_leaves_a_loop_as_break_would(notebook):
+    notebook.run(SETUP)
+    cell = notebook.run(f"%%train_step --max-steps 3\n{LOOPS['plain']}\nscheduler.last_epoch")
+    assert (cell.value, len(notebook["log"])) == (3, 3)
+    assert "3 steps" in cell.text and "stopped by --max-steps" in cell.text
+
+
+def test_max_steps_stops_a_function(notebook):
+    notebook.run(SETUP)
+    notebook.run("%%train_step --max-steps 3\ntrain(data)")
+    assert notebook["opt"].state[notebook["model"][0].weight]["step"] == 3
+
+
+def test_log_prints_a_line_per_step(notebook):
+    notebook.run(SETUP)
+    lines = notebook.run(f"%%train_step --log\n{LOOPS['plain']}").text.splitlines()
+    assert [line.split(": allocated ")[0] for line in lines[:4]] == ["step 1", "step 2", "step 3", "step 4"]
+
+
+def test_modules_narrows_the_scopes(notebook):
+    whole, part = (both_ways(notebook, LOOPS["plain"], option).spared for option in ("", "--modules '1'"))
+    assert 0 < part < whole
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--limt 2GB", "did you mean --limit?"),
+        ("--max_steps 3", "did you mean --max-steps?"),
+        ("--limit lots", "'lots' is not a size: write it like 2GB"),
+        ("--modules 'encoder.*'", "'encoder.*' matches no module; paths look like"),
+        ("--checkpoint some", "takes all, fit or off"),
+        ("--reset 0", "takes never, epoch or a number"),
+        ("-n 0", "from 1 up"),
+        ("-n many", "not a whole number"),
+        ("-o 2x", "not a variable name"),
+        ("--limit", "expected one argument"),
+        ("--modules 'a", "quote is not closed"),
+        ("--snapshot-dir {undefined}", "{undefined} could not be filled in"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_code_runs(notebook, line, message):
+    notebook.run(SETUP)
+    cell = notebook.attempt(f"%%train_step {line}\nlog.append(1)\n{LOOPS['function']}")
+    assert message in cell.text and len(cell.text.strip().splitlines()) == 1
+    assert notebook["log"] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--limit=2GB", "--limit 2 GB", "--limit '2 gb'  # plenty", "--limit {size}", "--limit $size", "\u2014limit 2GB\r"],
+)
+def test_options_as_people_type_them(notebook, line):
+    notebook.run(SETUP + "size = '2GB'")
+    notebook.run(f"%%train_step -o report {line}\n" + STEP.replace("\n", "\r\n"))
+    assert notebook["report"].limit == 2 * 10**9
+
+
+def test_help_lists_every_option(notebook):
+    text = notebook.run("%%train_step?").text
+    assert all(option in text for option in ("usage: %%train_step", "--snapshot-dir DIR", "80%.", "-o NAME"))
+
+
+def test_a_cell_that_trains_nothing_runs_with_a_notice(notebook):
+    cell = notebook.run("%%train_step\ntotal = 0\nfor i in range(1000):\n    total += abs(i)\ntotal")
+    assert cell.value == 499500
+    assert "trained nothing" in cell.text
+
+
+def test_an_interrupt_leaves_the_report_so_far_and_no_hook(notebook):
+    notebook.run(SETUP)
+    notebook.run("def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\nmodel[2].register_forward_hook(interrupt)")
+    before = torch_hooks()
+    cell = notebook.attempt(f"%%train_step -o report\n{LOOPS['plain']}")
+    assert isinstance(cell.error, KeyboardInterrupt)
+    assert (notebook["report"].steps, notebook["report"].ending, torch_hooks()) == (2, "interrupted", before)
+
+
+def test_changes_between_forward_and_backward_that_plain_autograd_allows(notebook):
+    cell = """
+wide = nn.Sequential(nn.Linear(8, 4096), nn.GELU(), nn.Linear(4096, 3))
+first = torch.optim.SGD(wide[0].parameters(), lr=0.1)
+for x, y in data:
+    loss = F.cross_entropy(wide(x), y)
+    first.step()
+    wide[2].weight.data.clamp_(-0.01, 0.01)
+    wide[0].weight.data.clamp_(-0.2, 0.2)
+    loss.backward()
+log += [p.grad.sum().item() for p in wide.parameters()]
+"""
+    assert both_ways(notebook, cell).spared
+
+
+def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(notebook):
+    notebook.run(SETUP + "data[2][0][0, 0] = -1.0\ndata = [(x.abs() if i != 2 else x, y) for i, (x, y) in enumerate(data)]")
+    loop = "for x, y in data:\n    log.append(1)\n    opt.zero_grad()\n    F.cross_entropy(model(x.log()), y).backward()\n    opt.step()"
+    failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
+    assert isinstance(failed.error, FloatingPointError)
+    assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
+    replayed = notebook.attempt("%replay")
+    assert isinstance(replayed.error, FloatingPointError)
+    assert "Replaying step 3" in replayed.text and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
+    assert len(notebook["log"]) == 3
+
+
+def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):
+    cell = "scaler = torch.amp.GradScaler('cpu', init_scale=3e38)\n" + LOOPS["autocast and scaler"].replace("log.append", "")
+    assert both_ways(notebook, cell, "--check-finite").steps == 4
+
+
+def test_replay_says_why_it_cannot(notebook):
+    assert "there is no failed step" in notebook.attempt("%replay").text
+    notebook.run(SETUP)
+    notebook.attempt(f"%%train_step\n{LOOPS['plain']}    1 / 0")
+    assert "--snapshot step" in notebook.attempt("%replay").text
+
+
+def test_compare_restores_the_state(notebook):
+    report = both_ways(notebook, LOOPS["accumulation"], "--compare")
+    assert [trial.checkpoint for trial in report.comparison if trial.peak] == ["off", "fit", "all"]
+
+
+def test_in_a_real_kernel():
+    drill = "if len(log) == 2 and not failed:\n        failed = True\n        raise torch.OutOfMemoryError('CUDA out of memory')"
+    *_, trained, _, failed, _, paused = run_in_kernel(
+        "%load_ext torchdebug",
+        SETUP + "failed = False",
+        f"%%time\n%%train_step\n{LOOPS['plain']}    {drill}".replace("    opt.step()\n    scheduler.step()\n", "") + "\n    opt.step()",
+        "log = []",
+        "%%train_step\n\nfor x, y in data:\n    train_step(x, y)\n    model(x[:, :5])",
+        "log = []",
+        f"%%train_step --shell\n{LOOPS['plain']}",
+    )
+    assert [output.output_type for output in trained.outputs].count("error") == 0
+    assert sum("image/png" in output.get("data", {}) for output in trained.outputs) == 1
+    assert "retry after a cache reset: succeeded" in text_of(trained) and "Wall time" in text_of(trained)
+    assert [output.ename for output in failed.outputs if output.output_type == "error"] == ["RuntimeError"]
+    assert "Cell In[5], line 5" in text_of(failed) and "(Linear.forward) 0" in text_of(failed)
+    assert any("image/png" in output.get("data", {}) for output in failed.outputs)
+    assert "AdamW" in text_of(paused) and "4 steps" in text_of(paused)
+
+
+def test_results_are_tensors_of_the_ordinary_class(notebook):
+    notebook.run(SETUP)
+    assert notebook.run("%%train_step\ntype(model(data[0][0]))").value is torch.Tensor

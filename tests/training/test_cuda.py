@@ -1,0 +1,148 @@
+"""PyTorch's real allocator. Values are not checked here: the simulated card computes none."""
+
+import pytest
+import torch
+
+from torchdebug._sizes import GIB, MIB
+
+MODEL = """
+import torch, torch.nn.functional as F
+from torch import nn
+def block():
+    return nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Dropout(), nn.LayerNorm(512))
+model = nn.Sequential(*(block() for _ in range(24))).cuda()
+opt = torch.optim.AdamW(model.parameters())
+x = torch.randn(8192, 512, device="cuda")
+"""
+LOOP = """
+for step in range(5):
+    opt.zero_grad()
+    model(x).square().mean().backward()
+    opt.step()
+"""
+
+
+def actions(notebook):
+    return [
+        (decision.action, decision.outcome.partition(",")[0]) for decision in notebook["report"].decisions
+    ]
+
+
+@pytest.mark.cuda(memory="10GiB", devices=1)
+def test_gpt2_dies_on_a_10_gib_card_without_the_magic_and_trains_with_it(notebook):
+    notebook.run("""
+        import torch, transformers
+        with torch.device("cuda"):
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).train()
+            ids = torch.zeros(8, 1024, dtype=torch.long)
+        opt = torch.optim.AdamW(model.parameters())
+    """)
+    loop = "for step in range(3):\n    opt.zero_grad()\n    model(ids, labels=ids).loss.backward()\n    opt.step()"
+    assert isinstance(notebook.attempt(loop).error, torch.OutOfMemoryError)
+    for options in ("", "--checkpoint fit"):
+        notebook.run(f"%%train_step -o report {options}\n{loop}")
+        assert (notebook["report"].steps, notebook["report"].decisions) == (3, ())
+
+
+@pytest.mark.cuda
+def test_the_report_follows_the_allocator(notebook):
+    notebook.run(f"%%train_step -o report\n{MODEL}{LOOP}")
+    report = notebook["report"]
+    assert (report.device, report.history[-1].peak) == ("cuda:0", torch.cuda.max_memory_allocated())
+    assert [phase.name for phase in report.phases] == ["forward", "backward", "update"]
+    last = report.reset_history[-1]
+    assert last.before.reserved > last.after.reserved == torch.cuda.memory_reserved()
+
+
+@pytest.mark.cuda
+def test_fit_plans_within_a_limit_and_the_limit_ends_with_the_cell(notebook):
+    notebook.run(MODEL)
+    before = torch.cuda.get_per_process_memory_fraction()
+    notebook.run(f"%%train_step -o report --checkpoint fit --limit 900m\n{LOOP}")
+    assert 700 * MIB < notebook["report"].peak < 900 * MIB and not actions(notebook)
+    assert torch.cuda.get_per_process_memory_fraction() == before
+
+
+@pytest.mark.cuda
+def test_saved_tensors_move_to_the_host(notebook):
+    notebook.run(MODEL)
+    state = torch.cuda.get_rng_state()
+    notebook.run(LOOP)
+    expected = torch.cuda.get_rng_state()
+    torch.cuda.set_rng_state(state)
+    notebook.run(f"%%train_step -o report --checkpoint off --limit 600m\n{LOOP.replace('5', '1')}")
+    assert actions(notebook) == [("retry with saved tensors moved to the host", "succeeded")]
+    notebook.run(LOOP.replace("5", "4"))
+    assert torch.equal(torch.cuda.get_rng_state(), expected)
+
+
+@pytest.mark.cuda(simulated=True)
+def test_another_process_arrives_in_the_middle_of_a_step(notebook, simulator):
+    notebook.run(MODEL)
+    notebook.shell.user_ns["simulator"] = simulator
+    notebook.run("""
+        def crowd(*_):
+            if step == 2:
+                torch.cuda.empty_cache()
+                simulator.cudasim_set_foreign_mib(0, 1200)
+        model[0].register_forward_hook(crowd)
+    """)
+    notebook.run(f"%%train_step -o report --checkpoint fit\n{LOOP}")
+    assert actions(notebook) == [("retry with more checkpointing", "succeeded")]
+
+
+@pytest.mark.cuda(simulated=True)
+def test_a_cache_fragmented_by_garbage_is_cured_by_a_reset(notebook):
+    notebook.run(MODEL + "import gc; gc.disable()")
+    notebook.run("""
+        def litter():
+            torch.empty(1750 * 2**20, dtype=torch.uint8, device="cuda")
+            cycle = [torch.empty(2**21, dtype=torch.uint8, device="cuda")]
+            cycle.append(cycle)
+        litter()
+    """)
+    loop = LOOP.replace(
+        "    opt.zero_grad()",
+        "    spare = torch.empty(1780 * 2**20, dtype=torch.uint8, device='cuda'); del spare\n    opt.zero_grad()",
+    )
+    notebook.run(f"%%train_step -o report --reset never\n{loop.replace('range(5)', 'range(1)')}")
+    assert actions(notebook) == [("retry after a cache reset", "succeeded")]
+
+
+@pytest.mark.cuda
+def test_an_earlier_errors_frames_are_released_first(notebook):
+    notebook.run(
+        MODEL
+        + "def crash():\n    held = torch.empty(1700 * 2**20, dtype=torch.uint8, device='cuda')\n    1 / 0"
+    )
+    notebook.attempt("crash()")
+    notebook.run(f"%%train_step -o report\n{LOOP}")
+    assert actions(notebook) == [("retry after a cache reset", "succeeded")]
+    assert torch.cuda.memory_allocated() < GIB
+
+
+@pytest.mark.cuda(simulated=True)
+def test_a_sticky_error_is_never_retried(notebook, simulator):
+    notebook.run(MODEL)
+    simulator.cudasim_inject_assert(500)
+    cell = notebook.attempt(f"%%train_step -o report\n{LOOP}")
+    assert "device-side assert" in str(cell.error) and cell.error.__context__ is None
+    assert not actions(notebook) and "restart" in cell.text.lower()
+
+
+@pytest.mark.cuda
+def test_an_update_that_would_not_fit_is_slimmed(notebook):
+    notebook.run(MODEL.replace("512", "2048").replace("24", "26").replace("8192", "8"))
+    notebook.run(f"%%train_step -o report\n{LOOP}")
+    assert [action for action, _ in actions(notebook)] == ["update one parameter at a time"]
+
+
+@pytest.mark.cuda
+def test_training_on_the_cpu_starts_no_context(notebook):
+    notebook.run(
+        f"%%train_step -o report\n{MODEL}{LOOP}".replace(".cuda()", "")
+        .replace(', device="cuda"', "")
+        .replace("8192", "8")
+    )
+    assert notebook["report"].device == "cpu" and notebook["report"].other_peaks == ()
+    assert torch.cuda.memory_reserved() == 0

@@ -1,0 +1,222 @@
+import re
+
+import pytest
+import torch
+
+from tests.training.faults import LOOPS, SETUP, state_of
+from torchdebug._sizes import MIB
+from torchdebug.memory.meter import CpuMeter
+
+DEEP = """
+def block():
+    return nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.1))
+model = nn.Sequential(nn.Linear(8, 64), *(block() for _ in range(24)), nn.Linear(64, 3))
+opt = torch.optim.AdamW(model.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(opt, 2)
+data = [(torch.randn(rows, 8), torch.randint(3, (rows,))) for rows in (1024, 1024, 512, 1024)]
+"""
+
+DRILL = """
+class Drill:
+    def __init__(self, *at): self.at, self.calls = at, 0
+    def __call__(self, *_):
+        self.calls += 1
+        if self.calls in self.at:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+"""
+
+
+def limit(megabytes):
+    return f"--limit {CpuMeter().read().allocated + int(megabytes * MIB)}"
+
+
+def undisturbed(notebook, loop, setup=SETUP):
+    notebook.run(setup)
+    notebook.run(loop)
+    state = state_of(notebook)
+    notebook.run(setup + "\nloss = x = y = None\nimport gc; gc.collect()")
+    return state
+
+
+def with_drill(notebook, loop, options, *at):
+    notebook.run(f"{DRILL}\nmodel[2].register_forward_hook(Drill(*{at}))")
+    return notebook.attempt(f"%%train_step -o report {options}\n{loop}")
+
+
+def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decision(notebook):
+    notebook.run(SETUP + DEEP)
+    cell = notebook.attempt(f"%%train_step --checkpoint off {limit(10)}\n{LOOPS['plain']}")
+    assert type(cell.error) is torch.OutOfMemoryError and cell.error.__context__ is None
+    report = cell.text.partition("OutOfMemoryError: ")[2]
+    assert re.search(r"Step 1: out of memory in forward, in \d+\.\d \(wanted 256 KiB; ", report)
+    for line in (
+        "yes  attempt 1 of 3",
+        "no   more checkpointing is possible (--checkpoint is off)",
+        "-> give up",
+    ):
+        assert line in report
+
+
+def test_retries_0_turns_recovery_off(notebook):
+    notebook.run(SETUP)
+    assert (
+        "no   an attempt is left (--retries is 0)"
+        in with_drill(notebook, LOOPS["plain"], "--retries 0", 2).text
+    )
+
+
+def test_fit_stays_under_any_limit_without_running_out_and_a_lower_one_never_peaks_higher(notebook):
+    peaks = []
+    for megabytes in (100, 24, 18, 14, 10):
+        expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
+        resting = CpuMeter().read().allocated
+        notebook.run(
+            f"%%train_step -o report --reset never --checkpoint fit {limit(megabytes)}\n{LOOPS['plain']}"
+        )
+        report = notebook["report"]
+        assert state_of(notebook) == expected and not report.decisions
+        assert (report.spared == 0) == (megabytes == 100)
+        assert megabytes == 100 or report.peak - resting > 0.8 * megabytes * MIB
+        peaks.append(report.peak - resting)
+    assert peaks == sorted(peaks, reverse=True)
+
+
+def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
+    expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
+    cell = notebook.attempt(f"%%train_step --checkpoint fit {limit(3)}\n{LOOPS['plain']}")
+    least = re.search(r"The least that would work is about (--limit \S+)\.", cell.text)[1]
+    notebook.run(SETUP + DEEP + "loss = None")
+    notebook.run(f"%%train_step --checkpoint fit {least}\n{LOOPS['plain']}")
+    assert state_of(notebook) == expected
+
+
+def test_no_attempt_is_made_when_the_weights_alone_do_not_fit(notebook):
+    notebook.run(
+        SETUP
+        + "model = nn.Sequential(nn.Linear(8, 200_000), nn.Linear(200_000, 3))\nopt = torch.optim.Adam(model.parameters())"
+    )
+    cell = notebook.attempt(f"%%train_step -o report {limit(12)}\n{LOOPS['function']}")
+    assert "no   the weights, gradients and optimizer state fit" in cell.text
+    assert [decision.retried for decision in notebook["report"].decisions] == [False]
+
+
+def test_an_update_that_would_not_fit_takes_one_parameter_at_a_time(notebook):
+    wide = """
+model = nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(16)), nn.Linear(256, 3))
+opt = torch.optim.AdamW(model.parameters(), foreach=True)
+"""
+    expected = undisturbed(notebook, LOOPS["function"], SETUP + wide)
+    cell = notebook.run(f"%%train_step {limit(14)}\n{LOOPS['function']}")
+    assert "update one parameter at a time" in cell.text
+    assert state_of(notebook) == expected
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        "[(x, y) for x, y in data]",
+        "[{'x': x, 'y': y, 'names': ['a'] * len(x)} for x, y in data]",
+        "[__import__('transformers').BatchEncoding({'x': x, 'y': y}) for x, y in data]",
+    ],
+)
+def test_split_weighs_the_parts_and_runs_the_rest_once(notebook, batches):
+    setup = SETUP + DEEP.replace(", nn.Dropout(0.1)", "").replace("AdamW", "SGD").replace("512", "1023")
+    loop = f"""
+for batch in {batches}:
+    x, y = batch if isinstance(batch, tuple) else (batch["x"], batch["y"])
+    opt.zero_grad()
+    logits = model(x)
+    loss = F.cross_entropy(logits, y)
+    loss.backward()
+    opt.step()
+    log.append((loss.item(), len(logits), (logits.argmax(1) == y).sum().item()))
+"""
+    notebook.run(setup + loop)
+    expected, log = [parameter.grad.clone() for parameter in notebook["model"].parameters()], notebook["log"]
+    notebook.run(setup + "loss = logits = None")
+    cell = notebook.run(f"%%train_step --checkpoint off --split {limit(8)}\n{loop}")
+    assert "split into 8 parts" in cell.text and "assumes that the loss is a mean" in cell.text
+    torch.testing.assert_close([parameter.grad for parameter in notebook["model"].parameters()], expected)
+    assert notebook["log"] == [pytest.approx(entry) for entry in log]
+
+
+def test_split_names_the_batch_norm_layers(notebook):
+    notebook.run(SETUP)
+    cell = with_drill(notebook, LOOPS["plain"], "--split", 1, 2)
+    assert "BatchNorm statistics change, as they now come from a part: 1.1 and 2.1." in cell.text
+
+
+@pytest.mark.parametrize("loop", ["epochs", "nested"])
+def test_an_epoch_is_retried_from_its_snapshot(notebook, loop):
+    expected = undisturbed(notebook, LOOPS[loop])
+    at = (4,) if loop == "epochs" else (4, 5)
+    cell = with_drill(notebook, LOOPS[loop], "--snapshot epoch", *at)
+    assert "yes  a snapshot of the epoch's start exists" in cell.text
+    assert "yes  a retry could go differently (progress was made)" in cell.text
+    assert state_of(notebook) == expected and notebook["report"].steps == 4
+
+
+def test_a_refusal_for_want_of_a_snapshot_names_the_option(notebook):
+    notebook.run(SETUP)
+    assert "--snapshot epoch keeps a copy" in with_drill(notebook, LOOPS["epochs"], "", 2).text
+
+
+@pytest.mark.parametrize(
+    ("before", "inside", "reason"),
+    [
+        ("big = torch.zeros(10_000)\ndef bump(t): t.add_(1)", "bump(big)", "big was overwritten in place"),
+        (
+            "numbers = (i for i in range(9))\ndef draw(): return next(numbers)",
+            "draw()",
+            "numbers may have moved on",
+        ),
+        (
+            "rows = [{'y': 1} for _ in range(300)]",
+            "row = rows[seen]; row.pop('y')",
+            "row, an item of rows, is changed",
+        ),
+        ("lazy = nn.LazyLinear(2)", "lazy(x)", "the lazy parameter lazy.weight was initialised"),
+    ],
+)
+def test_what_cannot_be_restored_is_refused_by_name(notebook, before, inside, reason):
+    notebook.run(SETUP + before)
+    cell = with_drill(notebook, f"for x, y in data:\n    {inside}\n    train_step(x, y)", "", 1)
+    assert f"no   the state can be restored ({reason}" in cell.text
+
+
+def test_the_users_own_handler_comes_first(notebook):
+    notebook.run(SETUP)
+    loop = "for x, y in data:\n    try:\n        train_step(x, y)\n    except RuntimeError:\n        log.append('skipped')"
+    assert with_drill(notebook, loop, "", 2).error is None
+    assert notebook["log"][1] == "skipped" and not notebook["report"].decisions
+
+
+def test_a_half_applied_update_is_reported_even_if_the_error_is_swallowed(notebook):
+    notebook.run(
+        SETUP
+        + DRILL
+        + "class Failing(torch.optim.SGD):\n    def step(self): drill(); super().step()\ndrill = Drill(2)"
+    )
+    loop = "opt = Failing(model.parameters())\nfor x, y in data:\n    try: train_step(x, y)\n    except RuntimeError: pass"
+    assert "update of step 2 failed half-way" in notebook.run(f"%%train_step\n{loop}").text
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "MPS backend out of memory (MPS allocated: 1 GB). Tried to allocate 256.00 MB on private pool.",
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 1024 bytes.",
+        "XPU out of memory. Tried to allocate 1.00 GiB.",
+        "GET was unable to find an engine to execute this computation",
+    ],
+)
+def test_every_spelling_is_retried(notebook, message):
+    notebook.run(
+        SETUP + f"left = [1]\ndef fail(*_):\n    if left and left.pop(): raise RuntimeError({message!r})"
+    )
+    cell = notebook.run(f"%%train_step --reset never\nmodel.register_forward_hook(fail)\n{LOOPS['function']}")
+    assert "succeeded" in cell.text and ("possibly out of memory" in cell.text) == ("engine" in message)

@@ -1,0 +1,223 @@
+"""Finding the state that a unit can reach through its names, and entering it in a journal."""
+
+from collections import deque
+from collections.abc import Mapping, Sized
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchdebug._sizes import KIB, MIB
+from torchdebug._torch_private.module_calls import plain_attributes_of
+from torchdebug._torch_private.training import tables_of
+from torchdebug.training.rollback import containers, kinds
+from torchdebug.training.rollback.journal import Journal, Unrestorable, progress_of
+from torchdebug.training.rollback.kinds import ATOMS, Kind
+from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
+from torchdebug.training.rollback.tensors import Label, is_copyable, put_gradient, spell
+from torchdebug.training.rollback.usage import usage_of_function
+
+MOST_OBJECTS = 50_000
+# A longer container is not looked into, and is copied only if the code changes it other than by appending.
+_LONGEST = 256
+_LIBRARY_DEPTH = 2
+# Tensors and arrays are copied up to these sizes, and watched beyond them.
+_SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
+_CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
+
+
+class Reach:
+    """Weights, gradients and optimizer state are copied, to the host, only with `snapshot`."""
+
+    def __init__(self, mutated: frozenset[str] = frozenset(), *, snapshot: bool = False) -> None:
+        self.journal, self.snapshot = Journal(), snapshot
+        self.generators: list[object] = []
+        self.models: dict[str, nn.Module] = {}
+        self.trainers: dict[int, Label] = {}
+        self.unopened: list[tuple[Label, Any]] = []
+        self.seen: dict[int, object] = {}
+        self.count = 0
+        self._mutated = set(mutated)
+        self._pending: deque[tuple[Label, str, Any, int]] = deque()
+        self._sized: list[tuple[Label, str, Any, int]] = []
+
+    def add(self, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            self._later(name, name, value)
+        while self._pending and self.count <= MOST_OBJECTS:
+            self._visit(*self._pending.popleft())
+        # Only now is it known what all the reachable code changes in place.
+        for label, name, value, most in self._sized:
+            self._save(label, name, value, _MUTATED if name in self._mutated else most)
+        self._sized.clear()
+
+    def _later(self, label: Label, name: str, value: object, depth: int = 0) -> None:
+        """`name` is the last name on the way to `value`; `depth` counts libraries' objects on that way."""
+        if type(value) not in ATOMS and id(value) not in self.seen:
+            self.seen[id(value)] = value
+            self._pending.append((label, name, value, depth))
+
+    def _visit(self, label: Label, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        self.count += 1
+        if issubclass(kind, Tensor):
+            self._tensor(label, name, value, _SMALL)
+        elif issubclass(kind, nn.Module):
+            self.models[spell(label)] = value
+            self._module(label, value)
+        elif issubclass(kind, _CONTAINERS):
+            self._container(label, name, value, depth)
+        elif issubclass(kind, GENERATORS):
+            self.generators.append(value)
+            self.journal.undo.append((name, restorer_of(value)))
+        elif kind is FunctionType:
+            self._function(label, name, value)
+        elif kind in (MethodType, staticmethod, classmethod, partial):
+            for part in ("__self__", "__func__", "func", "args", "keywords"):
+                self._later(label, name, getattr(value, part, None), depth)
+        elif issubclass(kind, type):
+            self._class(value)
+        elif not issubclass(kind, ModuleType):
+            self._instance(label, name, value, depth)
+        elif kinds.is_users(value.__name__) and value.__name__ != "__main__":
+            self._table(vars(value))
+            self._attributes(label, kinds.without_specials(vars(value)))
+
+    def _tensor(self, label: Label, name: str, tensor: Tensor, most: int) -> None:
+        is_weight = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+        if self.snapshot and is_weight:
+            self.journal.tensors.copy(label, tensor, to_host=True)
+            self.journal.undo.append(("", put_gradient(tensor)))
+        elif is_weight or not is_copyable(tensor):
+            self.journal.tensors.watch(label, tensor)
+        else:
+            self._sized.append((label, name, tensor, most))
+
+    def _save(self, label: Label, name: str, value: Any, most: int) -> None:
+        journal = self.journal
+        if isinstance(value, Tensor):
+            if value.nbytes <= most:
+                journal.tensors.copy(label, value, to_host=self.snapshot)
+            else:
+                journal.tensors.watch(label, value)
+        elif isinstance(value, np.ndarray):
+            if value.nbytes <= most and value.flags.writeable:
+                journal.undo.append((name, containers.contents(value)))
+            elif most == _MUTATED:
+                journal.unrestorable[id(value)] = Unrestorable(label, name, value, None)
+        elif most == _MUTATED or (isinstance(value, deque) and value.maxlen):
+            journal.undo.append((name, containers.contents(value)))
+        else:
+            journal.undo.append((name, containers.length(value)))
+
+    def _module(self, label: Label, module: nn.Module) -> None:
+        (parameters, buffers, children), hooks = tables_of(module)
+        for table in (vars(module), parameters, buffers, children, *hooks):
+            if isinstance(table, dict):  # A scripted module keeps its tables in C++.
+                self._table(table)
+        for table, most in ((parameters, 0), (buffers, _MUTATED if self.snapshot else _BUFFER)):
+            for name, tensor in table.items():
+                if tensor is not None and id(tensor) not in self.seen:
+                    self.seen[id(tensor)] = tensor
+                    self._tensor((label, name), name, tensor, most)
+        for table in filter(None, hooks):
+            self._later((label, "hooks"), "hooks", tuple(table.values()))
+        self._attributes(label, plain_attributes_of(module))
+        self._later(label, "", type(module))
+        for name, child in children.items():
+            if child is not None and id(child) not in self.seen:
+                self.seen[id(child)] = child
+                self._module((label, name), child)
+
+    def _container(self, label: Label, name: str, value: Any, depth: int) -> None:
+        is_changeable = not depth and not isinstance(value, tuple)
+        if isinstance(value, np.ndarray) or len(value) > _LONGEST:
+            self._sized += [(label, name, value, _ARRAY)] * is_changeable
+            self.unopened += [(label, value)] * isinstance(value, dict | list | tuple)
+            return
+        if is_changeable:
+            self.journal.undo.append((name, containers.contents(value)))
+        for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
+            if type(item) not in ATOMS:
+                self._later((label, [key]), name, item, depth)
+
+    def _table(self, table: dict[str, Any]) -> None:
+        self.journal.tables.append((table, dict(table)))
+
+    def _attributes(self, label: Label, attributes: Mapping[str, object], depth: int = 0) -> None:
+        for name, value in attributes.items():
+            if type(value) not in ATOMS:
+                self._later((label, name), name, value, depth)
+
+    def _function(self, label: Label, own_name: str, function: FunctionType) -> None:
+        self._later(label, own_name, getattr(function, "__wrapped__", None))
+        if not kinds.is_users(function.__globals__.get("__name__", "__main__")):
+            return
+        usage, namespace, undo = usage_of_function(function.__code__), function.__globals__, self.journal.undo
+        self._mutated |= usage.mutated
+        for name in usage.read:
+            if name in namespace or name in usage.assigned:
+                undo.append((name, containers.binding(namespace, name)))
+                self._later(name, name, namespace.get(name))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if cell != CellType():  # Not empty.
+                undo.append((name, partial(setattr, cell, "cell_contents", cell.cell_contents)))
+                self._later(name, name, cell.cell_contents)
+        names = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+        self._attributes(label, dict(zip(names, reversed(function.__defaults__ or ()), strict=False)))
+        self._table(vars(function))
+
+    def _class(self, kind: type) -> None:
+        for base in kinds.users_classes(kind):
+            members = kinds.without_specials(vars(base))
+            self._attributes(base.__name__, members)
+            self._settable(members, partial(setattr, base), (int, float))
+
+    def _instance(self, label: Label, name: str, value: Any, depth: int) -> None:
+        kind, attributes = kinds.kind_of(value), kinds.attributes_of(value)
+        if kinds.is_trainer(value):
+            self.trainers[id(value)] = label
+        if isinstance(value, Optimizer) and "param_groups" in attributes:
+            self._optimizer(label, value)
+        elif kind is Kind.OWNED:
+            if hasattr(type(value), "__slots__") and not type(value).__dictoffset__:
+                self._settable(attributes, partial(object.__setattr__, value), (object,))
+            else:
+                self._table(attributes)
+            self._attributes(label, attributes)
+            self._later(label, "", type(value))
+        elif kinds.is_consumable(value, depth) or (
+            name in self._mutated and isinstance(value, Sized) and not depth
+        ):
+            self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
+        elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
+            if not depth:
+                self._settable(attributes, attributes.__setitem__, (int,))
+            self._attributes(label, attributes, depth + 1)
+
+    def _settable(self, attributes: Mapping[str, object], put: Any, types: tuple[type, ...]) -> None:
+        items = ((name, item) for name, item in attributes.items() if issubclass(type(item), types))
+        self.journal.undo += [(name, partial(put, name, item)) for name, item in items]
+
+    def _optimizer(self, label: Label, optimizer: Optimizer) -> None:
+        self.seen[id(optimizer.state)] = self.seen[id(optimizer.param_groups)] = optimizer
+        self.journal.undo += [
+            ("", containers.contents(each)) for each in (optimizer.param_groups, optimizer.state)
+        ]
+        self._table(vars(optimizer))
+        self._attributes(label, vars(optimizer))
+        for group in optimizer.param_groups:
+            self._table(group)
+            self._attributes(label, {key: item for key, item in group.items() if key != "params"})
+            for parameter in group["params"]:
+                self._later((label, "param_groups"), "", parameter)
+        for entry in optimizer.state.values() if self.snapshot else ():
+            self._table(entry)
+            for key, item in entry.items():
+                if isinstance(item, Tensor):
+                    self.journal.tensors.copy((label, key), item, to_host=True)
+                else:
+                    self._later((label, key), key, item)
