@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 
 import pytest
@@ -14,6 +15,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Each cache reset collects garbage, and would otherwise walk all of torch's and transformers' objects.
+    import torch._dynamo  # noqa: F401
+
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,6 +5,8 @@ card imports torch once, and forks for each test before CUDA is touched.
 """
 
 import functools
+import gc
+import importlib
 import json
 import os
 import subprocess
@@ -19,6 +21,7 @@ from torchdebug._sizes import parse_size
 
 ROOT = Path(__file__).parent.parent
 INSIDE = "TORCHDEBUG_TEST_CARD"
+PRELOADED = ("torch._dynamo", "hypothesis", "nbclient", "matplotlib.figure", "torchdebug.notebook.training")
 
 
 def card(memory="2GiB", devices=2, simulated=False):
@@ -80,7 +83,9 @@ def run_forked(nodeid):
 
 
 if __name__ == "__main__":
-    import torch._dynamo
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
 
     print("ready", flush=True)
     for line in sys.stdin:

@@ -22,7 +22,7 @@ def torch_hooks():
     return (
         torch.nn.Module._call_impl,
         torch.autograd._engine_run_backward,
-        torch.amp.GradScaler.update,
+        torch.amp.GradScaler.step,
         vars(torch.Tensor).get("data"),
         len(_global_optimizer_pre_hooks),
         len(_global_optimizer_post_hooks),

@@ -158,7 +158,10 @@ def test_an_epoch_is_retried_from_its_snapshot(notebook, loop):
 
 def test_a_refusal_for_want_of_a_snapshot_names_the_option(notebook):
     notebook.run(SETUP)
-    assert "--snapshot epoch keeps a copy" in with_drill(notebook, LOOPS["epochs"], "", 2).text
+    refusal = (
+        "`train(data[:2])` runs its own loop, and has updated the weights; --snapshot epoch keeps a copy"
+    )
+    assert refusal in with_drill(notebook, LOOPS["epochs"], "", 2).text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """An out-of-memory error at a random operation of a random step: bit-identical, or refused with the reason."""
 
-import gc
 import os
 import random
 
@@ -10,13 +9,6 @@ import torch
 from tests.training.faults import LOOPS, SETUP, FailAt, state_of
 
 FAULTS = int(os.environ.get("TORCHDEBUG_FAULTS", 5))
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("options", ["", "--checkpoint fit --snapshot step"])

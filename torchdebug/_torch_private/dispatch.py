@@ -1,5 +1,6 @@
 """Dispatch modes: seeing every operation, and running one unseen."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,18 @@ class OperationMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+_failures = deque([""], maxlen=1)
+
+
+def note_failure(error: Exception) -> None:
+    """For a mode that an operation's error passes through: TorchScript would lose the message."""
+    _failures.append(str(error))
+
+
+def last_failure() -> str:
+    return _failures[0]
 
 
 @contextmanager

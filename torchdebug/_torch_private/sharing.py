@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private import private
+from torchdebug._torch_private import private, unavailable
 
 CHECKPOINTING = "Checkpointing"
 
-NoDispatch = private("torch._C:_DisableTorchDispatch", CHECKPOINTING)
+NoDispatch: Any = private("torch._C:_DisableTorchDispatch", CHECKPOINTING)
+if unavailable(CHECKPOINTING):  # Rollback uses it too, and can do without.
+    NoDispatch = nullcontext
 _use_count = private("torch._C:_storage_Use_Count", CHECKPOINTING)
 _ExcludeKey = private("torch._C:_SetExcludeDispatchKeyGuard", CHECKPOINTING)
 _VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
@@ -22,6 +25,10 @@ seal: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
 is_sealed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
 
 _NOTHING = torch.empty(0, device="cpu")
+
+
+def can_seal(tensor: Tensor) -> bool:
+    return (tensor.is_cpu or tensor.is_cuda) and not unavailable(CHECKPOINTING)
 
 
 def unseal(storage: UntypedStorage) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -58,8 +59,9 @@ def watching_calls(watcher: CallWatcher) -> Iterator[None]:
     if unavailable(MODULE_CALLS):
         yield
         return
+    tracing: object = SimpleNamespace()
     with suppress(ImportError):  # Dynamo notes the unpatched method when it is first imported.
-        import_module("torch._dynamo")
+        tracing = import_module("torch._dynamo.variables.nn_module")
     original = nn.Module._call_impl
 
     @transparent
@@ -71,7 +73,8 @@ def watching_calls(watcher: CallWatcher) -> Iterator[None]:
         with context:
             return original(module, *args, **kwargs)
 
-    with patched(nn.Module, "_call_impl", call):
+    # Taking ours for the original, dynamo goes straight to `forward`, as it does without us.
+    with patched(nn.Module, "_call_impl", call), patched(tracing, "unpatched_nn_module_call_impl", call):
         yield
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode, put_at_bottom, take_out
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode, note_failure, put_at_bottom, take_out
 from torchdebug._torch_private.operators import operator_for
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
@@ -83,6 +83,13 @@ class _Tracking(OperationMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._run(func, args, kwargs)
+        except RuntimeError as error:
+            note_failure(error)
+            raise
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
         meter, operator = self.meter, operator_for(func)
         meter.operations += 1

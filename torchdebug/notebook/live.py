@@ -2,6 +2,7 @@
 
 import base64
 import time
+from dataclasses import replace
 
 from IPython.display import DisplayHandle
 
@@ -19,6 +20,14 @@ _DRAWING_SHARE = 0.02
 _DECISIONS_SHOWN = 3
 
 
+def without_last_failure(report: RunReport) -> RunReport:
+    """Leave out what the error's own report is about to say."""
+    if report.ending != "failed" or not report.decisions or report.decisions[-1].retried:
+        return report
+    step = report.decisions[-1].step
+    return replace(report, decisions=tuple(each for each in report.decisions if each.step != step), leak=None)
+
+
 class LiveListener(Listener):
     def __init__(self) -> None:
         self._plot, self._text = DisplayHandle(), DisplayHandle()
@@ -34,21 +43,22 @@ class LiveListener(Listener):
         if decision.retried:
             self._refresh(run)
 
-    def logged(self, line: str) -> None:
+    def logged(self, run: Run, line: str) -> None:
         print(line)
 
     def ended(self, run: Run) -> None:
         if run.steps.count or self._is_shown:
             report = run.report()
             self._reserve_places()
-            self._text.update({"text/plain": str(report), "text/html": report._repr_html_()}, raw=True)
+            summary = without_last_failure(report)
+            self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
             self._draw(report)
 
     def _refresh(self, run: Run) -> None:
         from torchdebug.reports.html import to_html
 
         self._reserve_places()
-        lines = [progress_line(run), *map(str, run.decisions[-_DECISIONS_SHOWN:])]
+        lines = [progress_line(run), *map(str, run.record.decisions[-_DECISIONS_SHOWN:])]
         parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
         total = run.options.max_steps
         bar = (

@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug.notebook.cell import Cell
-from torchdebug.notebook.live import LiveListener
+from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
@@ -87,7 +87,5 @@ class _Printed(TextListener):
 
     def ended(self, run: Run) -> None:
         super().ended(run)
-        if (
-            run.steps.count
-        ):  # The decisions have been printed as they were made, or are in the error's report.
-            print(replace(run.report(), decisions=()))
+        if run.steps.count:  # The decisions have been printed as they were made.
+            print(replace(without_last_failure(run.report()), decisions=()))

@@ -49,6 +49,8 @@ class _Pass:
     gave_up: bool = False
     largest: int = 0
     high: int | None = None
+    headroom: int = 0
+    """What may be made before memory needs another look."""
     dropped: int = 0
     extras: int = 0
     finished: list[_Entry] = field(default_factory=list)
@@ -70,10 +72,10 @@ class Planner(Policy):
         if len(now.calls) < _MOST_CALLS:
             now.calls.add(call)
         if (lesson := self._lessons.about(call)) is None:
-            now.is_new = True
+            now.is_new, now.headroom = True, 0
             now.reserve += gradients()
             return True
-        now.reserve = max(now.reserve, lesson.overshoot)
+        now.reserve, now.headroom = max(now.reserve, lesson.overshoot), 0
         now.is_tight = now.is_tight or now.start + lesson.need > now.budget
         return now.is_tight or now.is_new
 
@@ -90,11 +92,14 @@ class Planner(Policy):
         self._pass = None
 
     def before(self, operation: Operation | None) -> None:
-        self._make_room()
+        # Asking a GPU's allocator takes longer than recording an operation.
+        if operation is None or (self._pass is not None and self._pass.headroom <= 0):
+            self._make_room()
 
     def made(self, operation: Operation, place: Place, slot: Slot, tensor: Tensor) -> None:
         now, value = self._pass, slot.value
         assert now is not None and value is not None
+        now.headroom -= slot.nbytes + _TEMPORARIES * max(0, slot.nbytes - now.largest) * now.is_new
         now.largest = max(now.largest, slot.nbytes)
         value.cost = cost_of(operation, tensor)
         if isinstance(place, Read) and isinstance(place.source, Value):
@@ -116,6 +121,7 @@ class Planner(Policy):
             for entry in now.current:
                 heapq.heappush(now.finished, entry)
             now.current.clear()
+            now.headroom = 0
 
     def closed(self, outputs: int, dropped: int) -> None:
         if (now := self._pass) is not None:
@@ -149,6 +155,7 @@ class Planner(Policy):
             self._drop(now, now.current.pop(0))
             level = self._allocated()
         now.high = max(now.high or 0, level)
+        now.headroom = (ceiling - level) // 2
 
     def _drop(self, now: _Pass, entry: _Entry) -> None:
         value, is_saved = _open(entry)

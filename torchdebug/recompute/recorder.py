@@ -10,9 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from torchdebug._torch_private.autograd import backward_id, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import OperationMode
+from torchdebug._torch_private.dispatch import OperationMode, note_failure
 from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for
-from torchdebug._torch_private.sharing import NoDispatch, is_sealed, seal, strong, unseal, version
+from torchdebug._torch_private.sharing import NoDispatch, can_seal, is_sealed, seal, strong, unseal, version
 from torchdebug.recompute.kept import Input, Span, geometry_of, protect, span_of
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Operation, Place, RandomState, Read, Value, flatten
@@ -59,13 +59,17 @@ class Recorder(OperationMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or _NO_KWARGS
         operator = operator_for(func)
-        if operator.is_view:
-            result = func(*args, **kwargs)
-        # With gradients off we may be inside a custom Function or compiled code, whose kernels reuse buffers.
-        elif operator.is_repeatable and torch.is_grad_enabled() and backward_id() == self.backward_id:
-            result = self._record(operator, args, kwargs)
-        else:
-            result = self._run_unrecorded(operator, args, kwargs)
+        try:
+            if operator.is_view:
+                result = func(*args, **kwargs)
+            # With gradients off this may be a custom Function or compiled code, whose kernels reuse buffers.
+            elif operator.is_repeatable and torch.is_grad_enabled() and backward_id() == self.backward_id:
+                result = self._record(operator, args, kwargs)
+            else:
+                result = self._run_unrecorded(operator, args, kwargs)
+        except RuntimeError as error:
+            note_failure(error)
+            raise
         self.policy.returned(result)
         return result
 
@@ -173,7 +177,7 @@ class Recorder(OperationMode):
 
     def _is_current(self, slot: Slot, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether this segment may rely on the slot's recipe. If not, the storage is stored from here on."""
-        value, untouched = slot.value, is_sealed(tensor) or not _can_seal(tensor)
+        value, untouched = slot.value, is_sealed(tensor) or not can_seal(tensor)
         if untouched and value is not None and value.segment is self.cutter.segment:
             return True
         self.release(slot, storage)
@@ -212,7 +216,7 @@ class Recorder(OperationMode):
                 continue
             if any(other.device != tensor.device or other.untyped_storage() is storage for other in tensors):
                 continue
-            if _can_seal(tensor):
+            if can_seal(tensor):
                 try:
                     seal(tensor)
                 except RuntimeError:  # Memory that another library owns.
@@ -246,10 +250,6 @@ class Recorder(OperationMode):
 
 
 _SIZED = (Tensor, torch.nn.Parameter)
-
-
-def _can_seal(tensor: Tensor) -> bool:
-    return tensor.is_cpu or tensor.is_cuda
 
 
 def _written(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

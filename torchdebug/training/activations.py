@@ -7,18 +7,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from torchdebug._torch_private.autograd import top_hooks
+from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, walk
 from torchdebug._torch_private.sequence import next_number, number_of
+from torchdebug.errors.routes import ROOT
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.saved import is_weight, plain_storage, unpack
 from torchdebug.reports.run import Activations
+from torchdebug.training.models import Place
 
 OUTSIDE = "(outside modules)"
 
 _SHOWN = 3
 _MOST_CALLS = 100_000
-_INDEX = re.compile(r"(?<![^.])\d+(?=\.)|\A\d+\Z")
+_INDEX = re.compile(r"\.\d+\b")
 
 
 class ActivationSurvey:
@@ -28,12 +33,13 @@ class ActivationSurvey:
         self._is_readable = True
 
     @contextmanager
-    def running(self, path: str) -> Iterator[None]:
+    def running(self, module: nn.Module, place: Place) -> Iterator[None]:
+        self._is_readable &= not is_compiled(module)
         # Reading what another library's hooks hold could make them run the model again.
         if not why_unavailable() and (hooks := top_hooks()) is not None and hooks[1] is not unpack:
             self._is_readable = False
         caller = self._owners[-1]
-        self._mark(path)
+        self._mark(place.model if place.path == ROOT else f"{place.model}.{place.path}")
         try:
             yield
         finally:
@@ -56,7 +62,7 @@ class ActivationSurvey:
                     sizes[path] += size
         alike = defaultdict(list)
         for path, size in (+sizes).items():
-            alike[_INDEX.sub("*", path), size].append(path)
+            alike[_INDEX.sub(".*", path, count=1), size].append(path)
         groups = [Activations(paths[0], len(paths), size * len(paths)) for (_, size), paths in alike.items()]
         return tuple(sorted(groups, key=lambda group: -group.nbytes)[:_SHOWN])
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
-
 from torchdebug.reports.run import Trial
 from torchdebug.training.recovery import release
 from torchdebug.training.sites import CutShort
@@ -35,9 +33,10 @@ class Comparison:
             self.trials[self._mode] = Trial(
                 self._mode, run.monitor.meter.read().peak, _now(turn) - self._started
             )
-        if obstacle := "the batch had to be split" if turn.split else turn.obstacle():
+        obstacle = "the batch had to be split" if turn.split else turn.obstacle()
+        if obstacle := "the run has several ranks" if run.ranks.rank is not None else obstacle:
             # Every mode gives the same bits, so this attempt can stand as the real one.
-            run.note(f"--compare could not take the first step back: {obstacle}.")
+            run.record.note(f"--compare could not take the first step back: {obstacle}.")
             self._pending, self._mode, run.scopes.mode = [], None, self._own_mode
             return
         raise CutShort(turn, partial(self._next, turn, []))
@@ -60,6 +59,5 @@ class Comparison:
 
 
 def _now(turn: "Turn") -> float:
-    if (device := turn.run.monitor.meter.device).type != "cpu":
-        torch.accelerator.synchronize(device)
+    turn.run.monitor.synchronize()
     return time.perf_counter()

@@ -32,24 +32,24 @@ class Epochs:
         run, monitor = self._run, self._run.monitor
         self.count += 1
         self._write(self.count)
-        if self.count <= _RESETS_ALWAYS or monitor.seconds_resetting <= _RESET_SHARE * (
-            time.perf_counter() - run.started
-        ):
+        allowance = _RESET_SHARE * (time.perf_counter() - run.started)
+        if self.count <= _RESETS_ALWAYS or monitor.seconds_resetting <= allowance:
             self.reset()
-        elif run.options.reset != "never":
-            run.note(
-                "Epochs were short, so caches were reset only after some of them; --reset N sets a fixed interval."
+        elif run.options.reset == "epoch":
+            run.record.note(
+                "Epochs were short, so caches were reset after only some; --reset N sets an interval."
             )
 
     def end_run(self, *, is_whole: bool) -> None:
         if is_whole:
             self._write(self.count + 1)
-        self._reset_at = None if not is_whole else self._reset_at
+        else:
+            self._reset_at = None
         self.reset()
 
     def _write(self, epoch: int) -> None:
         run = self._run
-        if self.writer is not None and run.steps.count != self._written_at:
+        if self.writer is not None and not run.ranks.rank and run.steps.count != self._written_at:
             self._written_at = run.steps.count
             self.writer.write(run.models.trained(), run.optimizers(), epoch, run.steps.count)
-            run.note(f"The latest snapshot is {self.writer.written[-1]}.", topic="snapshot")
+            run.record.note(f"The latest snapshot is {self.writer.written[-1]}.", topic="snapshot")

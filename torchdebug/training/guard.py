@@ -8,37 +8,59 @@ import torch
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.optimizer_frames import is_creating_state
+from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training import appetite
 from torchdebug.training.monitor import Monitor
+from torchdebug.training.record import Record
+from torchdebug.training.steps import UPDATE
 
 # No known optimizer takes more than this many times its parameters.
 _MOST_COPIES = 6
+_HALF_APPLIED = (
+    "The optimizer's update of step {} failed half-way: some weights and optimizer state may have changed, "
+    "and others not. Restore them from a checkpoint; --snapshot step keeps a copy to go back to."
+)
 
 
 class UpdateGuard:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Monitor, record: Record) -> None:
         self.under_way: Optimizer | None = None
         """The optimizer that may be writing to the weights."""
-        self._monitor = monitor
+        self.in_closure = False
+        self._monitor, self._record = monitor, record
         self._groups: list[dict[str, Any]] | None = None
         self._was_fresh = False
         self._sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._one_at_a_time: WeakSet[Optimizer] = WeakSet()
 
-    def make_room(self, optimizer: Optimizer) -> int:
-        """Raise now if the update cannot fit. Returns the bytes that it wanted if it has just been slimmed."""
+    def make_room(self, optimizer: Optimizer, step: int, rank: int | None) -> None:
+        """Slim the update if it would not fit, and raise now if even that would not."""
         if not appetite.is_known(optimizer) or not self._may_be_short(optimizer):
-            return 0
-        device, wanted = self._monitor.meter.device, 0
+            return
+        monitor, device = self._monitor, self._monitor.meter.device
         state = appetite.state_to_come(optimizer, device, with_gradient=True)
-        if optimizer not in self._one_at_a_time:
-            sizes = state + appetite.temporaries(optimizer, device, one_at_a_time=False)
-            if self._fits(sizes):
-                return 0
-            wanted = sum(sizes)
+        whole = state + appetite.temporaries(optimizer, device, one_at_a_time=False)
+        is_slim = optimizer in self._one_at_a_time
+        if not is_slim and self._fits(whole):
+            return
         appetite.try_allocating(state + appetite.temporaries(optimizer, device, one_at_a_time=True), device)
-        self._one_at_a_time.add(optimizer)
-        return wanted
+        if not is_slim:
+            self._one_at_a_time.add(optimizer)
+            foreseen = Condition(True, "it was foreseen", "no weight had been written")
+            conditions = foreseen, Condition(True, "one parameter's update fits")
+            figures = sum(whole), monitor.allocated(), monitor.ceiling()
+            action = "update one parameter at a time"
+            self._record.decide(
+                Decision(step, UPDATE, None, *figures, conditions, action, retried=True, rank=rank)
+            )
+
+    def abandon(self, step: int) -> bool:
+        """Report an update that began and never ended, even if the user's own handler swallowed the error."""
+        if self.under_way is None or self.in_closure:
+            return False
+        self._record.note(_HALF_APPLIED.format(step), topic="half applied", in_error=True)
+        self.end()
+        return True
 
     def begin(self, optimizer: Optimizer) -> None:
         self.under_way, self._was_fresh = optimizer, not optimizer.state
@@ -51,7 +73,7 @@ class UpdateGuard:
         self.under_way = self._groups = None
 
     def undo_first_state(self, error: BaseException) -> bool:
-        """If the very first update failed while it built its state, no weight has changed: clear the state."""
+        """If the first update failed while it built its state, no weight has changed: clear the state."""
         optimizer = self.under_way
         if optimizer is None or not self._was_fresh or not appetite.is_known(optimizer):
             return False

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torchdebug.training.turn import Turn
 
 _FIRST_PARTS, _MORE_PARTS = 2, 4
+# A step that fills more of a GPU than this loses the rest to gaps of its own making.
+_USABLE_SHARE = 0.9
 
 
 class Ladder:
@@ -31,9 +33,9 @@ class Ladder:
         scopes = self._run.scopes
         garbage = max(0, min(self._turn.start_allocated, reset.before.allocated) - reset.after.allocated)
         wanted = decision.in_use // 10 if decision.wanted is None else decision.wanted
-        is_enough = (
-            not self._has_retried and decision.in_use - garbage + wanted <= self._run.monitor.obtainable()
-        )
+        monitor = self._run.monitor
+        room = monitor.obtainable() * (1 if reset.device == "cpu" else _USABLE_SHARE)
+        is_enough = not self._has_retried and decision.in_use - garbage + wanted <= room
         freed = garbage if reset.device == "cpu" else reset.freed
         reason = "it has been tried" if self._has_retried else f"it freed {format_size(freed)}"
         condition = Condition(is_enough, "a cache reset is enough", reason)
@@ -43,14 +45,14 @@ class Ladder:
         can_split = not self._why_no_split()
         if self._can_checkpoint():
             scopes.mode = "all"
-            self._run.note(
+            self._run.record.note(
                 f"From step {decision.step} on, everything was checkpointed, as with --checkpoint all."
             )
             if not (is_last and can_split):
                 return condition, "with more checkpointing"
         if self._can_offload() and not (is_last and can_split):
             scopes.offloads = True
-            self._run.note(
+            self._run.record.note(
                 f"From step {decision.step} on, saved tensors were moved to the host, which is slow."
             )
             return condition, "with saved tensors moved to the host"
@@ -62,14 +64,9 @@ class Ladder:
         """For a decision to give up: the remedies that options could open."""
         if not self._has_retried or self.has_rung():
             return []
-        mode = self._run.scopes.mode
-        reason = (
-            "--checkpoint is off"
-            if mode == "off"
-            else "it is all on"
-            if self._run.scopes.could_open
-            else "no module suits it"
-        )
+        scopes = self._run.scopes
+        reason = "it is all on" if scopes.could_open else "no module suits it"
+        reason = "--checkpoint is off" if scopes.mode == "off" else reason
         return [
             Condition(False, "more checkpointing is possible", reason),
             Condition(False, "the batch can be split", self._why_no_split()),
@@ -85,6 +82,8 @@ class Ladder:
         turn = self._turn
         if not self._run.options.split:
             return "--split allows it, at the cost of exact results"
+        if self._run.ranks.rank is not None:
+            return "ranks cannot split their batches by themselves"
         if turn.site.backwards > 1 or turn.backwards > 1:
             return "the step has more than one backward"
         if not turn.rows:
@@ -96,22 +95,20 @@ class Ladder:
         return ""
 
     def _most_parts(self) -> int:
-        return (
-            self._turn.rows // 2 if self._batch_norms() else self._turn.rows
-        )  # A single row has no variance.
+        least_rows = 2 if self._batch_norms() else 1  # A single row has no variance.
+        return self._turn.rows // least_rows
 
     def _split(self, step: int, is_last: bool) -> int:
         site = self._turn.site
         parts = _FIRST_PARTS if site.parts == 1 else site.parts * _MORE_PARTS
         site.parts = min(parts * _MORE_PARTS if is_last else parts, self._most_parts())
-        norms = self._batch_norms()
-        self._run.note(
-            f"From step {step} on, each batch was split into {site.parts} parts, so results are not bit-identical. "
-            "This assumes that the loss is a mean over the batch."
-            + f" BatchNorm statistics change, as they now come from a part: {listed(norms)}."
-            * bool(norms),
-            topic="split",
+        note = (
+            f"From step {step} on, each batch was split into {site.parts} parts, so results are not "
+            "bit-identical. This assumes that the loss is a mean over the batch."
         )
+        if norms := self._batch_norms():
+            note += f" BatchNorm statistics change, as they now come from a part: {listed(norms)}."
+        self._run.record.note(note, topic="split")
         return site.parts
 
     def _batch_norms(self) -> list[str]:

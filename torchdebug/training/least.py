@@ -43,7 +43,12 @@ class LeastLimit:
     def is_wanted(turn: "Turn", error: BaseException) -> bool:
         run = turn.run
         is_asked = run.options.checkpoint == "fit" and run.monitor.limit is not None and turn.is_unit
-        return is_asked and run.is_device_usable() and turn.obstacle(error) is None
+        return (
+            is_asked
+            and run.ranks.rank is None
+            and run.monitor.is_device_usable()
+            and turn.obstacle(error) is None
+        )
 
     def start(self) -> None:
         turn, monitor = self._turn, self._turn.run.monitor
@@ -72,7 +77,7 @@ class LeastLimit:
             + _state_to_come(self._turn)
         )
         least = int(least * (_CPU_MARGIN if device.type == "cpu" else _DEVICE_MARGIN))
-        run.note(
+        run.record.note(
             f"The least that would work is about --limit {format_size(least).replace(' ', '')}.",
             in_error=True,
         )

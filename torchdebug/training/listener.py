@@ -15,7 +15,7 @@ class Listener:
     def decided(self, run: "Run", decision: Decision) -> None:
         """Once for a decision, and again with its outcome."""
 
-    def logged(self, line: str) -> None:
+    def logged(self, run: "Run", line: str) -> None:
         """A line of `--log`."""
 
     def ended(self, run: "Run") -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from torchdebug._sizes import KIB, MIB, parse_size
-from torchdebug.memory.limit import impose, obtainable
+from torchdebug.memory.limit import impose, keep_large_blocks_whole, obtainable
 from torchdebug.memory.meter import CpuMeter, Meter, meter_for, meters
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.tracker import TrackingMeter
@@ -34,6 +34,7 @@ class Monitor:
         self.resets: list[ResetRecord] = []
         self.seconds_resetting = 0.0
         self._lift_limit: Callable[[], None] | None = None
+        self._allow_splitting: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
         self._sampler = _Sampler()
 
@@ -64,6 +65,9 @@ class Monitor:
 
     def close(self) -> None:
         self.lift_limit()
+        if self._allow_splitting is not None:
+            self._allow_splitting()
+            self._allow_splitting = None
         if isinstance(self.meter, TrackingMeter):
             self.meter.close()
 
@@ -76,6 +80,20 @@ class Monitor:
         meter = self.meter
         return meter.allocated if isinstance(meter, TrackingMeter) else meter.read().allocated
 
+    def ceiling(self) -> int:
+        return self.limit or self.meter.capacity()
+
+    def is_device_usable(self) -> bool:
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def synchronize(self) -> None:
+        if self.meter.device.type != "cpu":
+            torch.accelerator.synchronize(self.meter.device)
+
     def obtainable(self) -> int:
         if not isinstance(self.meter, TrackingMeter):
             return obtainable(self.meter)
@@ -86,7 +104,10 @@ class Monitor:
         """What a plan may count on."""
         if isinstance(self.meter, TrackingMeter):
             return self.obtainable()
-        return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION))
+        room = self.obtainable()
+        if self._allow_splitting is None and self.meter.device.type == "cuda":
+            self._allow_splitting = keep_large_blocks_whole(int(room * _FRAGMENTATION))
+        return int((room - self.meter.unreleasable()) * (1 - _FRAGMENTATION))
 
     def begin_step(self, *, exactly: bool) -> None:
         if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,54 +13,46 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchdebug._torch_private import training as fence
+from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.training import (
-    Backward,
-    patched,
-    watching_backward,
-    watching_calls,
-    watching_data,
-)
+from torchdebug._torch_private.dispatch import last_failure
+from torchdebug.errors.scripted import restore_message
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.saved import plain_storage
+from torchdebug.training import events
 from torchdebug.training.activations import ActivationSurvey
-from torchdebug.training.appetite import parameters_of
 
 if TYPE_CHECKING:
     from torchdebug.training.engine import Run
 
 
 class Observer:
-    """Patches torch while it is installed, and tells the run about what happens on the run's own thread."""
+    """Patches torch while it is installed, and tells the run what happens on the run's own thread."""
 
     active: "Observer | None" = None
 
     def __init__(self, run: "Run") -> None:
+        self.run = run
         self.wants_calls = False
-        self.survey: ActivationSurvey | None = ActivationSurvey()
-        self._run = run
-        self._thread: int | None = threading.get_ident()
+        self._survey: ActivationSurvey | None = ActivationSurvey()
+        self._thread: int | None = None
         self._in_call = self._in_scope = self._in_backward = False
         self._stepping: Optimizer | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        update_scale = GradScaler.update
-
-        def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-            update_scale(scaler, *args, **kwargs)
-            if self._is_ours():
-                self._run.after_rescaling()
-
+        for reason in filter(None, map(unavailable, (fence.MODULE_CALLS, fence.BACKWARD))):
+            self.run.record.note(reason)
         with ExitStack() as stack:
             stack.callback(self.stand_down)
-            Observer.active, self.wants_calls = self, True
-            stack.enter_context(watching_calls(self))
-            stack.enter_context(watching_backward(self._around_backward))
-            stack.enter_context(watching_data(self._data_taken, self._data_replaced))
+            Observer.active, self.wants_calls, self._thread = self, True, threading.get_ident()
+            stack.enter_context(fence.watching_calls(self))
+            stack.enter_context(fence.watching_backward(self._around_backward))
+            stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            stack.enter_context(patched(GradScaler, "update", update))
+            stack.enter_context(fence.patched(GradScaler, "step", self._scaled(GradScaler.step)))
             yield
 
     @contextmanager
@@ -87,14 +80,15 @@ class Observer:
 
     @contextmanager
     def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
-        run = self._run
-        is_training = run.before_call(module, args)
-        is_surveyed = is_training and self.survey is not None
+        is_training = events.before_call(self.run, module, args)
         try:
             self._in_call = True
-            self.wants_calls = is_surveyed or (is_training and bool(run.options.modules))
+            self.wants_calls = is_training and (self._survey is not None or bool(self.run.options.modules))
             with self._inner(module, args, kwargs, is_outermost=True) if is_training else nullcontext():
                 yield
+        except RuntimeError as error:
+            restore_message(error, last_failure())
+            raise
         finally:
             self._in_call, self.wants_calls = False, self._is_ours()
 
@@ -102,28 +96,32 @@ class Observer:
     def _inner(
         self, module: nn.Module, args: Any, kwargs: Any, *, is_outermost: bool = False
     ) -> Iterator[None]:
-        run, place = self._run, self._run.models.place(module)
+        run, place = self.run, self.run.models.place(module)
         is_chosen = place is not None and place.is_selected
         with ExitStack() as stack:
             if not self._in_scope and (is_chosen or (is_outermost and not run.options.modules)):
                 stack.callback(setattr, self, "_in_scope", False)
                 self._in_scope = True
                 stack.enter_context(run.scopes.around(module, args, kwargs, is_chosen=is_chosen))
-            if self.survey is not None and place is not None:
-                stack.enter_context(self.survey.running(place.path))
+            if self._survey is not None and place is not None:
+                stack.enter_context(self._survey.running(module, place))
             yield
 
     @contextmanager
-    def _around_backward(self, backward: Backward) -> Iterator[None]:
+    def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
         if self._in_backward:  # Reentrant checkpointing, perhaps on the engine's own thread.
-            with self._run.around_gradients(backward, is_nested=True):
+            with events.around_gradients(self.run, backward, is_nested=True):
                 yield
             return
         if not self._is_ours():
             yield
             return
+        if backward.accumulates and (survey := self._survey) is not None:
+            self._survey = None
+            self.run.models.check_globs()
+            self.run.findings.activations = survey.read(backward.roots)
         wanted = self.wants_calls
-        with self._run.around_backward(backward, is_inside_call=self._in_call):
+        with events.around_backward(self.run, backward, is_inside_call=self._in_call):
             try:
                 # A scope that opened in backward would break other libraries' recomputation.
                 self._in_backward, self.wants_calls = True, False
@@ -137,50 +135,57 @@ class Observer:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         # A subclass that calls super().step() fires the hooks twice.
-        if self._stepping is optimizer and (self._run.guard.under_way is optimizer or closure is not None):
+        if self._stepping is optimizer and (self.run.guard.under_way is optimizer or closure is not None):
             return None
         self._stepping = optimizer
         if not callable(closure):
-            self._begin_update(optimizer)
+            events.before_update(self.run, optimizer)
             return None
         wrapped = self._closing(optimizer, closure)
-        return (
-            (args, {**kwargs, "closure": wrapped})
-            if "closure" in kwargs
-            else ((args[0], wrapped, *args[2:]), kwargs)
-        )
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": wrapped}
+        return (args[0], wrapped, *args[2:]), kwargs
 
     def _closing(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Lightning and L-BFGS run forward and backward inside `step`, so the update begins only afterwards."""
+        """Lightning and L-BFGS run forward and backward inside `step`: the update begins only afterwards."""
 
         def run_closure() -> Any:
-            with self._run.inside_closure():
+            try:
+                self.run.guard.in_closure = True
                 loss = closure()
-            self._begin_update(optimizer)
+            except BaseException:
+                self._stepping = None
+                raise
+            finally:
+                self.run.guard.in_closure = False
+            events.before_update(self.run, optimizer)
             return loss
 
         return run_closure
-
-    def _begin_update(self, optimizer: Optimizer) -> None:
-        self._run.before_update(optimizer)
-        for parameter in parameters_of(optimizer) if any_inputs() else ():
-            if (storage := plain_storage(parameter)) is not None:
-                protect(storage, unless_saved=True)
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and self._stepping is optimizer:
             self._stepping = None
-            self._run.after_update()
+            events.after_update(self.run)
+
+    def _scaled(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(step)
+        def scaled_step(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+            is_scaled = self._is_ours() and scaler.is_enabled()
+            with events.around_scaled_step(self.run) if is_scaled else nullcontext():
+                return step(scaler, *args, **kwargs)
+
+        return scaled_step
 
     def _data_taken(self, tensor: Tensor, data: Tensor) -> None:
         if any_inputs() and not self._in_call and (storage := plain_storage(tensor)) is not None:
             protect(storage)
-        for savepoint in self._run.savepoints():
+        for savepoint in self.run.savepoints():
             savepoint.journal.tensors.data_taken(tensor, data)
 
     def _data_replaced(self, tensor: Tensor, data: Tensor) -> None:
-        for savepoint in self._run.savepoints():
+        for savepoint in self.run.savepoints():
             savepoint.journal.tensors.data_replaced(tensor, data)
 
     def _is_ours(self) -> bool:
@@ -191,8 +196,8 @@ def _leave_child_alone() -> None:
     """A DataLoader's forked worker inherits the patches, but trains nothing."""
     if (observer := Observer.active) is not None:
         observer.stand_down()
-        if observer._run.monitor.meter.name == "cpu":
-            observer._run.monitor.close()
+        if observer.run.monitor.meter.name == "cpu":
+            observer.run.monitor.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -24,7 +24,10 @@ def progress_line(run: Run) -> str:
 
 
 class TextListener(Listener):
-    """A terminal gets one line that is redrawn and then removed; a file gets a plain line now and then."""
+    """A terminal gets one line that is redrawn and then removed; a file gets a plain line now and then.
+
+    Of several ranks only the first speaks.
+    """
 
     def __init__(self, say: Callable[[str], object], warn: Callable[[str], object]) -> None:
         self._say, self._warn = say, warn
@@ -33,7 +36,7 @@ class TextListener(Listener):
         self._bar: Progress | None = None
 
     def stepped(self, run: Run) -> None:
-        if (now := time.monotonic()) < self._due:
+        if (now := time.monotonic()) < self._due or run.ranks.rank:
             return
         self._due = now + (_TERMINAL_SECONDS if self._is_terminal else _FILE_SECONDS)
         if not self._is_terminal:
@@ -58,11 +61,12 @@ class TextListener(Listener):
 
     def decided(self, run: Run, decision: Decision) -> None:
         text = printable(str(decision))
-        if decision.retried:  # A decision to give up is in the error's report.
+        if decision.retried and not run.ranks.rank:  # A decision to give up is in the error's report.
             self._warn(f"Step {decision.step}: {text.rpartition('-> ')[2]}" if decision.outcome else text)
 
-    def logged(self, line: str) -> None:
-        self._say(line)
+    def logged(self, run: Run, line: str) -> None:
+        if not run.ranks.rank:
+            self._say(line)
 
     def ended(self, run: Run) -> None:
         if self._bar is not None:

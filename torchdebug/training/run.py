@@ -165,7 +165,7 @@ class _Logged(TextListener):
 
     def ended(self, run: Run) -> None:
         super().ended(run)
-        if run.events:
+        if run.events and not run.ranks.rank:
             _log(logging.INFO, str(run.report()))
 
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from torchdebug._torch_private.compiler import is_compiled
+from torchdebug._torch_private.distributed import is_sharded
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.lessons import Call
 from torchdebug.recompute.offload import Offloader
@@ -17,7 +18,6 @@ from torchdebug.recompute.scope import open_scope
 from torchdebug.training.models import is_plain_layer
 from torchdebug.training.monitor import Monitor
 
-_SHARDED = {"FSDPModule", "FullyShardedDataParallel"}
 _DEEPEST = 4
 
 
@@ -72,11 +72,6 @@ class Scopes:
             for sentence in [refusal] if refusal else _hints(module):
                 self._note(sentence)
         return self._refusals[module] is None
-
-
-def is_sharded(module: nn.Module) -> bool:
-    kinds = {type(each) for each in module.modules()}
-    return any(base.__name__ in _SHARDED for kind in kinds for base in kind.__mro__)
 
 
 def _refusal(module: nn.Module) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from torchdebug.training.closed_loop import ClosedLoop
 from torchdebug.training.rollback.usage import Usage
 
 
@@ -33,6 +34,7 @@ class Site:
     backwards: int = 0
     """The most in one turn."""
     parts: int = 1
+    closed_loop: ClosedLoop | None = None
     has_trained: bool = False
     is_epoch: bool | None = None
     has_inner: bool = False

@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING
 
 from torchdebug._exceptions import OptionError
 from torchdebug._oom import out_of_memory
+from torchdebug._torch_private.dispatch import last_failure
 from torchdebug._torch_private.training import Backward
+from torchdebug.errors.scripted import restore_message
+from torchdebug.training.closed_loop import ClosedLoop
+from torchdebug.training.distributed.ranks import PeerOutOfMemory
+from torchdebug.training.distributed.votes import END_OF_STEP
 from torchdebug.training.recovery import Recovery
 from torchdebug.training.rollback.drill import triggers_of
 from torchdebug.training.rollback.gradients import InexactRetry
@@ -42,10 +47,13 @@ def attempts(
 class Turn:
     def __init__(self, run: "Run", site: Site, savepoint: Savepoint | None) -> None:
         self.run, self.site = run, site
+        run.failed = None  # The user's own handler has dealt with it.
         run.end_complete_step()
-        if site.role is Role.UNIT:
+        if site.role is Role.UNIT or site.is_function:
             run.begin_step()
         self.mark, self.epochs = run.steps.mark(), run.epochs.count
+        if site.role is Role.UNIT or site.has_trained:
+            run.ranks.before_unit()
         self.savepoint = savepoint or self._take_savepoint()
         self.start_allocated = run.monitor.allocated() if self.savepoint else 0
         batch = {name: site.namespace.get(name) for name in site.batch} if run.options.split else {}
@@ -56,7 +64,7 @@ class Turn:
         """What to do before another attempt. It runs after the handler, which pins the failed frames."""
         self.updates: Counter[int] = Counter()
         self.backwards = 0
-        self.has_forward = self.has_inner = False
+        self.has_forward = self.has_inner = self._ended_steps = False
         self.start_split()
 
     @property
@@ -73,6 +81,11 @@ class Turn:
         return self.run.epochs.count == self.epochs and (self.has_inner or repeats)
 
     @property
+    def spans_steps(self) -> bool:
+        """Whether going back to its start means going back an epoch."""
+        return self.site.role is Role.EPOCH or (self.site.role is Role.UNKNOWN and self._ended_steps)
+
+    @property
     def has_snapshot(self) -> bool:
         return self.savepoint is not None and self.savepoint.reach.snapshot
 
@@ -86,15 +99,19 @@ class Turn:
 
     def __enter__(self) -> None:
         self.run.turns.append(self)
-        if self.site.role is Role.UNIT:
+        if self.site.role is Role.UNIT or self.site.is_function:
             self.run.steps.enter(FORWARD)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self.run.turns.pop()
-        if error is None:
+        self._ended_steps = self.run.steps.count > self.mark.steps
+        if (error := error or self._wait_for_ranks()) is None:
             self._finish()
             return False
-        if isinstance(error, CutShort):
+        if isinstance(error, PeerOutOfMemory) and self.is_unit:
+            self.recovery = self.recovery or Recovery(self)
+            self.then = self.recovery.on_peer_failure(error)
+        elif isinstance(error, CutShort):
             self.then = error.then if error.turn is self else None
         elif isinstance(error, InexactRetry) and self.recovery:
             self.then = self.recovery.abandon(str(error))
@@ -124,6 +141,13 @@ class Turn:
 
     def note_update(self, optimizer: object) -> None:
         self.updates[id(optimizer)] += 1
+        is_innermost = self is self.run.turns[-1] and not self.has_inner
+        if is_innermost and self.site.role is Role.UNKNOWN and not self.site.is_function:
+            self.site.closed_loop = self.site.closed_loop or ClosedLoop.around_here()
+            if self.updates[id(optimizer)] == 2 and self.run.options.retries:
+                self.run.record.note(
+                    self.site.closed_loop.note(has_snapshot=self.has_snapshot), topic="closed loop"
+                )
 
     def note_updated(self) -> None:
         """There is no way back without a snapshot, so stop holding the old state."""
@@ -134,7 +158,9 @@ class Turn:
     def obstacle(self, error: BaseException | None = None) -> str | None:
         """Why this turn cannot be rolled back, from where `error` was raised or else from here."""
         if self.updates and not self.has_snapshot:
-            option = "epoch" if self.is_epoch or self.run.steps.count > self.mark.steps else "step"
+            if self.spans_steps and self.site.closed_loop:
+                return self.site.closed_loop.refusal()
+            option = "epoch" if self.spans_steps else "step"
             return (
                 f"weights have been updated since its start; --snapshot {option} keeps a copy to go back to"
             )
@@ -146,9 +172,10 @@ class Turn:
 
     def rewind(self) -> None:
         assert self.savepoint is not None
+        self.run.ranks.rewind()
         self.savepoint.roll_back()
         self.updates.clear()
-        self.backwards, self.has_inner, self.split = 0, False, None
+        self.backwards, self.has_inner, self._ended_steps, self.split = 0, False, False, None
         self.run.rewind(self.mark, self.epochs)
 
     def start_split(self) -> None:
@@ -172,8 +199,18 @@ class Turn:
         self.run.meet_models(savepoint.reach.models)
         return savepoint
 
+    def _wait_for_ranks(self) -> PeerOutOfMemory | None:
+        """No rank leaves a step that another may yet have to take back."""
+        try:
+            if self.is_unit and not self.has_inner:
+                self.run.ranks.vote(END_OF_STEP)
+        except PeerOutOfMemory as unwinding:
+            return unwinding
+        return None
+
     def _fail(self, error: BaseException) -> None:
         run = self.run
+        restore_message(error, last_failure())
         if self.split:
             self.split.return_gradients()
         if run.guard.undo_first_state(error):

@@ -1,11 +1,11 @@
-"""Rolling back gradients without ever copying one.
+"""Rolling back gradients without copying them.
 
 A gradient that was None when backward reached it becomes None again. One that carries earlier batches cannot
 have the failed attempt taken out, so it keeps it, and the retry discards as many of its own accumulations.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.graph import roots_of, saves_tensors, walk
 from torchdebug._torch_private.sequence import next_number, number_of
-from torchdebug._torch_private.sharing import NoDispatch, base_of, is_sealed, seal, unseal, version
+from torchdebug._torch_private.sharing import NoDispatch, base_of, can_seal, is_sealed, seal, unseal, version
 from torchdebug._torch_private.training import Backward
 
 
@@ -37,6 +38,7 @@ class Gradients:
     def __init__(self) -> None:
         self.leaves: dict[int, Tensor] = {}
         self._carried: dict[int, _Carried] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._first_node = next_number()
         self._freed_old_graph = False
 
@@ -56,6 +58,15 @@ class Gradients:
                 if not is_nested:
                     self._seal()
 
+    def copy(self, weights: Iterable[Tensor]) -> None:
+        """For gradients that DDP overwrites with the ranks' mean, which no count can undo."""
+        for weight in weights:
+            if id(weight) not in self.leaves:
+                self.leaves[id(weight)] = weight
+                if weight.grad is not None:
+                    with unobserved():
+                        self._copies[id(weight)] = weight.grad, weight.grad.to("cpu", copy=True)
+
     def obstacles(self) -> Iterator[str]:
         if self._freed_old_graph:
             yield "backward has freed a graph that was built before this step"
@@ -70,7 +81,10 @@ class Gradients:
 
     def roll_back(self) -> None:
         for key, leaf in self.leaves.items():
-            if (carried := self._carried.get(key)) is None:
+            if key in self._copies:  # Into the same tensor, which may be a view of a bucket.
+                with unobserved():
+                    leaf.grad = self._copies[key][0].copy_(self._copies[key][1])
+            elif (carried := self._carried.get(key)) is None:
                 leaf.grad = None
             else:
                 carried.to_discard, carried.awaits_retry = self._absorbed(key, carried), True
@@ -109,7 +123,7 @@ class Gradients:
                 if carried.is_sealed or (gradient := self.leaves[key].grad) is None:
                     continue
                 is_own = gradient.layout is torch.strided and base_of(gradient) is gradient
-                if is_own and type(gradient) is Tensor and (gradient.is_cpu or gradient.is_cuda):
+                if is_own and type(gradient) is Tensor and can_seal(gradient):
                     seal(gradient)
                     carried.is_sealed = True
                 else:

@@ -90,8 +90,10 @@ def put_gradient(weight: Tensor) -> Callable[[], None]:
         saved = None if weight.grad is None else weight.grad.to("cpu", copy=True)
 
     def put() -> None:
-        weight.grad = None  # First, to make room.
-        weight.grad = None if saved is None else saved.to(weight.device, copy=True)
+        if saved is not None and weight.grad is not None and not saved.is_sparse:
+            weight.grad.detach().copy_(saved)  # It may be a view of one of DDP's buckets.
+        else:
+            weight.grad = None if saved is None else saved.to(weight.device, copy=True)
 
     return put
 

@@ -1,0 +1,142 @@
+import contextlib
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.training.faults import LOOPS, SETUP, frozen
+from torchdebug import snapshots
+
+SAMPLE = Path(__file__).parents[1] / "formats" / "snapshot-v1.002.pt"
+FIVE_EPOCHS = LOOPS["nested"].replace("range(2)", "range(5)")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_each_run_keeps_its_last_epochs_in_files_that_plain_torch_resumes_from(notebook, tmp_path):
+    folder = tmp_path / "mes modèles"
+    for _ in range(2):
+        notebook.run(SETUP)
+        notebook.run(f'%%train_step --reset never --snapshot-dir "{folder}"\n{FIVE_EPOCHS}')
+    assert names(folder) == [f"{stem}.00{epoch}.pt" for stem in ("model-2", "model") for epoch in (3, 4, 5)]
+    saved = torch.load(folder / "model-2.005.pt")
+    assert (saved["version"], saved["epoch"], saved["step"]) == (1, 5, 10)
+    assert frozen(saved["model"]) == frozen(notebook["model"].state_dict())
+    assert frozen(saved["optimizer"]) == frozen(notebook["opt"].state_dict())
+
+
+def test_the_sample_of_version_1_opens_whole():
+    saved = snapshots.load(SAMPLE)
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model.load_state_dict(saved["model"])
+    torch.optim.Adam(model.parameters()).load_state_dict(saved["optimizer"])
+    assert (saved["epoch"], saved["step"], snapshots.epoch_from_filename(SAMPLE)) == (2, 4, 2)
+    assert model[1].num_batches_tracked == 4
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_any_code_runs(notebook, tmp_path):
+    (tmp_path / "file").touch()
+    cell = notebook.attempt(f"%%train_step --snapshot-dir {tmp_path / 'file'}\nran = True")
+    assert "--snapshot-dir cannot write to" in cell.text and "ran" not in notebook.shell.user_ns
+
+
+@contextlib.contextmanager
+def restored_file_limit(resource):
+    before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_loses_no_earlier_snapshot(notebook, tmp_path):
+    resource, folder = pytest.importorskip("resource"), tmp_path / "snapshots"
+    notebook.run(SETUP + "import resource")
+    fill = "    if epoch == 2: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))"
+    with restored_file_limit(resource):
+        cell = notebook.attempt(f"%%train_step --snapshot-dir {folder}\n{FIVE_EPOCHS}{fill}")
+    assert "the snapshot of epoch 3 could not be written" in str(cell.error)
+    assert names(folder) == ["model.001.pt", "model.002.pt"]
+    assert snapshots.load(folder / "model.002.pt")["epoch"] == 2
+
+
+def test_a_kill_during_a_write_loses_no_earlier_snapshot(tmp_path):
+    script = f"""
+import os, pathlib, torch
+from torchdebug.training.snapshot_files import SnapshotWriter
+writer, model = SnapshotWriter(pathlib.Path({str(tmp_path)!r})), torch.nn.Linear(2, 2)
+writer.write(dict(model=model), [], 1, 1)
+os.fsync = lambda _: os._exit(9)
+writer.write(dict(model=model), [], 2, 2)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert [snapshots.load(path)["epoch"] for path in tmp_path.glob("*.pt")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_bytes(SAMPLE.read_bytes()[:1500]), "is truncated"),
+        (lambda path: path.write_bytes(b""), "is truncated"),
+        (lambda path: torch.save(nn.Linear(1, 1), path), "holds Python objects"),
+        (lambda path: torch.save(torch.load(SAMPLE) | {"version": 2}, path), "upgrade torchdebug"),
+    ],
+)
+def test_a_file_that_cannot_be_loaded_says_why(tmp_path, write, message):
+    write(tmp_path / "bad.pt")
+    with pytest.raises(RuntimeError, match=f"bad.pt .*{message}"):
+        snapshots.load(tmp_path / "bad.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "epoch"),
+    [
+        ("model.042.pt", 42),
+        ("model.042", 42),
+        ("run.7/model.pt", None),
+        ("resnet18.pt", None),
+        ("a.b.000.pt", 0),
+    ],
+)
+def test_epoch_from_filename(name, epoch):
+    assert snapshots.epoch_from_filename(name) == epoch
+
+
+def test_epoch_from_filename_follows_links(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/last.pt").symlink_to("model.042.pt")
+    (tmp_path / "best.pt").symlink_to("run/last.pt")
+    (tmp_path / "loop.pt").symlink_to("loop.pt")
+    assert [snapshots.epoch_from_filename(tmp_path / name) for name in ("best.pt", "loop.pt")] == [42, None]
+
+
+@given(st.lists(st.floats(-60000, 60000, width=16), min_size=1, max_size=6))
+def test_average_is_the_mean_of_floats_and_keeps_integers(values):
+    states = [
+        {"w": torch.tensor([value]).half(), "n": torch.tensor(index)} for index, value in enumerate(values)
+    ]
+    mean = snapshots.average(states)
+    torch.testing.assert_close(
+        mean["w"], torch.tensor([sum(values) / len(values)]).half(), atol=0.01, rtol=0.002
+    )
+    assert mean["n"] == 0 and states[0]["w"] == values[0]
+
+
+def test_average_takes_snapshots_and_bare_state_dicts_and_names_mismatches(tmp_path):
+    weights = torch.load(SAMPLE)["model"]
+    torch.save({key: value * 3 for key, value in weights.items()}, tmp_path / "bare.pt")
+    torch.testing.assert_close(
+        snapshots.average([SAMPLE, tmp_path / "bare.pt"])["0.weight"], weights["0.weight"] * 2
+    )
+    weights["0.bias"], weights["extra"] = torch.zeros(3), weights.pop("1.bias")
+    with pytest.raises(ValueError, match=r"it lacks 1.bias; it adds extra; 0.bias is \[3\], not \[2\]"):
+        snapshots.average([SAMPLE, weights])

@@ -1,0 +1,96 @@
+"""Seeing each collective before it starts, and taking DistributedDataParallel back to the start of a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchdebug._torch_private import private
+from torchdebug._torch_private.compiler import never_compiled
+
+RETRYING_TOGETHER = "Retrying under torch.distributed"
+
+COLLECTIVES = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "barrier", "monitored_barrier_"),
+    *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
+    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    *("gather_", "gather_into_tensor_", "scatter_", "alltoall_", "alltoall_base_"),
+)
+POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+
+_SHARDED = {"FSDPModule", "FullyShardedDataParallel"}
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+_keys_below = private("torch._C:_dispatch_keyset_full_after", RETRYING_TOGETHER)
+_BACKEND_SELECT = private("torch._C:DispatchKey.BackendSelect", RETRYING_TOGETHER)
+private("torch.library:Library._destroy", RETRYING_TOGETHER)
+private("torch.distributed:ProcessGroupGloo", RETRYING_TOGETHER)
+private("torch.distributed:ProcessGroup.unbox", RETRYING_TOGETHER)
+private("torch.distributed:Reducer._reset_state", RETRYING_TOGETHER)
+private("torch.distributed:Reducer._rebuild_buckets", RETRYING_TOGETHER)
+
+Before = Callable[[str, bool, Any], None]
+"""Is given the operation's name, whether all ranks take part, and its first argument."""
+
+
+@contextmanager
+def watching_collectives(before: Before, launched: Callable[[Any], None]) -> Iterator[None]:
+    """This sees the reducer's, FSDP's and the user's own alike. `launched` is given each one's `Work`."""
+    library = torch.library.Library("c10d", "IMPL")
+    try:
+        for name in (*COLLECTIVES, *POINT_TO_POINT):
+            if hasattr(torch.ops.c10d, name):
+                kernel = partial(_kernel, name, before, launched)
+                library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+@never_compiled
+def _kernel(name: str, before: Before, launched: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+    before(name, name in COLLECTIVES and group.size() == dist.get_world_size(), args[0])
+    result = getattr(torch.ops.c10d, name).default.redispatch(keys & _keys_below(_BACKEND_SELECT), *args, **kwargs)
+    if isinstance(work := result[-1] if isinstance(result, tuple) else result, torch.ScriptObject):
+        launched(dist.Work.unbox(work))
+    return result
+
+
+def group_timeout() -> timedelta:
+    """How long the user's own collectives wait."""
+    world: Any = dist.group.WORLD
+    with suppress(AttributeError, RuntimeError, IndexError):
+        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+        return timeout
+    return _DEFAULT_TIMEOUT
+
+
+def is_sharded(model: nn.Module) -> bool:
+    kinds = {type(each) for each in model.modules()}
+    return any(base.__name__ in _SHARDED for kind in kinds for base in kind.__mro__)
+
+
+def settle_buckets(model: DistributedDataParallel) -> None:
+    """Do now what the next forward would. A reset would drop the pending rebuild, and so change the bits."""
+    if model.reducer._rebuild_buckets():
+        model._has_rebuilt_buckets = True
+
+
+def has_final_buckets(model: DistributedDataParallel) -> bool:
+    return bool(getattr(model, "_has_rebuilt_buckets", False))
+
+
+def reset_reducer(model: DistributedDataParallel) -> None:
+    model.reducer._reset_state()
+
+
+def has_stateful_hook(model: DistributedDataParallel) -> bool:
+    states = (state for _, state in getattr(model, "_comm_hooks", ()))
+    return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)

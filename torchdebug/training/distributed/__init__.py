@@ -1,0 +1,1 @@
+"""Retrying together, and failing together, under torch.distributed."""

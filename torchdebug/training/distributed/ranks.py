@@ -1,0 +1,201 @@
+"""This rank's dealings with the others. Outside torch.distributed every method does nothing."""
+
+from collections import deque
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchdebug._exceptions import PeerFailedError
+from torchdebug._torch_private import distributed as fence
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.process_group import default_store
+from torchdebug.errors.module_stack import failing_module
+from torchdebug.reports.decision import Decision
+from torchdebug.training.distributed.board import Board
+from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
+
+# A failed rank waits this long for the others to raise too, since torchrun ends them all once one exits.
+_PARTING_SECONDS = 5
+_DECISION_SECONDS = 60
+_MOST_WORKS = 1024
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+class PeerOutOfMemory(BaseException):
+    """Unwinds a healthy rank's step. Not an Exception, so that it gets past the user's own handlers."""
+
+
+class Ranks:
+    def __init__(self, *, retries: bool) -> None:
+        self.peaks: tuple[tuple[str, int], ...] = ()
+        self._wants_votes = retries and not unavailable(fence.RETRYING_TOGETHER)
+        self._board: Board | None = None
+        self._votes: Votes | None = None
+        self._undo = ExitStack()
+        self._is_watching = self._has_side_channels = self._is_sharded = False
+        self._models: WeakSet[DistributedDataParallel] = WeakSet()
+        self._unsettled: list[DistributedDataParallel] = []
+        self._works: deque[Any] = deque(maxlen=_MOST_WORKS)
+        self._failed: list[int] = []
+        """The ranks that have run out of memory in this attempt."""
+        self._round = 0
+
+    @property
+    def rank(self) -> int | None:
+        """None unless this run is one of several that work together."""
+        return None if self._board is None else self._board.rank
+
+    def start(self) -> None:
+        if self._wants_votes and not self._is_watching and _is_distributed():
+            self._is_watching = True
+            self._undo.enter_context(fence.watching_collectives(self._before_collective, self._works.append))
+
+    def stop(self) -> None:
+        self._undo.close()
+        self._works.clear()
+
+    def meet(self, model: nn.Module) -> None:
+        if not _is_distributed():
+            return
+        wrapped = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+        self._models.update(wrapped)
+        self._is_sharded |= fence.is_sharded(model)
+        if wrapped or self._is_sharded:
+            self.start()
+            self._join()
+
+    def before_unit(self) -> None:
+        if self._votes is not None:
+            for model in self._models:
+                fence.settle_buckets(model)
+            self._unsettled = [model for model in self._models if not fence.has_final_buckets(model)]
+
+    def shared_weights(self) -> list[Tensor]:
+        """Those whose gradients the reducer overwrites."""
+        return [each for model in self._models for each in model.parameters()] if self._votes else []
+
+    def vote(self, place: str, tensors: object = None) -> None:
+        """Wait until all ranks are here, or raise because one never will be."""
+        if self._votes is not None:
+            self._failed = self._failed or self._votes.cast(place, tensors)
+            if self._failed:
+                raise PeerOutOfMemory
+            while self._works and self._works[0].is_completed():  # Each holds its tensors.
+                self._works.popleft()
+
+    def obstacle(self, step: int) -> str | None:
+        """Why the ranks cannot retry together, as far as this one can tell."""
+        if self._board is None:
+            return None
+        if self._votes is None:
+            return unavailable(fence.RETRYING_TOGETHER)
+        if self._is_sharded:
+            return "a sharded model, such as FSDP's, cannot be rolled back exactly"
+        if self._has_side_channels:
+            return "the run uses subgroups, send or recv, which ranks cannot leave together"
+        if any(map(fence.has_stateful_hook, self._models)):
+            return "DDP's communication hook keeps state of its own"
+        is_static_start = step <= 2 and any(model.static_graph for model in self._models)
+        if is_static_start or any(map(fence.has_final_buckets, self._unsettled)):
+            return "DDP was still laying out its buckets"
+        return None
+
+    def agree_to_retry(self) -> str | None:
+        """Called by each rank that can roll back. Returns why another cannot."""
+        if self._votes is None:
+            return None
+        try:
+            self._failed = self._failed or self._votes.cast(OUT_OF_MEMORY)
+            self._votes.cast(READY_TO_RETRY)
+        except PeerFailedError as error:
+            return str(error)
+        return None
+
+    def refuse_retry(self, reason: str) -> PeerFailedError:
+        assert self._board is not None
+        what = f"ran out of memory, and rank {self._board.rank} cannot roll back: {reason}"
+        return self._board.blame(self._failed[0], what)
+
+    def failure(self) -> PeerFailedError:
+        """Why a retry that this rank was ready for is off."""
+        assert self._board is not None
+        return self._board.blame(self._failed[0], "ran out of memory")
+
+    def rewind(self) -> None:
+        while self._works:
+            self._works.popleft().wait()
+        for model in self._models if self._votes else ():
+            fence.reset_reducer(model)
+
+    def share(self, own: Decision | None) -> list[Decision]:
+        """The decisions of all ranks that ran out of memory. This ends the attempt."""
+        if self._board is None or not self._failed:
+            return [] if own is None else [own]
+        failed, self._failed, self._round = self._failed, [], self._round + 1
+        if own is not None:
+            self._board.post_decision(f"decision/{self._round}", own)
+        others = [rank for rank in failed if rank != self._board.rank]
+        found = self._board.decisions(f"decision/{self._round}", others, _DECISION_SECONDS)
+        return sorted([*found, *([own] if own else [])], key=lambda decision: decision.rank or 0)
+
+    def leave(self, error: BaseException | None, step: int, peak: int) -> PeerFailedError | None:
+        """Returns the error to raise in place of `error`, if another rank is at fault."""
+        self.stop()
+        if (board := self._board) is None:
+            return None
+        board.post("peak", peak)
+        fault = self._fault(board, error, step)
+        if self._votes is not None:
+            self._votes.close()
+        if error is not None or fault is not None:
+            board.post("left", True)
+            silent = fault.rank if fault is not None and "died" in str(fault) else None
+            board.collect(
+                "left", [rank for rank in board.peers if rank != silent], _PARTING_SECONDS * (silent is None)
+            )
+        else:
+            peaks = board.collect("peak", list(range(board.size)), _PARTING_SECONDS * (board.rank == 0))
+            self.peaks = tuple((f"rank {rank}", size) for rank, size in peaks.items())
+        return fault
+
+    def _fault(self, board: Board, error: BaseException | None, step: int) -> PeerFailedError | None:
+        if isinstance(error, PeerFailedError):
+            return error
+        try:
+            if error is None:
+                self.vote(END_OF_RUN)
+                return None
+            if isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER):
+                if self._votes is not None and board.fault() is None:
+                    self._votes.cast(END_OF_RUN)  # To learn who is gone.
+                return board.fault()
+        except PeerFailedError as found:
+            return found
+        except PeerOutOfMemory as unwinding:
+            error = unwinding
+        if isinstance(error, PeerOutOfMemory):
+            return self.refuse_retry("it was outside its training step")
+        where = f" in {module}" if (module := failing_module(error)) else ""
+        summary = str(error).partition("\n")[0]
+        board.blame(board.rank, f"failed{where} at step {step}: {type(error).__name__}: {summary}")
+        return None
+
+    def _join(self) -> None:
+        if self._board is None and (store := default_store()) is not None:
+            self._board = Board(store)
+            self._votes = Votes(self._board) if self._wants_votes else None
+
+    def _before_collective(self, name: str, involves_all: bool, tensors: object) -> None:
+        if involves_all:
+            self._join()
+            self.vote(name, tensors)
+        else:
+            self._has_side_channels = True
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
