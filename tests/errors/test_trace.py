@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchdebug import explain, gradient_checkpoint_scope
+from torchdebug import TrainingRun, explain, gradient_checkpoint_scope
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.errors.trace import Tracer
 
@@ -97,6 +97,73 @@ def test_an_overflow_is_followed_through_later_operations_and_steps():
         (large + 1).sum()
         raise FloatingPointError
     assert explain(caught.value).causes[0].startswith("The first infinite value came from exp at `large =")
+
+
+def cause_of_stopping(losses, *, check_finite=True, passes=1):
+    """Train on each loss in turn, with clipping and with a metric that is NaN and does no harm."""
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    run = TrainingRun(model, optimizer, trace=True, check_finite=check_finite)
+    with pytest.raises(FloatingPointError) as caught, run:
+        for number, loss_of in enumerate(losses, 1):
+            loss = loss_of(model(torch.ones(2))).sum()
+            (torch.zeros(2) / 0).mean()
+            loss.backward()
+            if number % passes == 0:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                (torch.zeros(2) / 0).mean()
+                optimizer.step()
+                optimizer.zero_grad()
+        if not loss.isfinite():
+            raise FloatingPointError
+    return " ".join(explain(caught.value).causes)
+
+
+HIDDEN, INFINITE = torch.tensor([True, False]), torch.full((2,), torch.inf)
+
+
+@pytest.mark.parametrize("check_finite", [True, False])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x: (x - 9).sqrt(), "The first NaN came from sqrt"),
+        (lambda x: (x - 9).sqrt().masked_fill(HIDDEN, -torch.inf), "The first NaN came from sqrt"),
+        (lambda x: (x.abs() * 1e9).exp(), "The first infinite value came from exp"),
+        (lambda x: (x * 0).sqrt(), "The first infinite gradient came from SqrtBackward0"),
+        (lambda x: x * INFINITE * 0, "an infinity that came from a mask, the data or the weights"),
+    ],
+)
+def test_the_origin_outlasts_backward_clipping_and_updates(spoil, cause, check_finite):
+    assert cause in cause_of_stopping([torch.tanh, spoil, torch.tanh, torch.tanh], check_finite=check_finite)
+
+
+def test_the_origin_may_be_in_an_earlier_pass_of_the_step():
+    assert "from sqrt" in cause_of_stopping([lambda x: (x - 9).sqrt(), torch.tanh], passes=2)
+
+
+def test_a_mask_is_blamed_once_it_reaches_the_loss():
+    cause = cause_of_stopping([lambda x: x.masked_fill(HIDDEN, -torch.inf)])
+    assert cause.startswith("The infinity was written by masked_fill")
+
+
+def test_a_write_to_a_list_of_tensors_is_still_noticed_by_autograd():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"), Tracer():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        loss = model(torch.ones(2, 2)).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD(model.parameters(), foreach=True).step()
+        loss.backward()
+
+
+def test_an_operator_is_explained_as_without_the_tracer():
+    def add():
+        with pytest.raises(RuntimeError) as caught:
+            torch.ones(2) + torch.ones(3)
+        return str(explain(caught.value))
+
+    with Tracer():
+        traced = add()
+    assert traced == add()
 
 
 def test_a_nan_is_not_mentioned_for_another_error():

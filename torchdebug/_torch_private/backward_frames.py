@@ -1,34 +1,8 @@
-"""Autograd's engine: seeing it start, and reading the frames that it leaves."""
+"""The frames that autograd's engine and torch's checkpoint leave in a traceback."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
-
-import torch
-
-from torchdebug._torch_private import private
-
-TRACING = "Tracing"
-
-private("torch.autograd:_engine_run_backward", TRACING)
-
-
-@contextmanager
-def around_backward(wrap: Callable[[Sequence[Any]], AbstractContextManager[object]]) -> Iterator[None]:
-    """Run every backward of the block inside `wrap(roots)`."""
-    autograd: Any = torch.autograd
-    original = autograd._engine_run_backward
-
-    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        with wrap(roots):
-            return original(roots, *args, **kwargs)
-
-    autograd._engine_run_backward = run_backward
-    try:
-        yield
-    finally:
-        autograd._engine_run_backward = original
 
 
 def backward_in(frame: FrameType) -> tuple[Sequence[Any], bool] | None:

@@ -94,7 +94,7 @@ class Backward:
         if self.overwritten:
             return self.overwritten[0]
         for frame in self.inner_frames:
-            if is_a(frame.receiver, torch.autograd.function.BackwardCFunction):
+            if frame.library == "torch" and is_a(frame.receiver, torch.autograd.function.BackwardCFunction):
                 return frame.receiver  # type: ignore[return-value]
         is_in_hook = any(frame.library != "torch" for frame in self.inner_frames)
         is_recomputing = any(checkpointed_function(frame.live) for frame in self.inner_frames)

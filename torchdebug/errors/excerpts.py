@@ -24,7 +24,7 @@ _MOST_PARAMETERS = 5
 
 def exceptions_of(error: BaseException, failure: Failure) -> tuple[Raised, ...]:
     """In the order in which they were raised. A very long chain keeps its start and its end."""
-    chain = shown_chain(error)
+    chain = [link for link in shown_chain(error) if link is error or not _is_a_first_try(link, error)]
     del chain[_MOST_EXCEPTIONS - 1 : -1]
     exceptions = []
     for following, link in zip([None, *chain], chain, strict=False):
@@ -36,6 +36,12 @@ def exceptions_of(error: BaseException, failure: Failure) -> tuple[Raised, ...]:
             raised = replace(raised, leads_on_as="context" if following.__cause__ is None else "cause")
         exceptions.append(raised)
     return tuple(reversed(exceptions))
+
+
+def _is_a_first_try(link: BaseException, error: BaseException) -> bool:
+    """Whether torch caught `link`, tried again and failed in the same way, as `default_collate` does."""
+    is_inside = all(frame.library == "torch" for frame in frames_of(link.__traceback__))
+    return is_inside and type(link) is type(error) and message_of(link) == message_of(error)
 
 
 def _frames(frames: Sequence[Frame], failure: Failure, *, hint: bool) -> tuple[ShownFrame | Gap, ...]:

@@ -15,7 +15,7 @@ from torchdebug.errors.findings import Findings, Location, NonFinite
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
-from torchdebug.errors.non_finite import ABOUT_NANS, first_saved_nan
+from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
 from torchdebug.errors.operands import operands_of, same_shaped, statement_values, tensors_among
 from torchdebug.errors.peek import peek, scope_of
 from torchdebug.errors.routes import class_name, in_words
@@ -80,29 +80,32 @@ class Failure:
         return called_name(self.operation)
 
     @cached_property
-    def non_finite(self) -> NonFinite | None:
+    def non_finite(self) -> NonFinite[Location] | None:
         """Where the NaN or infinity began, if that is what the error is about."""
         if not self.is_about_nans:
             return None
         if self.findings and self.findings.non_finite:
             return self.findings.non_finite
-        return first_saved_nan(self.with_nans.values(), self.variables)
+        return first_saved_nan(self.with_nans, self.variables)
 
     @cached_property
     def is_about_nans(self) -> bool:
         if isinstance(self.error, FloatingPointError) or ABOUT_NANS.search(self.message):
             return not self.is_device_broken
-        is_a_test = bool(self.frames and is_raising(self.frames[-1])) or "between 0 and 1" in self.message
-        return is_a_test and bool(self.with_nans)
+        code = " ".join(map(ast.unparse, self.place.expressions))
+        is_of_values = ABOUT_NANS.search(code) or not ABOUT_FORM.search(code)
+        is_a_test = self.frames and is_raising(self.frames[-1]) and is_of_values
+        return bool((is_a_test or "between 0 and 1" in self.message) and self.with_nans)
 
     @cached_property
-    def with_nans(self) -> dict[str, torch.Tensor]:
-        """Those of the failing statement's tensors that hold a NaN."""
+    def suspects(self) -> list[torch.Tensor]:
+        """The first few tensors of the failing statement."""
         tensors = tensors_among(statement_values(self.frame, self.place)) if self.frame else {}
-        described = (
-            (name, tensor, self.values(tensor)) for name, tensor in islice(tensors.items(), _MOST_READ)
-        )
-        return {name: tensor for name, tensor, values in described if values and values.nans}
+        return list(islice(tensors.values(), _MOST_READ))
+
+    @cached_property
+    def with_nans(self) -> list[torch.Tensor]:
+        return [tensor for tensor in self.suspects if (values := self.values(tensor)) and values.nans]
 
     def operands(self, *, by_shape: bool = False) -> list[tuple[str, torch.Tensor]]:
         """The failed operation's tensors, each after its code. `by_shape` also finds look-alikes."""

@@ -1,11 +1,12 @@
 """Where an operation came from, and what tracing found, as plain data that an exception carries."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchdebug._tensor_info import TensorInfo
 
 _ATTRIBUTE = "_torchdebug_findings"
+_Where = TypeVar("_Where")
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,18 @@ class Location:
 
 
 @dataclass(frozen=True)
-class NonFinite:
+class NonFinite(Generic[_Where]):
     """Where a NaN or an infinity began."""
 
-    location: Location
+    location: _Where
     is_nan: bool
     in_gradient: bool = False
     was_given: bool = False
     """It was in a tensor from outside, and this operation was only the first to use it."""
-    infinity: Location | None = None
-    """For a NaN made from an infinity: what made that."""
+    is_mask: bool = False
+    """It is an infinity that the operation was asked to write."""
+    infinity: "NonFinite[_Where] | None" = None
+    """For a NaN made from an infinity: where that began."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Findings:
     """The operation whose backward raised."""
     writer: Location | None = None
     """The operation that overwrote what `failed` had saved."""
-    non_finite: NonFinite | None = None
+    non_finite: NonFinite[Location] | None = None
 
     @staticmethod
     def of(error: BaseException) -> "Findings | None":

@@ -12,6 +12,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _RUNNERS = ("IPython", "runpy")
+# What torchdebug goes through to run an operator that it watches, or to enter a block of its own.
+_PLUMBING = ("torch._ops", "contextlib")
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,10 @@ class Frame:
 
     @property
     def receiver(self) -> object:
-        """`self`, if this is a method."""
-        is_method = self.code.co_argcount and self.code.co_varnames[0] == "self"
-        return self.locals.get("self") if is_method else None
+        """`self`, if this is a method. A `forward` may call it anything."""
+        first = self.code.co_varnames[0] if self.code.co_argcount else ""
+        is_forward = self.code.co_qualname.rpartition("<locals>.")[2].endswith(".forward")
+        return self.locals.get(first) if first == "self" or is_forward else None
 
     def runs(self, module: str, *functions: str) -> bool:
         """Whether this is one of `functions` (any, if none is given) in `module` or below it."""
@@ -76,7 +79,7 @@ def is_users(frame: FrameType) -> bool:
 def frames_of(traceback: TracebackType | None) -> list[Frame]:
     """Outermost first, from the user's cell or script on. torchdebug's own are left out."""
     frames: list[Frame] = []
-    is_launching = False
+    is_launching = is_ours = False
     while traceback is not None:
         # The line is None where an instruction belongs to none.
         frame = Frame(traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti)
@@ -84,7 +87,8 @@ def frames_of(traceback: TracebackType | None) -> list[Frame]:
         if is_launching and frame.library is None and is_top_level(frame.code):
             frames.clear()
         is_launching = frame.library == "torchdebug" or (is_launching and frame.library in _RUNNERS)
-        if frame.library != "torchdebug":
+        is_ours = frame.library == "torchdebug" or (is_ours and frame.module_name in _PLUMBING)
+        if not is_ours:
             frames.append(frame)
     # A shell catches the exception in a frame of its own.
     start = next((index for index, frame in enumerate(frames) if frame.library not in _RUNNERS), 0)

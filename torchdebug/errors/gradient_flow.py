@@ -95,9 +95,10 @@ class _Follower:
 
     def _name(self, name: str, context: _Context) -> Flow:
         binding = last_binding(context.block, name, context.line)
-        if not isinstance(binding, ast.Assign | ast.AugAssign):
-            value = context.scope.get(name)
-            return context.arguments.get(name, is_tensor(value) and describe_tensor(value).requires_grad)
+        info = describe_tensor(value) if is_tensor(value := context.scope.get(name)) else None
+        is_trained = bool(info and info.requires_grad and not info.grad_fn)
+        if is_trained or not isinstance(binding, ast.Assign | ast.AugAssign):
+            return context.arguments.get(name, bool(info and info.requires_grad))
         there = replace(context, line=binding.lineno)
         flow = self.follow(binding.value, there)
         if isinstance(binding, ast.AugAssign):
@@ -106,11 +107,16 @@ class _Follower:
             case ast.Assign([ast.Tuple([_, ast.Name(second)])], value) if second == name:
                 if called_name(value) in ("max", "min", "topk", "sort"):
                     return self._cut(flow, binding, there, f"`{name}` holds indices, which have no gradient")
+        is_optional = False
         for block in statements_of(context.block) if context.block else ():
-            if isinstance(block, ast.With) and block.lineno < binding.lineno <= (block.end_lineno or 0):
-                for mode in (called_name(item.context_expr) for item in block.items):
-                    if mode in _NO_GRAD:
-                        return self._cut(flow, binding, there, f"it runs under torch.{mode}()")
+            if isinstance(block, ast.With) and _spans(block, binding.lineno):
+                for mode in filter(None, (_without_grad(item.context_expr, context) for item in block.items)):
+                    flow = self._cut(flow, binding, there, f"it runs under torch.{mode}")
+            elif isinstance(block, ast.If) and _spans(block, binding.lineno):
+                is_optional = is_optional or not _spans(block, context.line)
+        # If it is cut off whether or not the branch ran, there is no telling where.
+        if is_optional and isinstance(flow, Cut) and isinstance(other := self._name(name, there), Cut):
+            return flow if other == flow else False
         return flow
 
     def _call(self, node: ast.Call, context: _Context) -> Flow:
@@ -165,6 +171,20 @@ class _Follower:
         calls = home.location("").calls if home else ()
         code = linecache.getline(context.filename, node.lineno).strip()
         return Cut(Location("", calls, context.filename, node.lineno, code), reason)
+
+
+def _spans(block: ast.stmt, line: int) -> bool:
+    return block.lineno <= line <= (block.end_lineno or 0)
+
+
+def _without_grad(manager: ast.expr, context: _Context) -> str | None:
+    """`no_grad()`, if the context manager switches gradients off."""
+    match called_name(manager), manager:
+        case "set_grad_enabled", ast.Call(_, [mode]) if peek(mode, context.scope) is False:
+            return "set_grad_enabled(False)"
+        case name, ast.Call(_, []) if name in _NO_GRAD:
+            return f"{name}()"
+    return None
 
 
 def _joined(flows: Iterable[Flow]) -> Flow:

@@ -11,13 +11,14 @@ from torchdebug.errors.backward import age_of, nearest_module, node_name, node_o
 from torchdebug.errors.findings import Location, NonFinite
 from torchdebug.errors.variables import Variables
 
-ABOUT_NANS = re.compile(r"\bnans?\b|\binf\b|finite|diverge", re.IGNORECASE)
+ABOUT_NANS = re.compile(r"\b(is)?(nans?|inf)\b|finite|diverge", re.IGNORECASE)
+ABOUT_FORM = re.compile(r"\.(shape|size|ndim|dim|dtype|device|numel|requires_grad)\b")
 
 _MOST_NODES = 3000
 _MOST_BYTES_READ = 2**28
 
 
-def first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> NonFinite | None:
+def first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> NonFinite[Location] | None:
     """The earliest node behind `tensors` that saved a NaN. None too if there is too much to read."""
     budget = _MOST_BYTES_READ
     for node in sorted(walk(map(node_of, tensors)), key=age_of)[:_MOST_NODES]:

@@ -1,9 +1,9 @@
 """Following NaNs and infinities from tensor to tensor, so that each is known by where it began."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,67 +11,99 @@ from torch import nn
 
 from torchdebug._describe import is_tensor
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
-from torchdebug.errors.findings import NonFinite
+from torchdebug.errors.findings import Location, NonFinite
 from torchdebug.errors.sites import Site
 
-
-@dataclass(frozen=True)
-class Origin:
-    """`NonFinite`, before its paths have been worked out."""
-
-    site: Site
-    is_nan: bool
-    in_gradient: bool = False
-    was_given: bool = False
-    infinity: Site | None = None
-
-    def described(self, models: list[nn.Module]) -> NonFinite:
-        infinity = self.infinity.location(models) if self.infinity else None
-        return NonFinite(self.site.location(models), self.is_nan, self.in_gradient, self.was_given, infinity)
+Origin: TypeAlias = NonFinite[Site]
 
 
 class Origins:
     def __init__(self) -> None:
-        self.newest: Origin | None = None
-        """That of the last value that was not finite. One that was masked out is soon replaced or cleared."""
-        self._of_storage: WeakKeyDictionary[torch.UntypedStorage, Origin | None] = WeakKeyDictionary()
+        self._of_storage: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        self._newest: Origin | None = None
+        self._of_gradients: Origin | None = None
+        """The engine makes gradients unseen, so their storages have no origin of their own."""
 
-    def see_result(
+    def next_step(self) -> None:
+        self._newest = self._of_gradients = None
+
+    def blamed(self, suspects: Iterable[torch.Tensor]) -> Origin | None:
+        """For an error about `suspects`. Other NaNs, as in a metric or under a mask, may be harmless."""
+        spoilt = [(value, each) for each in suspects if not math.isfinite(value := extreme(each))]
+        worst_first = sorted(spoilt, key=lambda pair: not math.isnan(pair[0]))
+        origins = (self._origin_of(tensor, value) for value, tensor in worst_first)
+        return next(filter(None, origins), self._of_gradients or self._newest)
+
+    def see_results(
         self,
-        output: torch.Tensor,
         site: Site,
+        outputs: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
         overwritten: Mapping[int, float],
+        *,
+        is_mask: bool,
     ) -> None:
         """`overwritten` has, by `id`, the `extreme` that an input had before the operation wrote to it."""
-        if math.isfinite(result := extreme(output)):
-            return
-        nans: list[Origin | None] = []
-        infinities: list[Origin | None] = []
-        for tensor in inputs:
+        results = [(output, extreme(output)) for output in outputs]
+        spoilt = [(output, result) for output, result in results if not math.isfinite(result)]
+        given = []
+        for tensor in inputs if spoilt else ():
             value = overwritten[id(tensor)] if id(tensor) in overwritten else extreme(tensor)
             if not math.isfinite(value):
-                (nans if math.isnan(value) else infinities).append(self._of_storage.get(storage_of(tensor)))
-        # A gradient is made in backward, so its storage has no origin of its own.
-        gradient = self.newest if self.newest and self.newest.in_gradient else None
-        infinity = next(filter(None, infinities), gradient if infinities else None)
-        origin: Origin | None
-        if nans:
-            origin = next((each for each in nans if each and (each.is_nan or each.in_gradient)), gradient)
-            origin = origin or Origin(site, is_nan=True, was_given=True)
-        elif infinity and (infinity.in_gradient or not math.isnan(result)):
-            origin = infinity
-        elif math.isnan(result):
-            origin = Origin(site, is_nan=True, infinity=infinity.site if infinity else None)
-        else:  # An infinity that was handed in is a mask, until it turns into a NaN.
-            origin = None if infinities else Origin(site, is_nan=False)
-        self._of_storage[storage_of(output)] = origin
-        self.newest = origin or self.newest
+                unknown = NonFinite(site, math.isnan(value), was_given=True)
+                given.append((math.isnan(value), self._origin_of(tensor, value) or unknown))
+        nan = next((origin for is_nan, origin in given if is_nan), None)
+        infinities = [origin for is_nan, origin in given if not is_nan]
+        infinity = min(infinities, key=_may_be_meant, default=None)
+        for output, result in results:
+            storage = storage_of(output)
+            if math.isfinite(result):
+                if storage in self._of_storage and output.nbytes == storage.nbytes():
+                    del self._of_storage[storage]
+                continue
+            if nan:
+                origin = nan
+            elif infinity and (infinity.in_gradient or not math.isnan(result)):
+                origin = infinity
+            elif math.isnan(result):
+                origin = NonFinite(site, is_nan=True, infinity=infinity)
+            else:
+                origin = NonFinite(site, is_nan=False, is_mask=is_mask)
+            self._of_storage[storage] = origin
+            if not _may_be_meant(origin):
+                self._newest = origin
+
+    def see_losses(self, losses: Sequence[Any]) -> bool:
+        """Returns whether all are finite. If not, they explain whatever backward makes of them."""
+        self._newest = None  # What forward met on the way is in the losses, or did no harm.
+        if are_finite(losses):
+            return True
+        if self._of_gradients is None or self._of_gradients.in_gradient:
+            self._of_gradients = self.blamed(plain_tensors(losses))
+        return False
 
     def see_gradients(self, site: Site, made: Sequence[Any], given: Sequence[Any]) -> None:
-        bad = [value for value in map(extreme, plain_tensors(made)) if not math.isfinite(value)]
-        if bad and are_finite(given):
-            self.newest = Origin(site, is_nan=any(map(math.isnan, bad)), in_gradient=True)
+        if self._of_gradients is None:
+            bad = [value for value in map(extreme, plain_tensors(made)) if not math.isfinite(value)]
+            if bad and are_finite(given):
+                self._of_gradients = NonFinite(site, is_nan=any(map(math.isnan, bad)), in_gradient=True)
+
+    def _origin_of(self, tensor: torch.Tensor, value: float) -> Origin | None:
+        origin = self._of_storage.get(storage_of(tensor))
+        is_outdated = origin and math.isnan(value) and _may_be_meant(origin)
+        return origin if origin and not is_outdated else self._of_gradients
+
+
+def described(origin: Origin, models: list[nn.Module]) -> NonFinite[Location]:
+    """With the paths of its modules worked out, and no reference to them."""
+    infinity = described(origin.infinity, models) if origin.infinity else None
+    plain: NonFinite[Any] = origin
+    return replace(plain, location=origin.location.location(models), infinity=infinity)
+
+
+def _may_be_meant(origin: Origin) -> bool:
+    """An infinity that was asked for or handed in is a mask, until it reaches a loss or becomes a NaN."""
+    return not origin.is_nan and (origin.is_mask or origin.was_given)
 
 
 def plain_tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:

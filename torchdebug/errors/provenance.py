@@ -10,8 +10,8 @@ from torchdebug.errors.backward import last_with_parameters, node_of
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.peek import is_a, peek, scope_of
-from torchdebug.errors.routes import Route, class_name, in_words, routes_to
-from torchdebug.errors.source import last_binding, place_of, quoted
+from torchdebug.errors.routes import Route, class_name, forward_code, in_words, routes_to
+from torchdebug.errors.source import Place, place_of, quoted
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
 
@@ -40,13 +40,18 @@ def _first_input(call: ModuleCall) -> object:
     return next(iter(call.arguments.values()), None)
 
 
+def _is_chain(module: nn.Module) -> bool:
+    """A subclass of `Sequential` with a `forward` of its own may do anything between its modules."""
+    return forward_code(module) is nn.Sequential.forward.__code__
+
+
 def _hands_on(call: ModuleCall, tensor: object) -> bool:
-    return is_a(call.module, nn.Sequential) or any(value is tensor for value in call.arguments.values())
+    return _is_chain(call.module) or any(value is tensor for value in call.arguments.values())
 
 
 def _before(call: ModuleCall, parent: ModuleCall) -> str | None:
     """In a `Sequential`: the last module before the call that can have changed the shape or the dtype."""
-    if not is_a(parent.module, nn.Sequential) or call.other_paths:
+    if not _is_chain(parent.module) or call.other_paths:
         return None
     source = None
     for name, child in children_of(parent.module).items():
@@ -55,6 +60,37 @@ def _before(call: ModuleCall, parent: ModuleCall) -> str | None:
         if type(child).__module__ not in _CHANGE_NOTHING or is_a(child, nn.GLU):
             source = f"{in_words(path)} ({class_name(child)})"
     return None
+
+
+def _certain_binding(name: ast.Name, place: Place) -> ast.Assign | None:
+    """The assignment that gave `name` its value, if no other can have."""
+    stores = [
+        (node.lineno, node.col_offset, node)
+        for node in (ast.walk(place.scope) if place.scope else ())
+        if isinstance(node, ast.Name) and node.id == name.id and isinstance(node.ctx, ast.Store)
+    ]
+    start = (place.statement.lineno, place.statement.col_offset) if place.statement else (0, 0)
+    last = max((store for store in stores if store[:2] < start), key=lambda store: store[:2], default=None)
+    if last is None:
+        return None
+    for loop in place.loops:
+        if last[0] < loop.lineno and any(
+            loop.lineno <= line <= (loop.end_lineno or 0) for line, *_ in stores
+        ):
+            return None  # An earlier turn may have replaced it.
+    # One under an `if` of its own may not have run.
+    around = (each for block in (place.scope, *place.blocks) for each in getattr(block, "body", ()))
+    assignments = (each for each in around if isinstance(each, ast.Assign))
+    return next((each for each in assignments if any(last[2] in ast.walk(to) for to in each.targets)), None)
+
+
+def _value_of(name: str, binding: ast.Assign) -> ast.expr:
+    """`b` for `y` in `x, y = a, b`."""
+    match binding:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            pairs = zip(targets, values, strict=True)
+            return next((value for target, value in pairs if ast.unparse(target) == name), binding.value)
+    return binding.value
 
 
 def _in_source(call: ModuleCall, parent: ModuleCall | None) -> str | None:
@@ -70,16 +106,9 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None) -> str | None:
     if isinstance(node, ast.Starred):
         return None
     if isinstance(node, ast.Name):
-        is_rebound = any(last_binding(loop, node.id, (loop.end_lineno or 0) + 1) for loop in place.loops)
-        binding = last_binding(place.scope, node.id, place.node.lineno)
-        is_in_this_turn = binding and all(binding.lineno > loop.lineno for loop in place.loops)
-        is_certain = isinstance(binding, ast.Assign) and (is_in_this_turn or not is_rebound)
-        # A binding under an `if` may not have run.
-        blocks = [place.scope, *place.blocks]
-        if not (is_certain and any(binding in getattr(block, "body", ()) for block in blocks)):
+        if (binding := _certain_binding(node, place)) is None:
             return None
-        assert isinstance(binding, ast.Assign)
-        node = binding.value
+        node = _value_of(node.id, binding)
     maker = peek(node.func, scope) if isinstance(node, ast.Call) else None
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
         return f"{in_words(parent.route.then(routes[0]).path)} ({class_name(maker)})"

@@ -1,10 +1,11 @@
 """`--trace`: remembering each operation's module and line, for errors in backward and for NaNs."""
 
 import math
+import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,26 +15,32 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._exceptions import UnavailableError
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
-from torchdebug._torch_private.backward_frames import TRACING, around_backward
-from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.dispatch import (
+    WATCHING,
+    OperationMode,
+    last_failure,
+    note_failure,
+    put_at_bottom,
+    take_out,
+)
 from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sequence import next_number
+from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
 from torchdebug.errors.backward import OVERWRITTEN, age_of, node_name, node_of
-from torchdebug.errors.failure import message_of
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Findings, Refusal
-from torchdebug.errors.frames import Frame, frames_of, is_top_level
-from torchdebug.errors.origins import Origins, are_finite, extreme, plain_tensors, storage_of
+from torchdebug.errors.frames import Frame, is_top_level
+from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
 from torchdebug.errors.scripted import restore_message
 from torchdebug.errors.sites import Site
 from torchdebug.errors.variables import Variables
-from torchdebug.errors.watcher import watching
 
 _MOST_NODES = 200_000
 _MOST_TOUCHED = 32
@@ -53,6 +60,19 @@ class _Operation:
     touched: list[tuple[torch.Size, _Writes]] = field(default_factory=list)
 
 
+class _Tracing(OperationMode):
+    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._run, self._process = run, os.getpid()
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Checkpoints repeat forward in backward, and a DataLoader's forked worker inherits the mode.
+        if backward_id() != NOT_IN_BACKWARD or os.getpid() != self._process:
+            return func(*args, **kwargs or {})
+        return self._run(func, args, kwargs or {})
+
+
 class Tracer:
     """A context manager that leaves `Findings` on an exception that passes through it.
 
@@ -62,7 +82,6 @@ class Tracer:
     def __init__(self) -> None:
         self._undo = ExitStack()
         self._time = 0
-        self._last_message = ""
         self._operations: dict[int, _Operation] = {}
         self._earlier_operations: dict[int, _Operation] = {}
         self._writes: WeakKeyDictionary[torch.UntypedStorage, _Writes] = WeakKeyDictionary()
@@ -71,29 +90,31 @@ class Tracer:
         self._origins = Origins()
 
     def __enter__(self) -> "Tracer":
-        if reason := unavailable(WATCHING) or unavailable(TRACING):
+        if reason := unavailable(WATCHING) or unavailable(BACKWARD):
             raise UnavailableError(reason)
-        self._undo.enter_context(around_backward(self._backward))
-        self._undo.enter_context(watching(self._run))
+        self._undo.enter_context(watching_backward(self._backward))
+        put_at_bottom(mode := _Tracing(self._run))
+        self._undo.callback(take_out, mode)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._undo.close()
-        origin = self._origins.newest
+        origins = self._origins
         self._operations, self._earlier_operations, self._origins = {}, {}, Origins()
         self._writes.clear()
         if isinstance(error, Exception):
-            restore_message(error, self._last_message)
-            Findings.add(error, non_finite=origin and origin.described(_models_in(frames_of(traceback))))
+            restore_message(error, last_failure())
+            failure = Failure(error)
+            origin = origins.blamed(plain_tensors(failure.suspects)) if failure.is_about_nans else None
+            models = list(failure.variables.models.values()) if origin else []
+            Findings.add(error, non_finite=origin and described(origin, models))
 
     def next_step(self) -> None:
         """Forget all but the step that has just ended, whose graph the next may still reach."""
         self._operations, self._earlier_operations = {}, self._operations
-        self._origins.newest = None
+        self._origins.next_step()
 
     def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if backward_id() != NOT_IN_BACKWARD:  # Checkpoints repeat forward here; node hooks judge gradients.
-            return function(*args, **kwargs)
         operator = operator_for(function)
         # An operation's node is made just before it runs.
         site, number = Site.here(operator.name.strip("_")), next_number() - 1
@@ -104,17 +125,16 @@ class Tracer:
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            self._last_message = message_of(error)
+            note_failure(error)
             Findings.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
             raise
+        if operator.forgets_versions:
+            torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
-        fills_with_infinity = any(
-            type(each) is float and math.isinf(each) for each in (*args, *kwargs.values())
-        )
-        if not (operator.is_view or fills_with_infinity or _UNINITIALISED.match(operator.name)):
-            for output in outputs:
-                self._origins.see_result(output, site, inputs, overwritten)
+        if not (operator.is_view or _UNINITIALISED.match(operator.name)):
+            is_mask = any(type(each) is float and math.isinf(each) for each in (*args, *kwargs.values()))
+            self._origins.see_results(site, outputs, inputs, overwritten, is_mask=is_mask)
         return result
 
     def _remember(
@@ -144,15 +164,13 @@ class Tracer:
         return self._operations.get(number) or self._earlier_operations.get(number)
 
     @contextmanager
-    def _backward(self, roots: Sequence[Any]) -> Iterator[None]:
+    def _backward(self, backward: Backward) -> Iterator[None]:
         if backward_id() != NOT_IN_BACKWARD:  # A reentrant checkpoint made this graph, so it has no sites.
             yield
             return
-        is_finite, newest = are_finite(roots), self._origins.newest
-        if is_finite and not (newest and newest.in_gradient):
-            self._origins.newest = None  # Whatever forward met on the way did no harm.
+        is_finite = self._origins.see_losses(backward.roots)
         handles = []
-        for node in walk(node_of(root) for root in roots if is_tensor(root)):
+        for node in walk(node_of(root) for root in backward.roots if is_tensor(root)):
             key = node_name(node), age_of(node)
             handles.append(node.register_prehook(partial(self._node_starts, key)))
             if is_finite:
@@ -171,7 +189,7 @@ class Tracer:
         self._running = key
 
     def _node_ends(self, key: tuple[str, int], made: Sequence[Any], given: Sequence[Any]) -> None:
-        if self._origins.newest is None and (operation := self._operation(key[1])):
+        if operation := self._operation(key[1]):
             self._origins.see_gradients(replace(operation.site, operation=key[0]), made, given)
 
     def _locate(self, error: Exception) -> None:
@@ -182,11 +200,8 @@ class Tracer:
         later = [write for writes in suspects for write in writes if write[0] > operation.time]
         # Only top-level frames: reading the locals of a function that goes on running would pin them.
         callers = [frame for frame, _ in walk_stack(sys._getframe()) if is_top_level(frame.f_code)]
-        models = _models_in([Frame(frame, frame.f_lineno, frame.f_lasti) for frame in reversed(callers)])
+        frames = [Frame(frame, frame.f_lineno, frame.f_lasti) for frame in reversed(callers)]
+        models = list(Variables(frames).models.values())
         Findings.add(error, failed=replace(operation.site, operation=self._running[0]).location(models))
         if later and OVERWRITTEN in message:
             Findings.add(error, writer=min(later, key=lambda write: write[0])[1].location(models))
-
-
-def _models_in(frames: list[Frame]) -> list[nn.Module]:
-    return list(Variables(frames).models.values())

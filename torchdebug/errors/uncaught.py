@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any
 
 from torchdebug.errors.guarded import apology, report_if_relevant
+from torchdebug.errors.wrapping import wrapped
 
 _installed = ExitStack()
 
@@ -16,8 +16,8 @@ _installed = ExitStack()
 def install() -> None:
     """Explain uncaught errors that involve torch, in threads too. Other errors look as they did."""
     uninstall()
-    _replace(sys, _explain_in_main_thread)
-    _replace(threading, _explain_in_thread)
+    _installed.enter_context(wrapped(sys, "excepthook", _explain_in_main_thread))
+    _installed.enter_context(wrapped(threading, "excepthook", _explain_in_thread))
 
 
 def uninstall() -> None:
@@ -25,38 +25,32 @@ def uninstall() -> None:
     _installed.close()
 
 
-def _replace(owner: Any, explain: Callable[..., bool]) -> None:
-    previous, is_active = owner.excepthook, True
-
-    def hook(*arguments: Any) -> None:
-        try:
-            if is_active and explain(*arguments):
-                return
-        except Exception as ours:
-            print(apology(ours), file=sys.stderr)
-        previous(*arguments)
-
-    def restore() -> None:
-        nonlocal is_active
-        is_active = False  # Another library may have put its own hook on top, and will go on calling this.
-        if owner.excepthook is hook:
-            owner.excepthook = previous
-
-    owner.excepthook = hook
-    _installed.callback(restore)
+def _explain_in_main_thread(
+    previous: Callable[..., object], kind: object, error: BaseException, traceback: TracebackType | None
+) -> None:
+    if not print_report(error):
+        previous(kind, error, traceback)
 
 
-def _explain_in_main_thread(kind: object, error: BaseException, traceback: TracebackType | None) -> bool:
-    return _print_report(error)
-
-
-def _explain_in_thread(uncaught: threading.ExceptHookArgs) -> bool:
+def _explain_in_thread(previous: Callable[..., object], uncaught: threading.ExceptHookArgs) -> None:
     name = uncaught.thread.name if uncaught.thread else threading.get_ident()
-    return _print_report(uncaught.exc_value, f"Exception in thread {name}:")
+    if not print_report(uncaught.exc_value, f"Exception in thread {name}:"):
+        previous(uncaught)
 
 
-def _print_report(error: BaseException | None, *heading: str) -> bool:
-    if error is None or sys.stderr is None or (report := report_if_relevant(error)) is None:
+def print_report(error: BaseException | None, *heading: str) -> bool:
+    """Returns False, having printed nothing, for an error that has nothing to do with torch."""
+    if error is None or sys.stderr is None:
+        return False
+    try:
+        return _print(error, heading)
+    except Exception as ours:
+        print(apology(ours), file=sys.stderr)
+        return False
+
+
+def _print(error: BaseException, heading: tuple[str, ...]) -> bool:
+    if (report := report_if_relevant(error)) is None:
         return False
     from torchdebug.reports.error_text import coloured, explanation_lines, plain, traceback_lines
 

@@ -29,6 +29,11 @@ def _in_this_process(failure: Failure) -> Iterator[str]:
     ]
     samples = [sample for _, sample in entries(batches[-1])] if batches else []
     looks = [_look(sample) for sample in samples]
+    if set(looks) == {"None"}:
+        field = _field(batches)
+        yield f"Every sample of the batch has None{field}, which cannot be put into a batch." + (
+            " Does `__getitem__` lack a `return`?" * (not field)
+        )
     if len(set(looks)) < 2:
         return
     [(usual, count)] = Counter(looks).most_common(1)

@@ -44,8 +44,8 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
     yield from in_backward.diagnose(failure)
     causes = chain(
         _shared_with_another_loss(failure, backward, graph),
-        _kept_by_a_module(failure, graph),
-        _kept_by_the_loop(failure, graph),
+        _kept_by_a_module(failure, graph, FREED),
+        _kept_by_the_loop(failure, graph, FREED),
     )
     if cause := next(causes, None):
         sentence, home = cause
@@ -57,6 +57,13 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
             "Part of this graph was used by an earlier backward(), perhaps when a cell ran before. "
             f"`{failure.host.trace}` says which part."
         )
+
+
+def carrier(failure: Failure, backward: Backward, problem: str) -> str | None:
+    """A sentence on what brings a node with `problem` from one step into the next, if something does."""
+    graph = set(backward.nodes)
+    causes = chain(_kept_by_a_module(failure, graph, problem), _kept_by_the_loop(failure, graph, problem))
+    return next((sentence for sentence, _ in causes if "graph of the previous" in sentence), None)
 
 
 def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[Node]) -> Iterator[_Cause]:
@@ -88,9 +95,9 @@ def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[N
                 yield sentence, home
 
 
-def _kept_by_a_module(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
+def _kept_by_a_module(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
     for model, path, module, name, tensor in failure.variables.attributes():
-        if not _has_freed_part(tensor, graph):
+        if not _reaches(tensor, graph, problem):
             continue
         code = forward_code(module)
         definition = definition_of(code) if code else None
@@ -100,16 +107,16 @@ def _kept_by_a_module(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
         ]
         full = f"{path}.{name}" if path else f"The model's `{name}`"
         if uses and all(isinstance(use.ctx, ast.Load) for use in uses):
-            problem = "was computed before this forward, and an earlier backward has freed its graph"
-            yield f"{full} {problem}. Compute it inside forward, or detach it.", Nearby(model, path)
+            fault = "was computed before this forward, and an earlier backward has freed its graph"
+            yield f"{full} {fault}. Compute it inside forward, or detach it.", Nearby(model, path)
         elif (
             definition and _is_carried(f"self.{name}", definition) and f"self.{name}" in _feeding(definition)
         ):
-            problem = "carries the graph of the previous step into this one"
-            yield f"{full} {problem}. Detach it between steps, with `.detach()`.", Nearby(model, path)
+            fault = "carries the graph of the previous step into this one"
+            yield f"{full} {fault}. Detach it between steps, with `.detach()`.", Nearby(model, path)
 
 
-def _kept_by_the_loop(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
+def _kept_by_the_loop(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
     for frame, place in failure.places_outside_torch():
         for loop in reversed(place.loops):
             statements = list(statements_of(loop))
@@ -121,7 +128,7 @@ def _kept_by_the_loop(failure: Failure, graph: set[Node]) -> Iterator[_Cause]:
                 if name.partition("[")[0] not in feeding:
                     continue
                 tensors = [
-                    each for each in tensors_among({name: value}).values() if _has_freed_part(each, graph)
+                    each for each in tensors_among({name: value}).values() if _reaches(each, graph, problem)
                 ]
                 if tensors and (name not in bound or _is_carried(name, loop)):
                     home = _maker(failure, tensors[0])
@@ -161,10 +168,10 @@ def _is_rebound(call: ast.Call, above: list[ast.stmt]) -> bool:
     return any(names & set(targets_of(each)) for each in above if each.lineno > call.lineno)
 
 
-def _has_freed_part(tensor: torch.Tensor, graph: set[Node]) -> bool:
+def _reaches(tensor: torch.Tensor, graph: set[Node], problem: str) -> bool:
     node = node_of(tensor)
     return any(
-        each in graph and FREED in (saved.problem or "")
+        each in graph and problem in (saved.problem or "")
         for each in walk([node])
         for saved in saved_values(each)
     )

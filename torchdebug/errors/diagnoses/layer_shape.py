@@ -1,12 +1,14 @@
 """One of torch's layers was given a shape that it was not built for."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchdebug._describe import is_tensor
+from torchdebug.errors.backward import last_with_parameters, node_of
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.operands import tensors_among
@@ -15,7 +17,9 @@ from torchdebug.errors.provenance import source_of_input
 from torchdebug.errors.routes import class_name
 
 Complaint: TypeAlias = tuple[str, str] | None
-"""What the layer got, and a sentence to add."""
+"""What the layer got, and a guess at the cure."""
+
+_LAYOUT = re.compile("(transpose|permute) it")
 
 
 class _Settings:
@@ -38,11 +42,38 @@ def diagnose(failure: Failure) -> Iterator[str]:
         if is_a(call.module, *kinds):
             shown = ", ".join(f"{name}={getattr(layer, name)}" for name in settings)
             subject = f"{name_of(call)} is {class_name(call.module)}({shown})"
-            if complaint := check(layer, shape, class_name(call.module)):
-                yield f"{subject} but got {complaint[0]}{source_of_input(failure)}.{complaint[1]}"
+            if stale := _stale_setting(call.module, layer):
+                yield f"{subject}, but {stale}. Changing one does not change the other: make a new layer."
+            elif complaint := check(layer, shape, class_name(call.module)):
+                got, hint = complaint
+                hint = "" if _LAYOUT.search(hint) and _is_laid_out(failure, call.module, tensor) else hint
+                yield f"{subject} but got {got}{source_of_input(failure)}.{hint}"
             elif other := _other_argument(call, layer, shape):
                 yield f"{subject}, so {other}."
             return
+
+
+def _stale_setting(module: nn.Module, layer: _Settings) -> str | None:
+    """After `conv.in_channels = 1`, or after a weight was replaced, the setting no longer counts."""
+    weight = shape_of(layer.weight) if is_tensor(layer.weight) else []
+    if len(weight) < 2 or type(module).__module__.partition(".")[0] != "torch":  # Others may pack theirs.
+        return None
+    if is_a(module, nn.Linear) and weight[1] != layer.in_features:
+        return f"its weight {weight} takes {weight[1]} features"
+    if is_a(module, *_CONVOLUTIONS):
+        taken = weight[0] if layer.transposed else weight[1] * layer.groups
+        return f"its weight {weight} takes {taken} channels" if taken != layer.in_channels else None
+    return None
+
+
+def _is_laid_out(failure: Failure, module: nn.Module, tensor: Tensor) -> bool:
+    """If the layer before has its features where `module` does, an equal size elsewhere is chance."""
+    node = node_of(tensor)
+    before = last_with_parameters(node, failure.variables) if node else None
+    return before is not None and any(
+        is_a(module, *kinds) and is_a(before.modules[-1][1], *kinds)
+        for kinds in (_FEATURES_LAST, _CHANNELS_FIRST)
+    )
 
 
 def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
@@ -60,7 +91,7 @@ def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
 def _channels(wanted: int, shape: list[int], dimension: int) -> Complaint:
     if shape[dimension] == wanted:
         return None
-    is_last = shape[-1] == wanted and dimension != len(shape) - 1
+    is_last = shape[-1] == wanted != shape[-2] and dimension != len(shape) - 1
     hint = f" The last dimension of {shape} has {wanted}, but channels come first; permute it." * is_last
     return f"{shape[dimension]} channel{'s' * (shape[dimension] != 1)}", hint
 
@@ -74,9 +105,8 @@ def _convolution(layer: _Settings, shape: list[int], kind: str) -> Complaint:
         )
     if complaint := _channels(layer.in_channels, shape, len(shape) - space - 1):
         is_unbatched = len(shape) == space + 1 and not complaint[1]
-        return complaint[0], complaint[
-            1
-        ] + f" {shape} is read as one sample: is the channel dimension missing?" * is_unbatched
+        question = f" {shape} is read as one sample: is the channel dimension missing?"
+        return complaint[0], question if is_unbatched else complaint[1]
     if layer.transposed or isinstance(layer.padding, str):
         return None
     sizes = zip(shape[-space:], layer.padding, layer.kernel_size, layer.dilation, strict=True)
@@ -136,6 +166,9 @@ def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str
             keys = key[1 if layer.batch_first else 0]
             masks = [[length, keys], [batch * layer.num_heads, length, keys]]
             allowed = {"attn_mask": masks, "key_padding_mask": [[batch, keys]]}
+            for name, setting in (("key", "kdim"), ("value", "vdim")):
+                if (size := tensors.get(name, key)[-1]) != (wanted := getattr(layer, setting)):
+                    return f"`{name}` must have {wanted} features, but it has {size} (see {setting})"
     for name, shapes in allowed.items():
         if name in tensors and tensors[name] not in shapes:
             return f"{reading}`{name}` must be {' or '.join(map(str, shapes))}, but it is {tensors[name]}"
@@ -143,10 +176,13 @@ def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str
 
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_CHANNELS_FIRST = (*_CONVOLUTIONS, *_BATCH_NORMS, nn.GroupNorm)
+_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
 _LAYERS: list[tuple[tuple[type, ...], tuple[str, ...], Callable[[_Settings, list[int], str], Complaint]]] = [
     ((nn.Linear,), ("in_features", "out_features"), _linear),
     (_CONVOLUTIONS, ("in_channels", "out_channels"), _convolution),
-    ((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm), ("num_features",), _batch_norm),
+    (_BATCH_NORMS, ("num_features",), _batch_norm),
     ((nn.GroupNorm,), ("num_groups", "num_channels"), _group_norm),
     ((nn.LayerNorm, nn.RMSNorm), ("normalized_shape",), _layer_norm),
     ((nn.RNNBase,), ("input_size", "hidden_size", "num_layers", "batch_first"), _recurrent),

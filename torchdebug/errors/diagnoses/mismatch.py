@@ -36,7 +36,9 @@ _MOST_MODULES = 2000
 def diagnose(failure: Failure) -> Iterator[str]:
     for aspect, pattern in _ABOUT.items():
         if pattern.search(failure.message):
-            sentences = _in_a_layer(failure, failure.layer, aspect) if failure.layer else iter(())
+            # A loss's weights are class weights, which should follow the input and not the other way round.
+            layer = None if "target" in failure.functional()[1] else failure.layer
+            sentences = _in_a_layer(failure, layer, aspect) if layer else iter(())
             if found := list(sentences) or list(_in_an_operation(failure, aspect)):
                 yield from found
                 return
@@ -82,7 +84,10 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
     operands = [
         pair for pair in (in_loss if "target" in tensors else failure.operands()) if _counts(pair[1], aspect)
     ]
-    if len({_of(tensor, aspect) for _, tensor in operands}) < 2 and (
+    if aspect == "dtype" and failure.functional("cross_entropy", "nll_loss", "embedding")[0]:
+        # Indices and labels are meant to differ from what they go with.
+        operands = [pair for pair in in_loss if _is_floating(pair[1])]
+    elif len({_of(tensor, aspect) for _, tensor in operands}) < 2 and (
         node := failure.operation or failure.place.node
     ):
         named = tensors_among(values_in([node], failure.scope)).items()
@@ -93,7 +98,7 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
     kinds = list(dict.fromkeys(_of(tensor, aspect) for _, tensor in operands))
     if len(kinds) != 2 or (aspect == "dtype" and not _are_the_dtypes_at_fault(failure, kinds)):
         return
-    usual = _usual(failure, aspect)
+    usual = None if "target" in tensors else _usual(failure, aspect)
     if usual not in kinds:
         ordinary = [kind for kind in kinds if kind not in ("cpu", "meta", "float64") and "int" not in kind]
         usual = ordinary[0] if ordinary else kinds[0]
@@ -104,9 +109,7 @@ def _in_an_operation(failure: Failure, aspect: Aspect) -> Iterator[str]:
 
 
 def _are_the_dtypes_at_fault(failure: Failure, dtypes: list[str]) -> bool:
-    """Indices and labels are meant to differ from what they go with, so the message has to name both."""
-    if failure.functional("cross_entropy", "nll_loss", "embedding")[0]:
-        return False
+    """Many operations take two dtypes, so the message has to name both."""
     names = (rf"\b(?:{dtype}|{_CPP_NAMES.get(dtype, dtype)})(?:Tensor)?\b" for dtype in dtypes)
     return all(re.search(name, failure.message, re.IGNORECASE) for name in names)
 
@@ -123,9 +126,7 @@ def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect:
     if made := _factory_call(failure, odd, aspect):
         return f"{quoted(made)} (line {made.lineno}) made it without `{aspect}=`; pass that of the input."
     if _of(odd, aspect) == "float64":
-        return (
-            f"NumPy makes float64 by default, and torch.from_numpy keeps it. {_convert(name, wanted, aspect)}"
-        )
+        return f"{_convert(name, wanted, aspect)} float64 often comes from NumPy, where it is the default."
     if aspect == "device" and wanted == "cpu":
         return f"Move the model with `.to({_of(odd, aspect)!r})`, or leave the data on the CPU."
     return _convert(name, wanted, aspect)

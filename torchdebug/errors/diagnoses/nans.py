@@ -48,19 +48,30 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         yield f"`{failure.host.trace}` gives the operation and the line that made the first NaN or infinity."
 
 
-def _traced(failure: Failure, found: NonFinite) -> Iterator[str]:
+def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
     operation, where = found.location.operation, failure.where(found.location)
     what = "NaN" if found.is_nan else "infinite"
     if found.was_given:
-        yield f"The NaN was already in the data or the weights: {operation} was the first to use it, {where}."
+        held = (
+            "NaN was already in the data or"
+            if found.is_nan
+            else "infinity was already in a mask, the data or"
+        )
+        yield f"The {held} the weights: {operation} was the first to use it, {where}."
+    elif found.is_mask:
+        yield f"The infinity was written by {operation} {where}, and nothing masked it out afterwards."
     elif found.in_gradient:
         yield f"The first {what} gradient came from {operation}, the backward of an operation {where}."
     else:
         yield f"The first {what}{' value' * (not found.is_nan)} came from {operation} {where}."
-    if found.infinity:
-        yield f"It was given an infinity made by {found.infinity.operation} {failure.where(found.infinity)}."
+    infinity = found.infinity
+    if infinity and not (infinity.is_mask or infinity.was_given):
+        made = infinity.location
+        yield f"It was given an infinity made by {made.operation} {failure.where(made)}."
     elif "softmax" in operation and found.is_nan and not found.was_given:
         yield "Softmax gives NaN for a row that is -inf throughout, as when a mask hides every position."
+    elif infinity:
+        yield "It was given an infinity that came from a mask, the data or the weights."
 
 
 def _poisoned_parameters(failure: Failure) -> Iterator[str]:

@@ -1,13 +1,14 @@
-"""A loss that does not require a gradient: where was it cut off from the parameters?"""
+"""A loss that backward cannot start from: where was it cut off from the parameters?"""
 
 import ast
+import math
 from collections.abc import Iterator
 
 import torch
 
 from torchdebug._describe import describe_tensor
 from torchdebug._torch_private.module_calls import tensors_of
-from torchdebug.errors.failure import Failure
+from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into
 from torchdebug.errors.operands import operands_of
@@ -15,17 +16,37 @@ from torchdebug.errors.peek import is_a
 
 
 def diagnose(failure: Failure) -> Iterator[str | Location]:
+    if "implicitly created only for scalar outputs" in failure.message:
+        yield from _not_a_number(failure)
     if "does not require grad and does not have a grad_fn" not in failure.message:
         return
-    tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
-    parameters = [tensor for tensor in tensors if is_a(tensor, torch.nn.Parameter)]
     if not torch.is_grad_enabled():
         yield "Gradients are switched off everywhere: call torch.set_grad_enabled(True) before forward."
-    elif parameters and not any(describe_tensor(each).requires_grad for each in parameters):
-        yield "Every parameter of the model is frozen: call requires_grad_(True) on those that should train."
     elif cut := _cut(failure):
         yield cut.location
         yield f"The loss is cut off from the parameters {failure.where(cut.location)}: {cut.reason}."
+    elif _is_all_frozen(failure):
+        if failure.inside("torch.autograd", "grad"):
+            yield "Nothing here requires a gradient: call requires_grad_() on the inputs before forward."
+        else:
+            yield (
+                "Every parameter of the model is frozen: "
+                "call requires_grad_(True) on those that should train."
+            )
+
+
+def _is_all_frozen(failure: Failure) -> bool:
+    """A model may be frozen on purpose, while a tensor outside it is trained."""
+    tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
+    parameters = [tensor for tensor in tensors if is_a(tensor, torch.nn.Parameter)]
+    others = [tensor for _, tensor in failure.variables.tensors]
+    return bool(parameters) and not any(describe_tensor(each).requires_grad for each in parameters + others)
+
+
+def _not_a_number(failure: Failure) -> Iterator[str]:
+    for name, tensor in failure.operands()[:1]:
+        if failure.operation_name == "backward" and math.prod(shape := shape_of(tensor)) != 1:
+            yield f"backward() starts from one number, but {name} is {shape}. Take its `.mean()` or `.sum()`."
 
 
 def _cut(failure: Failure) -> Cut | None:

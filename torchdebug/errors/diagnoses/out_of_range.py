@@ -47,12 +47,14 @@ def _label(failure: Failure, label: int) -> Iterator[str]:
     classes = shape[min(1, len(shape) - 1)]
     ends = _range(failure, tensors["target"])
     hint = ""
-    if ends == (1, classes):
+    if classes == 1 and label == 1:
+        hint = " For two classes give two scores, or use BCEWithLogitsLoss on the one."
+    elif ends == (1, classes):
         hint = f" The labels run from 1 to {classes}: if they count from 1, subtract 1."
     elif label < 0:
         hint = f" If it marks padding, pass ignore_index={label}."
     yield (
-        f"The scores {shape} have {classes} classes, for labels 0 to {classes - 1}, "
+        f"The scores {shape} have {classes} class{'es' * (classes != 1)}, for labels 0 to {classes - 1}, "
         f"but a label is {label}.{hint}"
     )
 

@@ -9,6 +9,7 @@ import torch
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug.errors.backward import OVERWRITTEN, Backward, Nearby
+from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import shares_memory
 from torchdebug.errors.peek import attribute, is_a
@@ -31,9 +32,12 @@ def diagnose(failure: Failure) -> Iterator[str]:
     saver = f"{location.operation} {where}".rstrip()
     yield f"{what} was saved for backward by {saver}, then overwritten."
     writer = failure.findings.writer if failure.findings else None
-    if parameter:
-        culprit = f"It was changed {failure.where(writer)}" if writer else "An optimizer's step() does that"
-        yield f"{culprit}: call every backward() that uses it before step(), or run forward again after."
+    if parameter and backward.retains_graph and (carried := carrier(failure, backward, OVERWRITTEN)):
+        yield f"{carried} retain_graph=True is then not needed."
+    elif parameter:
+        usual = "An optimizer's step() does that, as does a write under no_grad"
+        culprit = f"It was changed {failure.where(writer)}" if writer else usual
+        yield f"{culprit}: call every backward() that uses it first, or run forward again after."
     elif writer:
         yield f"The write was {failure.where(writer)}. {_FIX}"
     else:

@@ -1,0 +1,31 @@
+"""One of torch's layers was given something else where it takes a tensor."""
+
+from collections.abc import Iterator
+
+import numpy
+
+from torchdebug._describe import is_tensor
+from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.peek import is_a
+from torchdebug.errors.provenance import source_of_input
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    call = failure.layer
+    if call is None or not isinstance(failure.error, TypeError | AttributeError):
+        return
+    given = next(iter(call.arguments.values()), None)
+    kind = type(given).__name__
+    if not call.arguments or is_tensor(given) or kind not in failure.message:
+        return
+    source, hint = source_of_input(failure), ""
+    if is_a(given, numpy.ndarray):
+        hint = " Convert it with torch.from_numpy."
+    elif type(given) is tuple and given and is_tensor(given[0]):
+        hint = " If that is an output together with a state or weights, pass on its `[0]`."
+    elif given is None and source:
+        hint = " Is a `return` missing?"
+    what = (
+        "None" if given is None else f"{'an' if kind[0] in 'aeiouAEIOU' or kind == 'ndarray' else 'a'} {kind}"
+    )
+    yield f"{name_of(call)} takes a tensor, but got {what}{source}.{hint}"
