@@ -119,8 +119,9 @@ def test_exit_afterwards_stops_the_cell_alone(kernel, answers):
 
 def test_post_mortem_prompts_over_stdin(kernel):
     kernel.run("model(images)")
-    reply = kernel.run("torchdebug.post_mortem()", ["up 2", "hidden.shape", "exit"])
+    reply = kernel.run("torchdebug.post_mortem()", ["up 2", "hidden.shape", "self(hidden)", "exit"])
     assert reply.status == "ok" and "torch.Size([4, 8, 8, 8])" in reply.text
+    assert "features is Conv2d(in_channels=1, out_channels=8) but got 8 channels" in reply.text
 
 
 def test_the_inspector_does_not_block_and_answers_clicks(kernel):

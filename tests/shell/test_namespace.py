@@ -291,3 +291,9 @@ def test_mypy_knows_what_require_returns(tmp_path):
     command = [sys.executable, "-m", "mypy", *options, "-c", program]
     output = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout
     assert 'Revealed type is "int"' in output.replace("builtins.", "")
+
+
+def test_a_compiled_module_has_the_mode_of_the_one_inside():
+    compiled = torch.compile(torch.nn.Linear(2, 2), backend="eager")
+    assert str(Namespace({"model": compiled})).endswith("train")
+    assert str(Namespace({"model": compiled.eval()})).endswith("eval")

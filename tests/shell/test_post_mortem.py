@@ -293,3 +293,24 @@ def test_with_no_one_to_answer_debug_shell_prints_goes_on_and_pins_nothing(capsy
     with pytest.raises(SystemExit) as caught:
         torchdebug.debug_shell({}, {}, True)
     assert caught.value.code == 1
+
+
+def test_a_forward_may_call_self_anything(notebook):
+    notebook.attempt(
+        """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(net, x):
+                doubled = 2 * x
+                return doubled @ torch.ones(5)
+        Net()(torch.ones(1))
+        """
+    )
+    assert "tensor([2.])" in notebook.run("%%debug_shell root\ndoubled").text
+
+
+@pytest.mark.parametrize("mistake", ["typo", "x = (", "return 1"])
+def test_a_mistake_in_a_frame_of_torchs_shows_the_cell_alone(notebook, mistake):
+    notebook.attempt(f"{MODEL}\nmodel(images)")
+    text = notebook.attempt(f"%%debug_shell head.1\n{mistake}").text
+    assert mistake in text and "run_cell_magic" not in text and "torch" not in text

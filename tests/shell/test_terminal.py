@@ -42,7 +42,7 @@ def test_a_script_gets_a_full_ipython_that_leaves_no_trace(tmp_path):
         assert "[0, 2, 4]" in terminal.type("[(lambda: scale * i)() for i in range(3)]")
         assert "tensor([1., 1., 1.])" in terminal.type("seen")
         assert "Wall time" in terminal.type("%time _ + 1")
-        assert "RuntimeError" in terminal.type("seen @ x")
+        assert "a matrix product needs them equal" in terminal.type("seen @ x")
         assert "###" in terminal.type("debug_.plot(x)")
         terminal.type("scale, RATE = 5, 0.5")
 
@@ -99,4 +99,7 @@ def test_post_mortem_of_a_script_whose_output_is_redirected(tmp_path):
         assert "Module call stack:" in opening and "train.py, line" in opening and "runpy" not in opening
         terminal.child.send("input.shape\r")
         assert "torch.Size([4, 512])" in terminal.wait_for("In [2]: ")
+        terminal.child.send("typo\r")
+        mistake = terminal.wait_for("In [3]: ")
+        assert "NameError" in mistake and "RuntimeError" not in mistake
         assert terminal.finish("exit\r")[1] == 1

@@ -15,6 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torchdebug.errors.frames import Frame, frames_of, library_of, shown_chain, traceback_of
 from torchdebug.errors.guarded import apology, report_if_relevant
 from torchdebug.errors.host import Host, hosted_by
+from torchdebug.errors.wrapping import wrapped
 from torchdebug.notebook.settings import TorchDebug
 
 _RULE = "-" * 75
@@ -25,9 +26,8 @@ _Stock = Callable[[TracebackType | None, int | None], list[str]]
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     formatter: Any = shell.InteractiveTB
-    original = formatter.structured_traceback
 
-    def structured_traceback(*args: Any, **kwargs: Any) -> Any:
+    def structured_traceback(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) < 3 or not isinstance(args[1], BaseException):
             return original(*args, **kwargs)
         kind, error, traceback, *_ = args
@@ -44,8 +44,19 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         formatter.tb = traceback  # Where %debug looks.
         return lines
 
-    with _replaced(formatter, "structured_traceback", structured_traceback), _as_host(shell):
+    with (
+        wrapped(formatter, "structured_traceback", structured_traceback),
+        wrapped(shell.SyntaxTB, "structured_traceback", _syntax_error),
+        _as_host(shell),
+    ):
         yield
+
+
+def _syntax_error(original: Any, kind: object, error: Any, frames: Any, *args: Any, **kwargs: Any) -> Any:
+    """A cell that one of our magics cannot compile looks like any other such cell."""
+    stack = frames_of(getattr(error, "__traceback__", None))
+    is_ours = stack and stack[-1].library in ("IPython", "codeop", "ast") and _passes_through_us(error)
+    return original(kind, error, [] if is_ours else frames, *args, **kwargs)
 
 
 def _format(
@@ -115,31 +126,11 @@ def _cell_names(compiler: Any) -> Iterator[Callable[[str], str | None]]:
         return
     # IPython 7 keeps no record of its cells, and its kernel names them by a hash.
     names: dict[str, str] = {}
-    original = compiler.cache
 
-    def cache(code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
+    def cache(original: Any, code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
         filename = original(code, number, *args, **kwargs)
         names[filename] = f"Cell In[{number}]"
         return filename
 
-    with _replaced(compiler, "cache", cache):
+    with wrapped(compiler, "cache", cache):
         yield names.get
-
-
-@contextmanager
-def _replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Another extension may wrap the wrapper in turn. It then has to stay, but only passes calls on."""
-    earlier, original, is_active = vars(owner).get(name), getattr(owner, name), True
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return (wrapper if is_active else original)(*args, **kwargs)
-
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        is_active = False
-        if vars(owner).get(name) is method:
-            delattr(owner, name)
-            if earlier is not None:
-                setattr(owner, name, earlier)

@@ -47,7 +47,8 @@ def _run(shell: InteractiveShell, conversation: Conversation, cell: str) -> None
         trace = error.__traceback__
         while trace is not None and trace.tb_frame.f_globals is not conversation.scope.names:
             trace = trace.tb_next
-        traceback.print_exception(type(error), error, trace, chain=False)
+        if not conversation.explain(error.with_traceback(trace)):
+            traceback.print_exception(error)
     shell.events.trigger("post_execute")  # This is when matplotlib shows its figures.
     assert shell.payload_manager is not None
     # A page would only open once the whole cell is over.

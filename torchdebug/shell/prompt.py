@@ -3,11 +3,15 @@
 import multiprocessing
 import os
 import sys
+from dataclasses import replace
 from typing import Any, TextIO
 
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
+from torchdebug.errors.frames import shown_chain
+from torchdebug.errors.host import current_host, hosted_by
+from torchdebug.errors.uncaught import print_report
 from torchdebug.reports.parts import Part, Text
 from torchdebug.reports.variables import Findings
 from torchdebug.shell.helpers import usage
@@ -23,6 +27,7 @@ class Conversation:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.is_over = False
+        self._being_handled = id(sys.exception())
 
     def banner(self) -> list[Part]:
         name = self.scope.helpers_name
@@ -35,6 +40,14 @@ class Conversation:
             word in ("q", "c") and word not in self.scope.names
         )
         return self.is_over
+
+    def explain(self, mistake: BaseException) -> bool:
+        """Print the report on an error in typed code, if it involves torch."""
+        for link in shown_chain(mistake):  # A prompt in an `except` block would repeat that error each time.
+            if id(link.__context__) == self._being_handled:
+                link.__context__ = None
+        with hosted_by(replace(current_host(), unfold="")):  # %tb does not know of this error.
+            return print_report(mistake)
 
 
 def in_kernel() -> bool:

@@ -96,9 +96,8 @@ def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[Fra
 
 
 def _without_machinery(frames: list[Frame], calls: list[ModuleCall]) -> list[Frame]:
-    """Leave out IPython's frames, and a library's on the way to a `forward` or to an operator."""
-    # A training run watches operators, and so adds these frames below the line that failed.
-    on_the_way = {frame.live for frame in frames if frame.runs("torch._ops", "__call__")}
+    """Leave out IPython's frames, and a library's on the way to a `forward`."""
+    on_the_way: set[FrameType] = set()
     for call in calls:
         live = [frame.live for frame in call.frames]
         if (forward := call.frame) is not None:

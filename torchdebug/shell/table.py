@@ -160,7 +160,9 @@ def _module(module: torch.nn.Module) -> Cells:
         places = {f"{str(each.dtype).removeprefix('torch.')} {each.device}": None for each in parameters}
         frozen = _count([parameter for parameter in parameters if not parameter.requires_grad])
     count = f"{_count(parameters):,}" + f" ({frozen:,} frozen)" * bool(frozen)
-    mode = "train" if attribute(module, "training") is True else "eval"
+    # A compiled module asks the one inside it, and a scripted one keeps the flag out of reach.
+    flags = (attribute(part, "training") for _, part in modules_in(module))
+    mode = next(("train" if flag else "eval" for flag in flags if type(flag) is bool), "")
     return _module_title(module), count, listed(list(places)), mode
 
 

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import builtins
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
@@ -23,6 +24,7 @@ def run(conversation: Conversation, opening: list[Part]) -> None:
         if not is_terminal(sys.stdout):
             stack.enter_context(redirect_stdout(sys.stderr))
         shell = stack.enter_context(_fresh_shell(is_simple))
+        _explain_errors(shell, weakref.proxy(conversation))  # IPython 7 never frees its shell.
         show(*opening, *conversation.banner())
         while not conversation.is_over:
             print()
@@ -57,6 +59,17 @@ def _fresh_shell(is_simple: bool) -> Iterator[TerminalInteractiveShell]:
         finally:
             drop_frames_held_by(shell)
             shell.atexit_operations()  # Empties Out, which would pin every tensor that was looked at.
+
+
+def _explain_errors(shell: TerminalInteractiveShell, conversation: Conversation) -> None:
+    def show_error(shell: Any, kind: Any, error: Exception, trace: Any, tb_offset: int | None = None) -> None:
+        if conversation.explain(error):
+            sys.last_type, sys.last_value, sys.last_traceback = kind, error, trace
+            shell.InteractiveTB.tb = trace  # Where %debug looks.
+        else:
+            shell.showtraceback((kind, error, trace), tb_offset=tb_offset)
+
+    shell.set_custom_exc((Exception,), show_error)
 
 
 @contextmanager
