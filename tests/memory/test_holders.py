@@ -5,6 +5,7 @@ import gc
 import sys
 import types
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -70,10 +71,16 @@ def suspended(value):
     yield value
 
 
-def with_cache():
-    model = nn.ModuleDict({"encoder": nn.Sequential(nn.Identity())})
-    model.encoder[0].cache = block()
+def with_cache(key="encoder"):
+    model = nn.ModuleDict({key: nn.Sequential(nn.Identity())})
+    model[key][0].cache = block()
     return model
+
+
+def array_of_objects():
+    array = numpy.empty((2, 2), dtype=object)
+    array[1, 0] = {"embedding": block()}
+    return array
 
 
 def with_buffer():
@@ -102,6 +109,9 @@ def with_buffer():
         (lambda: block().untyped_storage(), "x"),
         (lambda: type("Net", (), {"cache": block(), "__module__": "__main__"}), "x.cache"),
         (with_cache, "x.encoder[0].cache"),
+        (lambda: with_cache("class"), "x['class'][0].cache"),
+        (lambda: with_cache("0"), "x['0'][0].cache"),
+        (array_of_objects, "x"),
         (with_buffer, "x.table"),
     ],
 )
@@ -131,6 +141,11 @@ def test_a_storage_is_counted_once_and_its_sharers_are_named():
     assert {name: holder.size for name, holder in found.items()} == {"data": 8 * MIB, "log": MIB}
     assert found["data"].remarks() == "1 tensor; shared with row"
     assert found["log"].shared_with == ("trainer.log",)
+
+
+def test_a_holder_does_not_share_with_its_own_parts():
+    model = torch.compile(nn.Sequential(nn.Linear(4, 4)), backend="eager")
+    assert holders(model=model)["model"].remarks() == "parameters"
 
 
 def test_a_small_view_is_charged_for_its_whole_storage():

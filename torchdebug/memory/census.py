@@ -69,15 +69,17 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
             else:
                 storages = [item] if has_memory(item) else []
             for storage in storages:
-                # Two storages can wrap the same memory, as those of one numpy array do.
-                other = found.setdefault(address_of(storage), storage)
-                if other is not storage and other.nbytes() < storage.nbytes():
-                    found[address_of(storage)] = storage
+                enter(storage, found)
     return list(found.values())
 
 
-def address_of(storage: torch.UntypedStorage) -> Address:
-    return storage.device, storage.data_ptr()
+def enter(storage: torch.UntypedStorage, found: dict[Address, torch.UntypedStorage]) -> Address:
+    """Two storages can start at one address, as those of a numpy array do. The larger stands for both."""
+    address = storage.device, storage.data_ptr()
+    other = found.setdefault(address, storage)
+    if other is not storage and other.nbytes() < storage.nbytes():
+        found[address] = storage
+    return address
 
 
 def kept_by(node: Node) -> list[torch.Tensor]:

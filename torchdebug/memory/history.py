@@ -45,7 +45,7 @@ def dump(path: str) -> str:
             f"cannot write {path}: {error.strerror}; give a file in an existing folder"
         ) from None
     events = sum(map(len, taken["device_traces"]))
-    history = counted(events, "event") if events else "no history, which %memory --record starts"
+    history = counted(events, "event") if events else "no events: only those after %memory --record count"
     return f"Wrote {path} with {history}. Open it at https://pytorch.org/memory_viz"
 
 

@@ -18,7 +18,7 @@ from torchdebug._torch_private.storages import (
     storages_of,
     viewed_bytes,
 )
-from torchdebug.memory.census import Address, Deadline, address_of, kept_by, undisturbed
+from torchdebug.memory.census import Address, Deadline, enter, kept_by, undisturbed
 from torchdebug.memory.naming import Name, Namer
 from torchdebug.memory.reach import Search
 from torchdebug.memory.scopes import Scope, Tier
@@ -115,10 +115,7 @@ class Ledger:
             self.graphs[who].roots.append(node)
 
     def _claim(self, storage: torch.UntypedStorage, claim: _Claim) -> None:
-        address = address_of(storage)
-        if self.storages.setdefault(address, storage).nbytes() < storage.nbytes():
-            self.storages[address] = storage
-        self._claims[address].append(claim)
+        self._claims[enter(storage, self.storages)].append(claim)
 
     def _graph_order(self, who: Who, earliest_first: bool) -> tuple[int, int, int]:
         roots = self.graphs[who].roots

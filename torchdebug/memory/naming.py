@@ -4,12 +4,14 @@ A name stops where more detail would only multiply rows: at a list, at a diction
 optimizer, and for parameters at the outermost module.
 """
 
+import keyword
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Literal
 
+import numpy
 import torch
 
 from torchdebug._describe import is_tensor
@@ -21,7 +23,8 @@ _MOST_KEYS = 12
 _MOST_NAMES = 12
 _MOST_DETOURS = 2  # How often a name may leave the shortest way.
 _LONGEST_NAME = 100
-_CLOSED = (list, tuple, set, frozenset, deque, BaseException, torch.Tensor, FunctionType, CellType)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, numpy.ndarray)
+_CLOSED = (*_COLLECTIONS, BaseException, torch.Tensor, FunctionType, CellType)
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
@@ -141,7 +144,7 @@ def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
     if type(label) is not str or label.startswith("__"):
         return name.close()
     if not issubclass(type(owner), torch.nn.Module):
-        return name.below(f".{label}") if label.isidentifier() else name.close()
+        return name.below(f".{label}") if _is_typable(label) else name.close()
     module = name.module or name.text
     if not name.registry and label in _REGISTRIES:
         return Name(name.text, name.root, module=module, attributes_of=owner, registry=label)
@@ -149,8 +152,13 @@ def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
         return name.close(text=module, module=module, within="parameters")
     if name.registry == "_buffers" and is_tensor(item) and sum(map(len, storages_of(item))) < MIB:
         return name.close(text=module, module=module)
-    suffix = f".{label}" if label.isidentifier() else f"[{label}]" if label.isdigit() else f"[{label!r}]"
+    is_index = label.isdigit() and not issubclass(type(owner), torch.nn.ModuleDict)
+    suffix = f".{label}" if _is_typable(label) else f"[{label}]" if is_index else f"[{label!r}]"
     return name.below(suffix, module=module if name.registry == "_modules" else None)
+
+
+def _is_typable(attribute: str) -> bool:
+    return attribute.isidentifier() and not keyword.iskeyword(attribute)
 
 
 def _labels_in(mapping: dict[Any, Any]) -> dict[int, Any]:

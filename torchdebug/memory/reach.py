@@ -127,8 +127,10 @@ class Search:
 def _members(item: Any) -> list[Any]:
     if type(item) is FunctionType:  # Not its globals.
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
-    if issubclass(type(item), numpy.ndarray):  # `tensor.numpy()` keeps the tensor as its base.
-        return [vars(numpy.ndarray)["base"].__get__(item)]
+    if issubclass(type(item), numpy.ndarray):  # The collector sees nothing in an array.
+        base, dtype = (vars(numpy.ndarray)[field].__get__(item) for field in ("base", "dtype"))
+        # `tensor.numpy()` keeps the tensor as its base, and a DataFrame's column can hold any object.
+        return [base, numpy.ndarray.tolist(item) if dtype.kind == "O" else None]
     return gc.get_referents(item)
 
 

@@ -1,7 +1,6 @@
 """Letting go of references that are not the user's variables, and measuring what came back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torchdebug._sizes import MIB
@@ -20,20 +19,20 @@ _SECONDS = 5.0
 
 def release(let_go: Callable[[], Sequence[str]], namespace: Mapping[str, Any]) -> Release:
     """Call `let_go`, which drops references and says what they were, then reset the caches."""
-    devices = meters()
-    before = [meter.read() for meter in devices]
-    released = let_go()
-    release_workspaces()
-    resets = zip(reset_devices(devices).devices, before, strict=True)
+    released: list[str] = []
+
+    def first() -> None:
+        released.extend(let_go())
+        release_workspaces()
+
+    reset = reset_devices(meters(), first)
     holders = [
         (holder.name, holder.size)
         for device in report_on(scopes_of(namespace)).devices
         for holder in device.holders[:_MOST_NAMED]
         if holder.size >= max(MIB, device.allocated / 20)
     ]
-    return Release(
-        tuple(released), tuple(replace(reset, before=first) for reset, first in resets), tuple(holders)
-    )
+    return Release(tuple(released), reset.devices, tuple(holders))
 
 
 def outputs_holding_tensors(namespace: Mapping[str, Any]) -> set[str]:

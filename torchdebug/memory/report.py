@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 
-from torchdebug.memory.census import Deadline, address_of, live_storages, undisturbed
+from torchdebug.memory.census import Deadline, enter, live_storages, undisturbed
 from torchdebug.memory.holders import Holding, Ledger, Who
 from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meters
 from torchdebug.memory.scopes import Scope, last_traceback, locals_of, scopes_of
@@ -42,13 +42,16 @@ def _take_stock(scopes: list[Scope], deadline: Deadline) -> tuple[dict[str, list
     holders: dict[str, list[Holder]] = {}
     for (who, device), holding in ledger.holdings.items():
         holders.setdefault(device, []).append(_holder(who, holding))
-    storages = {address_of(storage): storage for storage in live_storages(deadline, ledger.nodes)}
-    storages |= ledger.storages
+    storages = ledger.storages
+    for storage in live_storages(deadline, ledger.nodes):
+        enter(storage, storages)
     return holders, sum(storage.nbytes() for (device, _), storage in storages.items() if device.type == "cpu")
 
 
 def _holder(who: Who, holding: Holding) -> Holder:
-    sharers = sorted(holding.sharers, key=lambda other: (-holding.sharers[other], other))
+    # A way back from the holder's own parts, such as a compiled model's `forward`, is nothing to delete.
+    others = [other for other in holding.sharers if not other.name.startswith(f"{who.name}.")]
+    sharers = sorted(others, key=lambda other: (-holding.sharers[other], other))
     return Holder(
         name=str(who),
         sizes=tuple((role, holding.sizes[role]) for role in Role if holding.sizes[role]),

@@ -1,7 +1,7 @@
 """Giving back the memory that no live tensor uses."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.reset import DeviceReset, ResetReport
@@ -16,9 +16,11 @@ def reset_caches() -> ResetReport:
     return reset_devices(meters())
 
 
-def reset_devices(chosen: Sequence[Meter]) -> ResetReport:
-    """`reset_caches` for these meters only, reported in the same order."""
+def reset_devices(chosen: Sequence[Meter], first: Callable[[], object] | None = None) -> ResetReport:
+    """`reset_caches` for these meters only, in the same order. What `first` lets go of counts as freed."""
     before = [meter.read() for meter in chosen]
+    if first is not None:
+        first()
     gc.collect()
     problems = [_release(meter) for meter in chosen]
     return ResetReport(

@@ -10,12 +10,12 @@ from enum import IntEnum
 from types import FrameType, MethodType
 from typing import Any
 
-LAST_TRACEBACK = "the last traceback"
 _LIBRARY_ROOTS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("stdlib") + os.sep,
     "<frozen ",
 )
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
 class Tier(IntEnum):
@@ -59,7 +59,7 @@ def output_aliases(namespace: Mapping[str, Any], outputs: Mapping[int, Any]) -> 
 
 def last_traceback() -> Scope:
     kept = [getattr(sys, name, None) for name in ("last_exc", "last_value", "last_traceback")]
-    return Scope({LAST_TRACEBACK: kept}, Tier.TRACEBACK)
+    return Scope({"the last traceback": kept}, Tier.TRACEBACK)
 
 
 def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
@@ -72,7 +72,7 @@ def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith(_LIBRARY_ROOTS) or "site-packages" in path or "dist-packages" in path
+    return path.startswith(_LIBRARY_ROOTS) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
 def _read_locals(frame: FrameType) -> dict[str, Any]:
