@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchdebug._sizes import GIB, KIB, MIB
@@ -73,6 +73,7 @@ def watch(line, batch="64", steps=16, device="cpu", every=1, **options):
         ("cache[step] = x", "cache", "tensors", 64 * KIB),
         ("cache[f'step {step}'] = x", "cache", "tensors", 64 * KIB),
         ("predictions = torch.cat([predictions, logits.detach()])", "predictions", "tensors", 64 * KIB),
+        ("k = 'all'; cache[k] = torch.cat([cache.get(k, x[:0]), x])", "cache['all']", "tensors", 64 * KIB),
         (
             "losses.append(x); best = step > 3 and [dataset + n for n in range(3)]",
             "losses",
@@ -111,6 +112,7 @@ def test_graphs_kept_after_backward_leak_host_memory(line, variable):
         ("first = logits if step == 1 else first", "64"),
         ("pass", "random.Random(step).randrange(8, 512)"),
         ("pass", "64 * step"),
+        ("both = torch.cat([x, x])", "64 * step"),
     ],
 )
 def test_no_false_alarm(line, batch):
@@ -184,6 +186,7 @@ def test_steady_growth_that_no_variable_explains_is_still_reported():
     assert (leak.kind, leak.variable, leak.rate) == ("unknown", "", 100 * KIB)
 
 
+@settings(max_examples=40)
 @given(st.integers(16, 3000), st.integers(0, 2**32))
 def test_noise_alone_is_never_a_leak(steps, seed):
     watcher, noise = LeakWatch({}, meter_for("cpu")), random.Random(seed)

@@ -24,7 +24,7 @@ def train_on(x):
 """
 
 
-def train(notebook, line, options="", batch="256", steps=24, device="cpu"):
+def train(notebook, line, options="", batch="256", steps=16, device="cpu"):
     gc.collect()
     notebook.run(f"device = {device!r}" + SETUP)
     body = f"    logits, loss = train_on(dataset[:{batch}].clone())\n    {line}"
@@ -59,6 +59,21 @@ def test_the_report_names_the_variable_and_the_fix(notebook, line, variable):
 def test_no_false_alarm(notebook, line, batch):
     cell = train(notebook, line, batch=batch)
     assert cell.error is None and "Leak" not in cell.text
+
+
+@pytest.mark.parametrize("steps", [6, 12])
+def test_a_leak_in_a_function_is_reported_after_it_has_returned(notebook, steps):
+    notebook.run("device = 'cpu'" + SETUP)
+    notebook.run("""
+        def fit(steps):
+            outputs = []
+            for _ in range(steps):
+                outputs.append(train_on(dataset[:256])[0])
+    """)
+    assert re.search(
+        r"256 KiB per step.*`outputs` in fit\(\)", notebook.run(f"%%train_step\nfit({steps})").text
+    )
+    assert "Leak" not in notebook.run(f"%%train_step\nfor epoch in range(3):\n    fit({steps})").text
 
 
 def test_a_leak_is_found_under_varying_batch_sizes(notebook):

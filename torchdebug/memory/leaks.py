@@ -1,12 +1,14 @@
 """Finding a leak during a run: the trend says that memory grows, and two surveys say whose it is."""
 
+import dis
 import math
+import re
 import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 from torchdebug._sizes import KIB
@@ -61,19 +63,23 @@ class LeakWatch:
         self._first = self._last = Sample(0, 0, 0)
         self._baseline: dict[_Variable, _Held] = {}
         self._suspect: _Suspect | None = None
-        self._loop_concatenates = False
+        self._extended: set[str] = set()
+        self._has_fallen = False
+        self._before_fall: tuple[Sample, Rise | None] | None = None
 
     def record(self, step: int, allocated: int) -> None:
         """Steps count from 1. Some may be skipped."""
+        # A function's last step ends after its locals are gone. If it is called again, it was an epoch.
+        has_fallen = self._suspects_a_local() and 2 * allocated < self._first.allocated + self._last.allocated
+        self._before_fall = (self._last, self._rise()) if has_fallen and not self._has_fallen else None
+        self._has_fallen |= has_fallen
         self._last = Sample(step, allocated, next_number())
         self._trend.add(self._last)
         count = self._trend.count
         if count == 1:
             self._first = self._last
             self._baseline = self._survey(None, Deadline(_SURVEY_SECONDS))
-            self._loop_concatenates = any(
-                _CONCATENATIONS.intersection(frame.f_code.co_names) for frame in _stack()
-            )
+            self._extended = {name for frame in _stack() for name in _extended_in(frame.f_code)}
         elif count.bit_count() == 1 and (count == 8 or self._suspect or self._rise()):
             self._investigate(None, keep_suspect=False)
 
@@ -87,22 +93,27 @@ class LeakWatch:
         """
         if self._trend.count < 3:
             return None
-        has_returned = self._suspect is not None and bool(self._suspect.variable.function)
-        self._investigate(error, keep_suspect=has_returned)
+        self._investigate(error, keep_suspect=self._suspects_a_local())
         if self._suspect is None:
             return None
         variable, kind, rate = self._suspect
-        meter, used = self._meter, self._last.allocated + transient
+        last, rise = self._last, self._rise()
+        if self._before_fall and next_number() == last.next_node:  # No unrecorded step came after it.
+            last, rise = self._before_fall
+        meter, used = self._meter, last.allocated + transient
         if kind == "nodes":
             meter = CpuMeter()
             limit, used = None, meter.resident_size()
-        elif rise := self._rise():
+        elif rise:
             rate = rise.rate
         else:
             return None
         capacity = limit or meter.capacity() - meter.other_processes()
-        full_at_step = self._last.step + math.floor(max(0, capacity - used) / rate) + 1
+        full_at_step = last.step + math.floor(max(0, capacity - used) / rate) + 1
         return Leak(meter.name, round(rate), kind, variable.name, variable.function, capacity, full_at_step)
+
+    def _suspects_a_local(self) -> bool:
+        return self._suspect is not None and bool(self._suspect.variable.function)
 
     def _rise(self) -> Rise | None:
         rise = self._trend.rise()
@@ -151,8 +162,10 @@ class LeakWatch:
                 accumulates = growth > _SCALAR * added
             else:  # One tensor that got larger: either `torch.cat` extends it, or it is only a batch.
                 in_proportion = 0 < before.size * self._last.step <= 1.2 * held.size * self._first.step
-                is_attribute = "." in variable.name
-                accumulates = in_proportion and (self._loop_concatenates or is_attribute)
+                # An attribute may be extended by a method, whose code is not on the stack.
+                words = re.findall(r"\w+", variable.name)
+                is_extended = "." in variable.name or not self._extended.isdisjoint(words)
+                accumulates = in_proportion and is_extended
             if accumulates and 4 * growth >= rise.size:
                 scores[variable] = abs(math.log(growth / (rise.rate * steps))) - 0.1 * _is_exact(variable)
         if not scores:
@@ -195,6 +208,23 @@ def _is_exact(variable: _Variable) -> bool:
 def _footprint(survey: dict[_Variable, _Held]) -> int:
     whole = (held for variable, held in survey.items() if not _is_exact(variable))
     return sum(held.size + _BLOCK * held.storages for held in whole)
+
+
+def _extended_in(code: CodeType) -> set[str]:
+    """The names and keys that are on both sides of a statement such as `x = torch.cat([x, more])`."""
+    extended: set[str] = set()
+    value: set[str] = set()
+    target: set[str] = set()
+    for instruction in dis.get_instructions(code) if _CONCATENATIONS.intersection(code.co_names) else ():
+        # From Python 3.13 one instruction can have two names.
+        words = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
+        target.update(word for word in words if type(word) is str)
+        if instruction.opname.startswith("CALL"):
+            value, target = value | target, set()
+        elif instruction.opname.startswith(("STORE_", "POP_TOP")):
+            extended |= value & target if _CONCATENATIONS & value else set()
+            value, target = set(), set()
+    return extended
 
 
 def _stack() -> list[FrameType]:
