@@ -13,7 +13,7 @@ from torch import nn
 
 from torchdebug import explain
 from torchdebug.errors import diagnoses
-from torchdebug.errors.module_stack import failing_module, module_calls
+from torchdebug.errors.module_stack import calls_in, failing_module, origin_of
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.reports.run_context import RunContext
 
@@ -49,7 +49,7 @@ def test_the_report_is_plain_data_and_the_error_is_unchanged():
 
 def test_module_calls_have_their_live_frames():
     batch = torch.ones(2, 3)
-    calls = module_calls(error_of(nn.Sequential(nn.ReLU(), Refuses()), batch))
+    calls = calls_in(*origin_of(error_of(nn.Sequential(nn.ReLU(), Refuses()), batch)))
     assert [(call.title, call.path) for call in calls] == [
         ("Sequential.forward", "(root)"),
         ("Refuses.forward", "1"),

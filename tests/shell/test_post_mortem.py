@@ -187,6 +187,7 @@ def test_members_of_an_exception_group_are_reachable(capsys):
 
 
 def test_a_deep_recursion_is_folded(notebook):
+    notebook.run("%xmode Minimal")  # IPython takes seconds to format so many frames.
     notebook.attempt("def down(n):\n    return down(n - 1) if n else 1 / 0\ndown(80)")
     assert len(notebook.run("%debug_shell").text.splitlines()) < 60
     assert notebook.run("%%debug_shell 41\nn").value == 40

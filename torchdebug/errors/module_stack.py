@@ -63,11 +63,6 @@ class ModuleCall:
         return named[0].live if named else own[-1].live if own else None
 
 
-def module_calls(error: BaseException) -> list[ModuleCall]:
-    """The calls that led to `error`, or to the error that it was raised from. Outermost first."""
-    return calls_in(*origin_of(error))
-
-
 def failing_module(error: BaseException) -> str | None:
     """The path of the module at fault; in backward, of the one nearest to the failing operation."""
     origin, frames = origin_of(error)

@@ -71,7 +71,9 @@ class Scope:
             variables = {name: value for name, value in sources.read(layer).items() if type(name) is str}
             latest.update(variables)
             homes.update(dict.fromkeys(variables, layer))
-        latest.pop("__name__", None)  # Typed code is the user's own, even in a frame of torch's.
+        # Typed code is the user's own, even in a frame of torch's. IPython 7 names a frame by `__file__`.
+        for name in ("__name__",) if self._write_back else ("__name__", "__file__"):
+            latest.pop(name, None)
         for name in self._homes.keys() - homes.keys():
             if self.names.get(name, _ABSENT) is self._pulled.pop(name, _ABSENT):
                 self.names.pop(name, None)
