@@ -256,6 +256,13 @@ def test_tensors_of_every_kind():
     assert (found["coo"], found["expanded"], found["nested"]) == (200, 4, 28)
 
 
+def test_an_object_that_has_outlived_its_tensor():
+    output = 2 * nn.Parameter(torch.ones(4))
+    shells = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+    del output  # On torch 2.8 this empties the parameter, though the list refers to it.
+    assert holders(shells=shells, x=block())["x"].size == MIB
+
+
 def test_cycles_and_deep_nesting():
     chain = block()
     for _ in range(20_000):

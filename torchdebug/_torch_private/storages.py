@@ -50,18 +50,22 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def graph_of(tensor: torch.Tensor) -> Node | None:
     """The node that `tensor` keeps alive. A view made under `no_grad` keeps that of its base."""
-    try:
-        node: Node | None = field_of(tensor, "grad_fn")
-    except RuntimeError:  # A view whose base was changed in a way that autograd forbids.
-        node = None
+    node: Node | None = field_of(tensor, "grad_fn")
     if node is None and (base := field_of(tensor, "_base")) is not None:
         return graph_of(base)
     return node
 
 
 def field_of(tensor: torch.Tensor, name: str) -> Any:
-    """An attribute read through the base class, past a subclass's properties and `__getattribute__`."""
-    return getattr(torch.Tensor, name).__get__(tensor)
+    """An attribute read through the base class, past a subclass's properties and `__getattribute__`.
+
+    None where torch refuses: for the `grad_fn` of a view whose base was changed in a way that autograd
+    forbids, and on torch 2.8 for the empty shell that a collected parameter can leave behind.
+    """
+    try:
+        return getattr(torch.Tensor, name).__get__(tensor)
+    except RuntimeError:
+        return None
 
 
 def _sparse_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
