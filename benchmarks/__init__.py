@@ -1,0 +1,3 @@
+import logging
+
+logging.getLogger("torchdebug").setLevel(logging.ERROR)

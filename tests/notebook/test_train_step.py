@@ -55,14 +55,17 @@ def test_a_semicolon_silences_the_last_expression(notebook):
 
 
 @pytest.mark.parametrize(
-    ("loop", "steps", "epochs"), [("accumulation", 2, 1), ("by hand", 4, 1), ("epochs", 4, 2), ("nested", 4, 2)]
+    ("loop", "steps", "epochs"),
+    [("accumulation", 2, 1), ("by hand", 4, 1), ("epochs", 4, 2), ("nested", 4, 2)],
 )
 def test_steps_and_epochs_are_counted(notebook, loop, steps, epochs):
     report = both_ways(notebook, LOOPS[loop])
     assert (report.steps, report.epochs) == (steps, epochs)
 
 
-@pytest.mark.parametrize(("option", "at"), [("", [0, 2, 4]), ("--reset never", []), ("--reset 3", [0, 2, 3, 4])])
+@pytest.mark.parametrize(
+    ("option", "at"), [("", [0, 2, 4]), ("--reset never", []), ("--reset 3", [0, 2, 3, 4])]
+)
 def test_resets(notebook, option, at):
     assert [reset.step for reset in both_ways(notebook, LOOPS["nested"], option).reset_history] == at
 
@@ -139,7 +142,14 @@ def test_bad_input_gets_one_line_before_any_code_runs(notebook, line, message):
 
 @pytest.mark.parametrize(
     "line",
-    ["--limit=2GB", "--limit 2 GB", "--limit '2 gb'  # plenty", "--limit {size}", "--limit $size", "\u2014limit 2GB\r"],
+    [
+        "--limit=2GB",
+        "--limit 2 GB",
+        "--limit '2 gb'  # plenty",
+        "--limit {size}",
+        "--limit $size",
+        "\u2014limit 2GB\r",
+    ],
 )
 def test_options_as_people_type_them(notebook, line):
     notebook.run(SETUP + "size = '2GB'")
@@ -160,7 +170,9 @@ def test_a_cell_that_trains_nothing_runs_with_a_notice(notebook):
 
 def test_an_interrupt_leaves_the_report_so_far_and_no_hook(notebook):
     notebook.run(SETUP)
-    notebook.run("def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\nmodel[2].register_forward_hook(interrupt)")
+    notebook.run(
+        "def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\nmodel[2].register_forward_hook(interrupt)"
+    )
     before = torch_hooks()
     cell = notebook.attempt(f"%%train_step -o report\n{LOOPS['plain']}")
     assert isinstance(cell.error, KeyboardInterrupt)
@@ -183,20 +195,47 @@ log += [p.grad.sum().item() for p in wide.parameters()]
 
 
 def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(notebook):
-    notebook.run(SETUP + "data[2][0][0, 0] = -1.0\ndata = [(x.abs() if i != 2 else x, y) for i, (x, y) in enumerate(data)]")
+    notebook.run(
+        SETUP
+        + "data[2][0][0, 0] = -1.0\ndata = [(x.abs() if i != 2 else x, y) for i, (x, y) in enumerate(data)]"
+    )
     loop = "for x, y in data:\n    log.append(1)\n    opt.zero_grad()\n    F.cross_entropy(model(x.log()), y).backward()\n    opt.step()"
     failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
     assert isinstance(failed.error, FloatingPointError)
     assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
     replayed = notebook.attempt("%replay")
     assert isinstance(replayed.error, FloatingPointError)
-    assert "Replaying step 3" in replayed.text and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
+    assert (
+        "Replaying step 3" in replayed.text
+        and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
+    )
     assert len(notebook["log"]) == 3
 
 
 def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):
-    cell = "scaler = torch.amp.GradScaler('cpu', init_scale=3e38)\n" + LOOPS["autocast and scaler"].replace("log.append", "")
+    cell = "scaler = torch.amp.GradScaler('cpu', init_scale=3e38)\n" + LOOPS["autocast and scaler"].replace(
+        "log.append", ""
+    )
     assert both_ways(notebook, cell, "--check-finite").steps == 4
+
+
+def test_replay_with_gradients_that_hold_earlier_steps(notebook):
+    notebook.run(SETUP + "data[2][0][0, 0] = torch.nan")
+    loop = "for x, y in data:\n    F.cross_entropy(model(x), y).backward()\n    opt.step()"
+    notebook.attempt(f"%%train_step --check-finite\n{loop}")
+    assert isinstance(notebook.attempt("%replay").error, FloatingPointError)
+
+
+def test_an_error_after_the_loop_is_placed_after_the_last_step(notebook):
+    notebook.run(SETUP)
+    assert "The run stopped after step 4." in notebook.attempt(f"%%train_step\n{LOOPS['plain']}model(y)").text
+
+
+def test_the_tracking_of_cpu_memory_changes_no_derivative(notebook):
+    cell = (
+        "w = torch.randn(37, 5, requires_grad=True)\n(w.prod(0).sum() * 1.3 + (w * 0 + 1).min()).backward()"
+    )
+    both_ways(notebook, cell + "\nw.grad.tolist()")
 
 
 def test_replay_says_why_it_cannot(notebook):
@@ -216,7 +255,10 @@ def test_in_a_real_kernel():
     *_, trained, _, failed, _, paused = run_in_kernel(
         "%load_ext torchdebug",
         SETUP + "failed = False",
-        f"%%time\n%%train_step\n{LOOPS['plain']}    {drill}".replace("    opt.step()\n    scheduler.step()\n", "") + "\n    opt.step()",
+        f"%%time\n%%train_step\n{LOOPS['plain']}    {drill}".replace(
+            "    opt.step()\n    scheduler.step()\n", ""
+        )
+        + "\n    opt.step()",
         "log = []",
         "%%train_step\n\nfor x, y in data:\n    train_step(x, y)\n    model(x[:, :5])",
         "log = []",
@@ -229,6 +271,12 @@ def test_in_a_real_kernel():
     assert "Cell In[5], line 5" in text_of(failed) and "(Linear.forward) 0" in text_of(failed)
     assert any("image/png" in output.get("data", {}) for output in failed.outputs)
     assert "AdamW" in text_of(paused) and "4 steps" in text_of(paused)
+
+
+def test_line_numbers_count_the_magics_above(notebook):
+    notebook.run(SETUP)
+    for magics in ("%%time\n%%train_step", "%%train_step\n%%time"):
+        assert "], line 5" in notebook.attempt(f"{magics}\n\nx = data[0][0]\nmodel(x[:, :5])").text
 
 
 def test_results_are_tensors_of_the_ordinary_class(notebook):

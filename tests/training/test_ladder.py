@@ -187,6 +187,14 @@ def test_what_cannot_be_restored_is_refused_by_name(notebook, before, inside, re
     assert f"no   the state can be restored ({reason}" in cell.text
 
 
+def test_a_failure_in_backward_late_in_a_run_keeps_the_accumulated_gradients(notebook):
+    loop = LOOPS["accumulation"].replace("enumerate(data)", "enumerate(data * 4)")
+    expected = undisturbed(notebook, loop)
+    notebook.run(f"{DRILL}\nmodel[2].register_full_backward_hook(Drill(14))")
+    assert "succeeded" in notebook.run(f"%%train_step\n{loop}").text
+    assert state_of(notebook) == expected
+
+
 def test_the_users_own_handler_comes_first(notebook):
     notebook.run(SETUP)
     loop = "for x, y in data:\n    try:\n        train_step(x, y)\n    except RuntimeError:\n        log.append('skipped')"

@@ -1,7 +1,7 @@
 """Dispatch modes: seeing every operation, and running one unseen."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ _DisableTorchDispatch = private("torch._C:_DisableTorchDispatch", WATCHING)
 _DisableTorchFunction = private("torch._C:DisableTorchFunction", WATCHING)
 _push_mode = private("torch._C:_push_on_torch_dispatch_stack", WATCHING)
 _pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
+_mode_at = private("torch._C:_get_dispatch_stack_at", WATCHING)
 _mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
 
 
@@ -84,6 +85,23 @@ def put_at_bottom(mode: OperationMode) -> None:
 
 def take_out(mode: OperationMode) -> None:
     _restack([other for other in _unstack() if other is not mode])
+
+
+def restore_versions(written: Iterable[torch.Tensor]) -> None:
+    """For a mode that has run an operator which `forgets_versions`. Of several modes, the last does it."""
+    if not has_our_modes():
+        torch.autograd.graph.increment_version([tensor for tensor in written if not tensor.is_inference()])
+
+
+def has_our_modes() -> bool:
+    return not unavailable(WATCHING) and any(
+        isinstance(_mode_at(at), OperationMode) for at in range(_mode_count())
+    )
+
+
+def take_out_ours() -> None:
+    """For an autograd node's pre-hook. The engine puts the modes back when the node has run."""
+    _restack([mode for mode in _unstack() if not isinstance(mode, OperationMode)])
 
 
 def _unstack() -> list[Any]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,9 +11,14 @@ import torch
 from torch.autograd.graph import Node
 
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode, has_our_modes, take_out_ours
 
 _RAW = "_raw_saved_"
+# Found by running torch's own samples of every differentiable operator with and without a mode.
+_ASK_FOR_MODES = frozenset(
+    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
+    | {"MinBackward1", "MaxBackward1", "MedianBackward0", "NanmedianBackward0"}
+)
 _NO_RECOMPUTING = "torchdebug is only reading the graph"
 
 
@@ -162,3 +167,13 @@ def roots_of(outputs: Iterable[Any]) -> list[Node | None]:
 
 def _has_edge(output: Any) -> bool:
     return not isinstance(output, torch.Tensor) or output.requires_grad
+
+
+@contextmanager
+def with_plain_formulas(outputs: Iterable[Any]) -> Iterator[None]:
+    """Under any dispatch mode a few derivatives switch to a formula that rounds differently. Hide ours."""
+    with ExitStack() as hooks:
+        for node in walk(roots_of(outputs)) if has_our_modes() else ():
+            if type(node).__name__ in _ASK_FOR_MODES:
+                hooks.enter_context(node.register_prehook(lambda _: take_out_ours()))
+        yield

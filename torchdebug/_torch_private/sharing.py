@@ -24,11 +24,12 @@ _VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
 seal: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
 is_sealed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
 
+_HAS_SEALS = not unavailable(CHECKPOINTING)
 _NOTHING = torch.empty(0, device="cpu")
 
 
 def can_seal(tensor: Tensor) -> bool:
-    return (tensor.is_cpu or tensor.is_cuda) and not unavailable(CHECKPOINTING)
+    return _HAS_SEALS and (tensor.is_cpu or tensor.is_cuda)
 
 
 def unseal(storage: UntypedStorage) -> None:

@@ -27,6 +27,7 @@ from torchdebug._torch_private.dispatch import (
     last_failure,
     note_failure,
     put_at_bottom,
+    restore_versions,
     take_out,
 )
 from torchdebug._torch_private.graph import walk
@@ -129,7 +130,7 @@ class Tracer:
             Findings.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
             raise
         if operator.forgets_versions:
-            torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
+            restore_versions(written)
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
         if not (operator.is_view or _UNINITIALISED.match(operator.name)):

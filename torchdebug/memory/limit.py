@@ -1,19 +1,18 @@
 """Capping a device's tensor memory, and how much of it the allocator can really get."""
 
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from torchdebug._exceptions import OptionError
-from torchdebug._sizes import MIB
+from torchdebug._exceptions import OptionError, UnavailableError
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.cuda import allocator_settings, set_allocator_settings
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug.memory.meter import Meter
 from torchdebug.memory.tracker import TrackingMeter
-
-_LEAST_SPLIT_MIB = 128
 
 
 def impose(meter: Meter, limit: int) -> Callable[[], None]:
@@ -40,20 +39,31 @@ def obtainable(meter: Meter) -> int:
     return min(free, int(capacity * (_fraction(meter) or 1)))
 
 
-def keep_large_blocks_whole(size: int) -> Callable[[], None]:
-    """Stop CUDA's allocator from cutting up cached blocks of this size or more. Returns the undo.
+def expand_segments(meter: Meter) -> Callable[[], None] | None:
+    """Switch CUDA's allocator to expandable segments. Returns the undo, or None if that is not ours to do."""
+    before = allocator_settings() or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if (
+        meter.device.type != "cuda"
+        or sys.platform != "linux"
+        or torch.cuda.get_allocator_backend() != "native"
+    ):
+        return None
+    if "expandable_segments" in before:
+        return (lambda: None) if "expandable_segments:True" in before else None
 
-    Otherwise the activations that a plan keeps settle in the blocks that the last step's logits left, and
-    this step's logits find no room although enough is free.
-    """
-    before = allocator_settings()
-    is_users_choice = any(key in (before or "") for key in ("max_split_size_mb", "expandable_segments:True"))
-    if before is None or is_users_choice or torch.cuda.get_allocator_backend() != "native":
-        return lambda: None
-    set_allocator_settings(
-        ",".join(filter(None, [before, f"max_split_size_mb:{max(size // MIB, _LEAST_SPLIT_MIB)}"]))
-    )
-    return partial(set_allocator_settings, before)
+    def switch(value: bool) -> None:
+        set_allocator_settings(f"{before},expandable_segments:{value}".lstrip(","))
+
+    def undo() -> None:
+        switch(False)
+        set_allocator_settings(before)
+
+    try:
+        switch(True)
+    except UnavailableError:
+        return None
+    meter.release_cache()
+    return undo
 
 
 def _fraction(meter: Meter) -> float | None:

@@ -10,7 +10,14 @@ from torch import Tensor, UntypedStorage
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode, note_failure, put_at_bottom, take_out
+from torchdebug._torch_private.dispatch import (
+    WATCHING,
+    OperationMode,
+    note_failure,
+    put_at_bottom,
+    restore_versions,
+    take_out,
+)
 from torchdebug._torch_private.operators import operator_for
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
@@ -94,9 +101,7 @@ class _Tracking(OperationMode):
         meter, operator = self.meter, operator_for(func)
         meter.operations += 1
         if operator.forgets_versions:
-            torch.autograd.graph.increment_version(
-                [tensor for tensor in args[0] if not tensor.is_inference()]
-            )
+            restore_versions(args[0])
         elif (not operator.is_view or operator.name == "lift_fresh") and (wanted := meter.admit(result)):
             del result  # The traceback would keep it.
             raise torch.OutOfMemoryError(

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
 from torchdebug.training.engine import Run
@@ -39,10 +39,8 @@ class Cell:
     def parse(cls, shell: InteractiveShell, line: str, body: str) -> "Cell":
         body = body.replace("\r\n", "\n")
         transformed = shell.transform_cell(body)
-        # Transforming strips leading blank lines. Put them back, and one for the magic's own line.
-        blank = len(body.splitlines()) - len(body.lstrip().splitlines()) if body.strip() else 0
-        source = "\n" * (1 + blank) + transformed
         result = shell.displayhook.exec_result
+        source = "\n" * _lines_above(body, getattr(result, "info", None)) + transformed
         number = getattr(result, "execution_count", None) or shell.execution_count
         # A kernel names code by its raw text, which must differ from the outer cell's.
         filename = shell.compile.cache(source, number, raw_code=f"%%train_step {line}\n{body}\n")
@@ -63,7 +61,11 @@ class Cell:
         namespace, usage = self.shell.user_ns, self.found.sites[0].usage
         reach = Reach()
         reach.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
-        run.meet_models(reach.models)
+        reached = set(map(id, reach.models.values()))
+        variables = {
+            name: value for name, value in namespace.items() if id(value) in reached and name[0] != "_"
+        }
+        run.meet_models(variables | reach.models)
         if reach.models and not self._may_build_model:
             run.models.check_globs()
         if self._has_no_optimizer:
@@ -114,3 +116,11 @@ class _Handle:
     def next(self, iterator: Any, *default: object) -> Any:
         savepoint = self._run.turns[-1].savepoint if self._run.turns else None
         return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)
+
+
+def _lines_above(body: str, info: ExecutionInfo | None) -> int:
+    """Those above the body's first statement, which transforming strips: blank ones, and the magics' own."""
+    code, whole = body.strip(), ((info and info.raw_cell) or "").replace("\r\n", "\n").rstrip()
+    if code and whole.endswith(code):
+        return whole[: -len(code)].count("\n")
+    return 1 + body[: len(body) - len(body.lstrip())].count("\n")

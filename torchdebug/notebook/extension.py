@@ -3,6 +3,7 @@
 import atexit
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -16,8 +17,9 @@ def load(shell: InteractiveShell) -> None:
     unload(shell)
     with ExitStack() as stack:
         settings = TorchDebug(parent=shell)
-        shell.configurables.append(settings)
-        stack.callback(shell.configurables.remove, settings)
+        configurables: list[Any] = shell.configurables
+        configurables.append(settings)
+        stack.callback(configurables.remove, settings)
         for feature in (tracebacks, release, train_magic, memory_magic, debug_magic):
             stack.enter_context(feature.installed(shell, settings))
         # Left to the collector at exit, the features would clean up after their modules have gone.

@@ -17,12 +17,17 @@ _REPLAY = LineParser(
     "%replay", "Roll back the step that just failed under %%train_step, and run it again with --trace."
 )
 _SPACED_SIZE = re.compile(r"(--limit[ =]\s*[\d.]+)\s+([kmgt]i?b?|b|bytes|%)(?!\S)", re.IGNORECASE)
+_MAGIC_BELOW = re.compile(r"\s*%%(time|capture|prun)\b(.*)\n")
 _UNEXPANDED = re.compile(r"\{[^{}]+\}")
 
 
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     def train_step(line: str, cell: str) -> object:
+        if below := _MAGIC_BELOW.match(cell):  # It would hide the cell's loop from us, so it goes outside.
+            return shell.run_cell_magic(
+                below[1], below[2].strip(), f"%%train_step {line}\n{cell[below.end() :]}"
+            )
         options = vars(PARSER.parse_line(_SPACED_SIZE.sub(r"\1\2", line)))
         if options.pop("help"):
             return print(PARSER.format_help())

@@ -15,6 +15,7 @@ from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.options import Options
 from torchdebug.training.progress import TextListener
+from torchdebug.training.rollback.gradients import InexactRetry
 
 _NOTHING_TRAINED = (
     "%%train_step: the cell ran as usual, but trained nothing: there was no backward or optimizer step."
@@ -76,7 +77,10 @@ def replay_failure(shell: InteractiveShell) -> object:
     savepoint = turn.savepoint
     del error, frames, variables, failed, turn
     print(f"Replaying step {run.steps.count + 1} with --trace.")
-    value = unit.execute(run, savepoint)
+    try:
+        value = unit.execute(run, savepoint)
+    except InexactRetry as reason:
+        raise UsageError(f"%replay cannot run the step exactly: {reason}") from None
     print("It did not fail this time, and its work stands.")
     return value
 

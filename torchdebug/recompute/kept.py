@@ -97,7 +97,7 @@ class Input(Kept):
         self.checksum = _checksum(storage, span) if tensor.is_cpu else None
         self.checked_in = NOT_IN_BACKWARD
         self.key = id(storage)
-        _inputs.setdefault(self.key, {}).setdefault(span, []).append(weakref.ref(self))
+        _inputs.setdefault(self.key, {})[id(self)] = weakref.ref(self)
 
     def __del__(self) -> None:
         if _inputs is not None and hasattr(self, "key"):  # Globals are None while the interpreter exits.
@@ -134,15 +134,13 @@ class Input(Kept):
         self.witness = as_bytes(self.storage)
 
     def _unregister(self) -> None:
-        spans = _inputs.get(self.key, {})
-        if others := [other for other in spans.pop(self.span, ()) if other() not in (None, self)]:
-            spans[self.span] = others
-        if not spans:
-            _inputs.pop(self.key, None)
+        readers = _inputs.get(self.key, {})
+        if readers.pop(id(self), None) and not readers:
+            del _inputs[self.key]
 
 
 # By the id of their storage, across all scopes: a later forward pass may write what an earlier one read.
-_inputs: "dict[int, dict[Span, list[weakref.ref[Input]]]]" = {}
+_inputs: "dict[int, dict[int, weakref.ref[Input]]]" = {}
 
 
 def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
@@ -150,10 +148,9 @@ def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
 
     `unless_saved` skips inputs that autograd saved itself, as plain backward would refuse the write too.
     """
-    if spans := _inputs.get(id(storage)):
-        for reference in [reference for references in list(spans.values()) for reference in references]:
-            if (held := reference()) is not None and not (unless_saved and held.is_saved):
-                held.copy()
+    for reference in list(_inputs.get(id(storage), {}).values()):
+        if (held := reference()) is not None and not (unless_saved and held.is_saved):
+            held.copy()
 
 
 def any_inputs() -> bool:

@@ -20,6 +20,8 @@ class Lesson:
     """The bytes that forward and backward take when nothing is recomputed."""
     overshoot: int
     """How far the true peak rose above the most that the planner saw: the loss, gradients and temporaries."""
+    largest: int
+    """The bytes of its largest result."""
 
 
 class Lessons:

@@ -58,7 +58,8 @@ class _Pass:
 
 
 class Planner(Policy):
-    def __init__(self, allocated: Callable[[], int], budget: Callable[[], int]) -> None:
+    def __init__(self, allocated: Callable[[], int], budget: Callable[[int], int]) -> None:
+        """`budget` is told the size of the largest result, once it is known that the pass will be tight."""
         super().__init__()
         self._allocated, self._budget = allocated, budget
         self._lessons = Lessons()
@@ -67,23 +68,26 @@ class Planner(Policy):
     def wants_scope(self, call: Call, gradients: Callable[[], int]) -> bool:
         """False if the call is known to fit as it is. `gradients` gives the bytes that backward will add."""
         if (now := self._pass) is None:
-            start, budget = self._allocated(), self._budget()
-            now = self._pass = _Pass(start, budget - int(_SLACK * max(0, budget - start)))
+            now = self._pass = _Pass(start := self._allocated(), self._budget_from(start, 0))
         if len(now.calls) < _MOST_CALLS:
             now.calls.add(call)
+        now.headroom = 0
         if (lesson := self._lessons.about(call)) is None:
-            now.is_new, now.headroom = True, 0
+            now.is_new = True
             now.reserve += gradients()
             return True
-        now.reserve, now.headroom = max(now.reserve, lesson.overshoot), 0
-        now.is_tight = now.is_tight or now.start + lesson.need > now.budget
+        now.reserve = max(now.reserve, lesson.overshoot)
+        if not now.is_tight and now.start + lesson.need > now.budget:
+            now.is_tight, now.budget = True, self._budget_from(now.start, lesson.largest)
+        if not (now.is_tight or now.is_new):
+            now.largest = max(now.largest, lesson.largest)
         return now.is_tight or now.is_new
 
     def learn(self, peak: int) -> None:
         """Backward has ended, and `peak` was the most in use since the forward pass began."""
         if (now := self._pass) is not None:
             overshoot = now.reserve if now.high is None else max(0, peak - now.high)
-            lesson = Lesson(peak - now.start + now.dropped - now.extras, overshoot)
+            lesson = Lesson(peak - now.start + now.dropped - now.extras, overshoot, now.largest)
             for call in now.calls:
                 self._lessons.add(call, lesson)
         self.forget_pass()
@@ -132,6 +136,10 @@ class Planner(Policy):
                 value.nbytes for value, is_saved in map(_open, now.finished) if value and not is_saved
             )
             self.spared = max(0, now.dropped - now.extras)
+
+    def _budget_from(self, start: int, largest: int) -> int:
+        budget = self._budget(largest)
+        return budget - int(_SLACK * max(0, budget - start))
 
     def _keep(self, value: Value, storage: UntypedStorage, slot: Slot) -> None:
         assert self._pass is not None

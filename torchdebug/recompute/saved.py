@@ -64,15 +64,14 @@ class Slot:
 class Saved(Packed):
     """Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here."""
 
-    __slots__ = ("__weakref__", "geometry", "is_weight", "origin", "source", "version", "witness")
+    __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "witness")
 
     def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
         self.version = version(tensor)
-        self.origin = type(tensor.grad_fn), tensor.output_nr, tensor.device
+        self.origin = type(tensor.grad_fn), tensor.output_nr
         self.source: Slot | Kept | None = slot
         self.geometry: Geometry | None = None
-        self.is_weight = slot is None and is_weight(tensor)
-        if slot is None and tensor.is_leaf:
+        if slot is None and base_of(tensor).is_leaf:
             self.witness = tensor
             return
         with NoDispatch():
@@ -108,15 +107,15 @@ class Saved(Packed):
         if isinstance(self.source, Slot):
             return id(self.source), self.source.nbytes
         storage = plain_storage(self.witness) if self.source is None else self.source.storage
-        return id(storage), 0 if storage is None or self.is_weight else storage.nbytes()
+        return id(storage), 0 if storage is None or is_weight(self.witness) else storage.nbytes()
 
     def problem(self) -> str | None:
         if (now := version(self.witness)) == self.version:
             return None
         dtype, shape = self.geometry[:2] if self.geometry else (self.witness.dtype, self.witness.shape)
-        node, output, device = self.origin
+        node, output = self.origin
         with NoDispatch():
-            kind = torch.empty(0, dtype=dtype, device=device).type()
+            kind = torch.empty(0, dtype=dtype, device=self.witness.device).type()
         origin = "" if node is type(None) else f", which is output {output} of {node.__name__},"
         return (
             "one of the variables needed for gradient computation has been modified by an inplace operation: "

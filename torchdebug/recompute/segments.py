@@ -38,10 +38,10 @@ class Cutter:
     def is_due(self) -> bool:
         affordable = self.dropped // _DROPPED_PER_LIVE if self.dropped > self.stored else 0
         affordable = max(affordable, self.unsaved // _UNSAVED_PER_LIVE)
-        if not affordable:
+        if not self.recent or affordable < self.recent[-1].nbytes:
             return False
         for slot in reversed(self.recent):
-            if slot.value is not None and (storage := strong(slot.reference)) and is_in_use(storage):
+            if slot.reference() is not None and slot.value is not None and _is_live(slot):
                 affordable -= slot.nbytes
                 if affordable < 0:
                     return False
@@ -51,3 +51,9 @@ class Cutter:
         """Nothing is stored yet: a value is stored when a later segment reads it."""
         self.segment, self.dropped, self.unsaved = object(), 0, 0
         self.recent.clear()
+
+
+def _is_live(slot: Slot) -> bool:
+    """A planner may hold a storage that the model has long let go of."""
+    storage = strong(slot.reference)
+    return storage is not None and is_in_use(storage)

@@ -36,8 +36,8 @@ def explanation_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
     """What follows the traceback, starting with a blank line. The cause comes last, where the eye lands."""
     lines = [paint("strong", "Module call stack:"), *_calls(report.calls, paint)] if report.calls else []
     run = report.run
-    if run and not run.decisions:
-        lines.append(paint("gap", f"The run stopped in step {run.step} (counted from 1), in {run.phase}."))
+    if run and not run.decisions and (place := run.place()):
+        lines.append(paint("gap", f"The run stopped {place}."))
     lines += [paint("strong", cause) for cause in report.causes]
     if run:
         lines += [paint("", str(each)) for each in (*run.notes, *run.decisions)]

@@ -153,10 +153,10 @@ class RunReport(Report):
         if self.spared:
             saving = f"saved {format_size(self.spared)} of activations in a step, by recomputing them"
         else:
-            saving = {"off": "was off", "fit": "recomputed nothing: the step fits"}.get(
-                self.checkpoint, "saved nothing"
-            )
+            saving = {"off": "was off", "fit": "recomputed nothing"}.get(self.checkpoint, "saved nothing")
         sentences = [f"Checkpointing {saving}."]
+        if self.spared and any(phase.name == "update" and phase.peak for phase in self.phases):
+            sentences.append("The peak is now in the optimizer's update, which checkpointing cannot lower.")
         if self.resets:
             sentences.append(f"{counted(self.resets, 'cache reset')} freed {format_size(self.freed)}.")
         others = [f"{name} {format_size(peak)}" for name, peak in self.other_peaks]

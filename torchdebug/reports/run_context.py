@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torchdebug.reports.decision import Decision
 
+BETWEEN_STEPS = "the code around the steps"
+
 _ATTRIBUTE = "_torchdebug_run_context"
 
 
@@ -16,6 +18,12 @@ class RunContext:
     """Those about the unit that failed."""
     notes: tuple[str, ...] = ()
     """Sentences for the end of the report."""
+
+    def place(self) -> str:
+        """Empty before the first step."""
+        if self.phase != BETWEEN_STEPS:
+            return f"in step {self.step} (counted from 1), in {self.phase}"
+        return f"after step {self.step - 1}" * (self.step > 1)
 
     def attach(self, error: BaseException) -> None:
         vars(error)[_ATTRIBUTE] = self

@@ -105,7 +105,9 @@ class Run:
 
     def meet_models(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""
-        for name, model in models.items():
+        unknown = [(name, model) for name, model in models.items() if self.models.place(model) is None]
+        # A whole model goes before a variable that holds one of its parts.
+        for name, model in sorted(unknown, key=lambda pair: -len(list(pair[1].modules()))):
             if self.models.place(model) is None:
                 self.models.add(model, name)
                 if Observer.active is self._observer:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchdebug._torch_private.graph import with_plain_formulas
 from torchdebug._torch_private.training import Backward
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.saved import plain_storage
@@ -56,7 +57,7 @@ def around_backward(run: "Run", backward: Backward, *, is_inside_call: bool) -> 
     if turn is not None:
         turn.before_backward(backward)
     run.steps.enter(BACKWARD)
-    with around_gradients(run, backward, is_nested=False):
+    with around_gradients(run, backward, is_nested=False), with_plain_formulas(backward.roots):
         yield
     run.steps.enter(REST if backward.accumulates else FORWARD)
     if backward.accumulates:

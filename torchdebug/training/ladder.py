@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-
 from torchdebug._sizes import format_size
 from torchdebug._text import listed
 from torchdebug._torch_private.training import is_batch_norm

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
 from torchdebug._sizes import KIB, MIB, parse_size
-from torchdebug.memory.limit import impose, keep_large_blocks_whole, obtainable
+from torchdebug.memory.limit import expand_segments, impose, obtainable
 from torchdebug.memory.meter import CpuMeter, Meter, meter_for, meters
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.tracker import TrackingMeter
@@ -34,7 +33,7 @@ class Monitor:
         self.resets: list[ResetRecord] = []
         self.seconds_resetting = 0.0
         self._lift_limit: Callable[[], None] | None = None
-        self._allow_splitting: Callable[[], None] | None = None
+        self._fix_segments: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
         self._sampler = _Sampler()
 
@@ -65,9 +64,9 @@ class Monitor:
 
     def close(self) -> None:
         self.lift_limit()
-        if self._allow_splitting is not None:
-            self._allow_splitting()
-            self._allow_splitting = None
+        if self._fix_segments is not None:
+            self._fix_segments()
+            self._fix_segments = None
         if isinstance(self.meter, TrackingMeter):
             self.meter.close()
 
@@ -100,14 +99,16 @@ class Monitor:
         self._cpu_budget = self._cpu_budget or obtainable(self.meter)  # Asking the system is slow.
         return self._cpu_budget
 
-    def budget(self) -> int:
-        """What a plan may count on."""
+    def budget(self, largest: int) -> int:
+        """What a plan may count on, if its largest tensor has this size."""
         if isinstance(self.meter, TrackingMeter):
             return self.obtainable()
-        room = self.obtainable()
-        if self._allow_splitting is None and self.meter.device.type == "cuda":
-            self._allow_splitting = keep_large_blocks_whole(int(room * _FRAGMENTATION))
-        return int((room - self.meter.unreleasable()) * (1 - _FRAGMENTATION))
+        # What a plan keeps would settle in the blocks that the last step's logits left, and strand them.
+        stranded = largest if largest >= _FRAGMENTATION * self.obtainable() else 0
+        if stranded and self._fix_segments is None:
+            self._fix_segments = expand_segments(self.meter)
+        stranded = 0 if self._fix_segments else stranded
+        return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION)) - stranded
 
     def begin_step(self, *, exactly: bool) -> None:
         if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):
@@ -130,10 +131,7 @@ class Monitor:
         """What `first` lets go of counts as freed."""
         started, was_exact = time.perf_counter(), self.is_exact
         self.measure()
-        before = self.meter.read()
-        if first is not None:
-            first()
-        reset = replace(reset_devices([self.meter, *self._others()]).devices[0], before=before)
+        reset = reset_devices([self.meter, *self._others()], first=first).devices[0]
         if not was_exact and isinstance(self.meter, TrackingMeter):
             self.meter.stop()
         self.reset_count += 1

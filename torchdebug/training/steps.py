@@ -4,10 +4,11 @@ import time
 from typing import NamedTuple
 
 from torchdebug.reports.run import PhaseRecord, StepRecord
+from torchdebug.reports.run_context import BETWEEN_STEPS
 from torchdebug.training.monitor import Monitor
 
 FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
-REST, BETWEEN = "the rest of the step", "the code around the steps"
+REST, BETWEEN = "the rest of the step", BETWEEN_STEPS
 
 MOST_RECORDS = 10_000
 

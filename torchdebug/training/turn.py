@@ -99,11 +99,15 @@ class Turn:
 
     def __enter__(self) -> None:
         self.run.turns.append(self)
+        if self.savepoint:
+            self.savepoint.gradients.seal()
         if self.site.role is Role.UNIT or self.site.is_function:
             self.run.steps.enter(FORWARD)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self.run.turns.pop()
+        if self.savepoint:  # Now, as measuring memory breaks seals too.
+            self.savepoint.gradients.unseal()
         self._ended_steps = self.run.steps.count > self.mark.steps
         if (error := error or self._wait_for_ranks()) is None:
             self._finish()
@@ -117,8 +121,6 @@ class Turn:
             self.then = self.recovery.abandon(str(error))
         elif not isinstance(error, Stop):
             self._fail(error)
-        if self.then is None and self.savepoint:
-            self.savepoint.gradients.unseal()
         return self.then is not None
 
     def before_backward(self, backward: Backward) -> None:
@@ -233,9 +235,7 @@ class Turn:
 
     def _finish(self) -> None:
         run, site = self.run, self.site
-        if self.savepoint:
-            self.savepoint.gradients.unseal()
-            self.savepoint = None
+        self.savepoint = None
         has_trained = bool(self.backwards or self.updates or self.has_inner)
         if has_trained or site.role is Role.UNIT:
             run.end_complete_step()

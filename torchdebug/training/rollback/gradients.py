@@ -56,7 +56,7 @@ class Gradients:
                 yield
             finally:
                 if not is_nested:
-                    self._seal()
+                    self.seal()
 
     def copy(self, weights: Iterable[Tensor]) -> None:
         """For gradients that DDP overwrites with the ranks' mean, which no count can undo."""
@@ -88,7 +88,6 @@ class Gradients:
                 leaf.grad = None
             else:
                 carried.to_discard, carried.awaits_retry = self._absorbed(key, carried), True
-        self._seal()
 
     def unseal(self) -> None:
         for key, carried in self._carried.items():
@@ -116,7 +115,7 @@ class Gradients:
             if carried.to_discard:
                 hooks.enter_context(node.register_prehook(lambda _: _discard(carried)))
 
-    def _seal(self) -> None:
+    def seal(self) -> None:
         """Clipping, unscaling and `.data` need not bump a version, but any write breaks a seal."""
         with NoDispatch(), torch.no_grad():
             for key, carried in self._carried.items():

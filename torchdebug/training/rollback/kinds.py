@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from torchdebug._torch_private.training import batches_yielded
 from torchdebug.memory.scopes import is_library_file
@@ -38,12 +38,12 @@ class Kind(Enum):
 
 
 def kind_of(value: object) -> Kind:
-    return _classify(type(value))[0]
+    return _classify(cast(Any, type(value)))[0]
 
 
 def is_trainer(value: object) -> bool:
     """Whether a library gives it a `fit` or `train` loop."""
-    return _classify(type(value))[1]
+    return _classify(cast(Any, type(value)))[1]
 
 
 def users_classes(kind: type) -> list[type]:

@@ -94,7 +94,6 @@ class Savepoint:
                 containers.rebind(self._namespace, name, containers.MISSING)
         self._forgotten = dict.fromkeys(self._forgotten, id(containers.MISSING))
         if self.reach.snapshot:
-            self.gradients.unseal()
             self.gradients = Gradients()
         else:
             self.gradients.roll_back()

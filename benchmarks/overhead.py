@@ -1,0 +1,121 @@
+"""What recording and watching cost, and how that grows with the steps and the layers."""
+
+import contextlib
+import gc
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import torchdebug
+from benchmarks import models
+from benchmarks.timing import seconds, verdict
+from torchdebug._sizes import MIB
+
+OPERATIONS = 500
+
+LOAD = """
+import time
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+started = time.perf_counter()
+shell.run_line_magic("load_ext", "torchdebug")
+print(time.perf_counter() - started)
+"""
+
+
+class Idle(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def recording() -> None:
+    start = torch.randn(16, requires_grad=True)
+
+    def chain(x: torch.Tensor) -> torch.Tensor:
+        for _ in range(OPERATIONS // 2):
+            x = (x + start).sin()
+        return x
+
+    def inside(context: Callable[[], Any]) -> torch.Tensor:
+        with context():
+            return chain(start)
+
+    contenders = {
+        "plain": lambda: chain(start),
+        "torch.utils.checkpoint": lambda: checkpoint(chain, start, use_reentrant=False),
+        "a dispatch mode that does nothing": lambda: inside(Idle),
+        "gradient_checkpoint_scope": lambda: inside(torchdebug.gradient_checkpoint_scope),
+    }
+    table = [{name: seconds(function) for name, function in contenders.items()} for _ in range(40)]
+    micros = {name: statistics.median(row[name] for row in table) / OPERATIONS * 1e6 for name in contenders}
+    print("One small operation: " + ", ".join(f"{name} {value:.1f} us" for name, value in micros.items()))
+    verdict("recording", micros["gradient_checkpoint_scope"], 20, " us")
+
+
+def watching() -> None:
+    """In a real shell, with the cell's loop as the retry unit. Long enough to count the run's fixed costs."""
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell, workload = InteractiveShell.instance(), models.small_transformer()
+    shell.run_line_magic("load_ext", "torchdebug")
+    shell.user_ns.update(model=workload.model, forward=workload.loss, time=time)
+    shell.run_cell("import torch; opt = torch.optim.AdamW(model.parameters())")
+    cell = "for _ in range(600):\n    opt.zero_grad()\n    forward().backward()\n    opt.step()"
+    with contextlib.redirect_stdout(None):
+        rounds = [
+            [
+                seconds(lambda line=line: shell.run_cell(line + cell).raise_error())
+                for line in ("", "%%train_step --checkpoint off\n")
+            ]
+            for _ in range(3)
+        ]
+    print(f"600 steps of {statistics.median(plain for plain, _ in rounds) / 0.6:.0f} ms")
+    verdict(
+        "--checkpoint off, the whole cell", statistics.median(ours / plain for plain, ours in rounds), 1.15
+    )
+
+
+def long_run() -> None:
+    workload = models.mlp(layers=1, width=4, batch=2)
+    optimizer, marks = torch.optim.SGD(workload.model.parameters()), []
+
+    def step() -> None:
+        optimizer.zero_grad()
+        workload.loss().backward()
+        optimizer.step()
+
+    with torchdebug.TrainingRun(workload.model, optimizer) as run:
+        for _ in range(5):
+            marks.append(
+                (seconds(lambda: [run.step(step) for _ in range(20_000)]), psutil.Process().memory_info().rss)
+            )
+    print(f"100,000 steps: the last 80,000 added {(marks[-1][1] - marks[0][1]) / MIB:.1f} MiB")
+    verdict("the last 20,000 steps over the first", marks[-1][0] / marks[0][0], 1.25)
+
+
+def deep_model() -> None:
+    def per_layer(layers: int) -> float:
+        workload = models.mlp(layers=layers)
+        with torchdebug.TrainingRun(workload.model) as run:
+            times = [seconds(lambda: run.step(lambda: workload.loss().backward())) for _ in range(9)]
+        return statistics.median(times[4:]) / layers
+
+    print("1,000 layers")
+    verdict("time per layer over that with 100", per_layer(1000) / per_layer(100), 1.25)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print("%load_ext")
+    verdict("loading", float(subprocess.check_output([sys.executable, "-c", LOAD])), 0.2, " s")
+    for benchmark in (recording, watching, long_run, deep_model):
+        gc.collect()
+        benchmark()

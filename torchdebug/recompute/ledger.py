@@ -1,0 +1,72 @@
+"""Where each tensor that a scope meets comes from: a recipe of the current segment, or a stored input."""
+
+import weakref
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor, UntypedStorage
+
+from torchdebug._torch_private.sharing import can_seal, is_sealed, strong, unseal, version
+from torchdebug.recompute.kept import Input, Span, span_of
+from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.recipes import Value
+from torchdebug.recompute.saved import Slot
+from torchdebug.recompute.segments import Cutter
+
+
+class Ledger:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.cutter = policy, Cutter()
+        self.slots: dict[int, Slot] = {}
+        """By the id of their storage: those whose recipe tells what the storage holds."""
+        self.inputs: dict[tuple[int, Span], weakref.ref[Input]] = {}
+
+    def follow(self, value: Value, storage: UntypedStorage) -> Slot:
+        key = id(storage)
+        slot = self.slots[key] = Slot(value, weakref.ref(storage, partial(self.slots.pop, key)))
+        self.cutter.made(slot)
+        return slot
+
+    def release(self, slot: Slot, storage: UntypedStorage) -> None:
+        """Stop following a storage: from now on it is like one from outside the scope."""
+        del self.slots[id(storage)]
+        unseal(storage)
+        slot.pin(storage)
+        self.cutter.spared -= slot.nbytes * slot.is_saved
+
+    def live_slots(self) -> Iterator[tuple[Slot, UntypedStorage]]:
+        for slot in list(self.slots.values()):
+            if (storage := strong(slot.reference)) is not None:
+                yield slot, storage
+
+    def current(self, tensor: Tensor, storage: UntypedStorage) -> Slot | None:
+        """The slot, if this segment may rely on its recipe. If not, the storage is stored from here on."""
+        if (slot := self.slots.get(id(storage))) is None:
+            return None
+        value, is_untouched = slot.value, is_sealed(tensor) or not can_seal(tensor)
+        if is_untouched and value is not None and value.segment is self.cutter.segment:
+            return slot
+        self.release(slot, storage)
+        if is_untouched and value is not None:
+            value.stored, value.operation = self._new_input(tensor, storage, (0, slot.nbytes)), None
+            self.policy.stored(slot.pinned, tensor)
+            self.cutter.stored += slot.nbytes
+            self.cutter.spared -= slot.nbytes * (not slot.is_saved)
+        return None
+
+    def source(self, tensor: Tensor, storage: UntypedStorage) -> Value | Input:
+        if (slot := self.current(tensor, storage)) is not None and (value := slot.value) is not None:
+            value.readers += 1
+            return value
+        key, span = id(storage), span_of(tensor, storage)
+        reference = self.inputs.get((key, span)) or self.inputs.get((key, (0, storage.nbytes())))
+        known = reference and reference()
+        if known and known.storage is storage and known.version == version(tensor):
+            return known
+        return self._new_input(tensor, storage, span)
+
+    def _new_input(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> Input:
+        held = Input(tensor, storage, span)
+        self.inputs[id(storage), span] = weakref.ref(held)
+        self.policy.stored(held, tensor)
+        return held
