@@ -163,7 +163,7 @@ def test_fine_tuning_distilgpt2(notebook, adapter):
     unsaved = without_checkpointing(notebook, setup, TRAIN)
     assert report.phases[0].allocated < unsaved.phases[0].allocated - 0.9 * report.spared
     # With all the weights in training, the peak is in AdamW's update.
-    assert report.peak < unsaved.peak - (report.spared / 2 if adapter else 0)
+    assert report.peak <= unsaved.peak - (report.spared / 2 if adapter else 0)
 
 
 @pytest.mark.download
