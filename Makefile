@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo lab test lint test-slow test-stacks benchmark
+.PHONY: demo lab test lint test-models test-slow test-stacks benchmark
 
 demo: .venv/.demo
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb --page build/quickstart.html
@@ -11,7 +10,7 @@ lab: .venv/.lab
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb
 
 test: .venv/.test
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -19,9 +18,12 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These download pretrained models, drive Chromium, and install the package in clean environments.
+test-models: .venv/.test
+	$(BIN)/python -m pytest -m download
+
+# These need Chromium on the PATH, and install the package in a clean environment.
 test-slow: .venv/.test .venv/.browser
-	$(BIN)/python -m pytest -m "download or browser or install"
+	$(BIN)/python -m pytest -m "browser or install"
 
 test-stacks: test
 	.ci/test-stack colab

@@ -14,19 +14,15 @@ from torchdebug.reports.run import RunReport
 _MOST_POINTS = 400
 _MOST_MARKS = 30
 _MOST_DOTS = 40
+_LEGEND_COLUMNS = 7
 
 
 def draw_run(report: RunReport) -> Figure:
     # A process's resident size dwarfs its tensors, so on the CPU it gets an axis of its own.
     is_cpu = report.device == "cpu"
-    side = "compare" if report.comparison else "phases"
-    layout = [
-        ["steps", "phases"],
-        ["steps", "phases" if not is_cpu else side],
-        ["reserved" if is_cpu else "steps", side],
-    ]
-    if report.comparison and not is_cpu:
-        layout = [["steps", "phases"], ["steps", "compare"]]
+    left = ["steps"] * 4 + ["reserved" if is_cpu else "steps"] * 2
+    right = ["phases"] * 3 + ["compare" if report.comparison else "phases"] * 3
+    layout = list(map(list, zip(left, right, strict=True)))
     with new_figure(9, 4.6 if report.comparison else 3.8 if is_cpu else 3.3) as figure:
         axes = figure.subplot_mosaic(layout, width_ratios=(2.8, 1))  # type: ignore[arg-type]
         _draw_steps(axes["steps"], axes.get("reserved", axes["steps"]), report)
@@ -38,12 +34,9 @@ def draw_run(report: RunReport) -> Figure:
             for each in axes.values()
             for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
         }
+        columns = len(handles) if len(handles) <= _LEGEND_COLUMNS else -(-len(handles) // 2)
         figure.legend(
-            handles.values(),
-            handles.keys(),
-            loc="outside lower center",
-            ncols=len(handles),
-            columnspacing=1.2,
+            handles.values(), handles.keys(), loc="outside lower center", ncols=columns, columnspacing=1
         )
     return figure
 
@@ -54,7 +47,7 @@ def _draw_steps(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     reserve_unit, reserve_scale = (unit, scale) if is_shared else unit_for(report.reserved)
     _line(reserve, report, "reserved", reserve_scale, GREY, "reserved" if is_shared else "resident")
     _line(tensors, report, "peak", scale, ORANGE, "peak")
-    _line(tensors, report, "allocated", scale, BLUE, "allocated after the step")
+    _line(tensors, report, "allocated", scale, BLUE, "allocated")
     top = max(report.peak, report.reserved if is_shared else 0, 1)
     if report.limit is not None:
         is_near = report.limit <= 4 * top  # A distant limit would flatten the rest.
@@ -94,6 +87,10 @@ def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, la
         linewidth=1.5,
         marker="." if len(points) <= _MOST_DOTS else "",
     )
+    if (
+        points and report.history[-1].allocated is None and field != "reserved"
+    ):  # The CPU's meter was resting.
+        axes.plot([steps[-1], report.steps], [sizes[-1]] * 2, color=colour, linewidth=1, linestyle=":")
 
 
 def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
