@@ -71,7 +71,9 @@ def _settle_results(recorder: Recorder) -> int:
             outputs += slot.nbytes
             if not lets_go or slot in touched:
                 recorder.ledger.release(slot, storage)
+    # The graph keeps the recorder alive through its hook, and the recorder must not keep results alive.
     recorder.ledger.slots.clear()
+    recorder.ledger.cutter.cut()
     return outputs
 
 
