@@ -1,5 +1,7 @@
 """Dispatch modes: seeing every operation, and running one unseen."""
 
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +26,7 @@ _push_mode = private("torch._C:_push_on_torch_dispatch_stack", WATCHING)
 _pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
 _mode_at = private("torch._C:_get_dispatch_stack_at", WATCHING)
 _mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
+_DYNAMO_IGNORES_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
 class OperationMode(TorchDispatchMode):
@@ -38,7 +41,18 @@ class OperationMode(TorchDispatchMode):
     @classmethod
     def is_infra_mode(cls) -> bool:
         # Torch 2.8 does not ask the question above, and gives up compiling under any other kind of mode.
-        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+        return not _DYNAMO_IGNORES_MODES
+
+    if not _DYNAMO_IGNORES_MODES and not TYPE_CHECKING:
+
+        def __enter__(self) -> "OperationMode":
+            self._hiding = hidden_from_guards()
+            self._hiding.__enter__()
+            return super().__enter__()
+
+        def __exit__(self, *failure: Any) -> None:
+            super().__exit__(*failure)
+            self._hiding.__exit__(None, None, None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -102,6 +116,32 @@ def has_our_modes() -> bool:
 def take_out_ours() -> None:
     """For an autograd node's pre-hook. The engine puts the modes back when the node has run."""
     _restack([mode for mode in _unstack() if not isinstance(mode, OperationMode)])
+
+
+@contextmanager
+def hidden_from_guards() -> Iterator[None]:
+    """Torch 2.8 makes guards with no mode active, so that under one they fail and it compiles at every call.
+
+    Take our modes out for as long as dynamo is in charge of frames. The compiled graph itself runs under them.
+    """
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if _DYNAMO_IGNORES_MODES or unavailable(WATCHING) or not hasattr(frames, "_maybe_set_eval_frame"):
+        yield
+        return
+    original, thread, hidden = frames._maybe_set_eval_frame, threading.get_ident(), []
+
+    def set_callback(callback: object) -> object:
+        if threading.get_ident() == thread:
+            modes = [*hidden, *_unstack()]
+            hidden[:] = [mode for mode in modes if callback is not None and isinstance(mode, OperationMode)]
+            _restack([mode for mode in modes if mode not in hidden])
+        return original(callback)
+
+    frames._maybe_set_eval_frame = set_callback
+    try:
+        yield
+    finally:
+        frames._maybe_set_eval_frame = original
 
 
 def _unstack() -> list[Any]:

@@ -54,10 +54,14 @@ def watching_collectives(before: Before, launched: Callable[[Any], None]) -> Ite
 
 
 @never_compiled
-def _kernel(name: str, before: Before, launched: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _kernel(
+    name: str, before: Before, launched: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any
+) -> Any:
     group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
     before(name, name in COLLECTIVES and group.size() == dist.get_world_size(), args[0])
-    result = getattr(torch.ops.c10d, name).default.redispatch(keys & _keys_below(_BACKEND_SELECT), *args, **kwargs)
+    result = getattr(torch.ops.c10d, name).default.redispatch(
+        keys & _keys_below(_BACKEND_SELECT), *args, **kwargs
+    )
     if isinstance(work := result[-1] if isinstance(result, tuple) else result, torch.ScriptObject):
         launched(dist.Work.unbox(work))
     return result

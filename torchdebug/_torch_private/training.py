@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
+from torchdebug._torch_private.dispatch import hidden_from_guards
 from torchdebug._torch_private.sharing import DATA
 
 MODULE_CALLS = "Watching module calls"
@@ -74,7 +75,11 @@ def watching_calls(watcher: CallWatcher) -> Iterator[None]:
             return original(module, *args, **kwargs)
 
     # Taking ours for the original, dynamo goes straight to `forward`, as it does without us.
-    with patched(nn.Module, "_call_impl", call), patched(tracing, "unpatched_nn_module_call_impl", call):
+    with (
+        patched(nn.Module, "_call_impl", call),
+        patched(tracing, "unpatched_nn_module_call_impl", call),
+        hidden_from_guards(),
+    ):
         yield
 
 
@@ -121,6 +126,11 @@ def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
     return [attributes.get(name, {}) for name in _MODULE_TABLES], [
         attributes.get(name, {}) for name in _HOOK_TABLES
     ]
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """The table that `register_hook` fills."""
+    return getattr(tensor, "_backward_hooks", None) or {}
 
 
 def batches_yielded(iterator: object) -> int | None:
