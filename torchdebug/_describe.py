@@ -7,6 +7,7 @@ import torch
 
 from torchdebug._tensor_info import TensorInfo, Values
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, without_overrides
+from torchdebug._torch_private.storages import sparse_parts
 
 _CHUNK = 2**18
 _MOST_ELEMENTS_READ = 2**24
@@ -65,10 +66,8 @@ def _grad_fn_name(tensor: torch.Tensor) -> str | None:
 
 
 def _nbytes(tensor: torch.Tensor) -> int:
-    if tensor.layout is torch.sparse_coo:
-        return _nbytes(tensor._indices()) + _nbytes(tensor._values())
     if "sparse" in str(tensor.layout):
-        return _nbytes(tensor.detach().values())
+        return sum(part.nbytes for part in sparse_parts(tensor))
     count: Any = tensor.numel()
     return count * tensor.element_size() if isinstance(count, int) else 0
 
@@ -78,8 +77,7 @@ def _values(tensor: torch.Tensor) -> Values | None:
         return None
     try:
         with unobserved():
-            if tensor.layout is not torch.strided:
-                tensor = tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()
+            tensor = [tensor, *sparse_parts(tensor)][-1]
             return _read(tensor) if tensor.numel() else None
     except (RuntimeError, TypeError):  # A full or broken device, or a type without these operations.
         return None

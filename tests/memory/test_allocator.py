@@ -112,3 +112,13 @@ x = torch.ones(1024, device="cuda")
 print(torch.cuda.get_allocator_backend(), torchdebug.memory_report().devices[0].holders[0].name)
 """
     assert in_a_new_process(script) == ["cudaMallocAsync x"]
+
+
+@pytest.mark.cuda
+def test_a_split_size_below_a_block_that_is_split_is_refused():
+    torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
+    part = torch.empty(8 * MIB, dtype=torch.uint8, device="cuda")
+    with pytest.raises(ValueError, match="has been split already"):
+        torchdebug.configure_allocator("max_split_size_mb:128")
+    del part
+    torchdebug.configure_allocator("max_split_size_mb:128")

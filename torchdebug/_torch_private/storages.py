@@ -68,9 +68,13 @@ def field_of(tensor: torch.Tensor, name: str) -> Any:
         return None
 
 
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its indices, and last its values. Empty for any other layout."""
+    with unobserved():
+        return [part(tensor) for part in _SPARSE_PARTS.get(_field(tensor, "layout"), ())]
+
+
 def _sparse_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     if has_own_dispatch(tensor):
         return []
-    with unobserved():
-        parts = [part(tensor) for part in _SPARSE_PARTS.get(field_of(tensor, "layout"), ())]
-    return [storage for part in parts for storage in storages_of(part)]
+    return [storage for part in sparse_parts(tensor) for storage in storages_of(part)]

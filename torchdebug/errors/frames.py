@@ -1,16 +1,13 @@
 """The frames of a traceback, and whose code each one runs. Needs no torch."""
 
-import os
 import sys
-import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+from torchdebug._libraries import PACKAGE, is_library_file
+
 _RUNNERS = ("IPython", "runpy")
 # What torchdebug goes through to run an operator that it watches, or to enter a block of its own.
 _PLUMBING = ("torch._ops", "contextlib")
@@ -56,12 +53,12 @@ class Frame:
 def library_of(frame: FrameType) -> str | None:
     """The top-level package that `frame` belongs to; None if it runs the user's own code."""
     filename = frame.f_code.co_filename
-    if filename.startswith(_PACKAGE):
+    if filename.startswith(PACKAGE):
         return "torchdebug"
     if filename.startswith("<eval_with_key>"):  # Code that torch.fx generated.
         return "torch"
     package = _module_name(frame).partition(".")[0]
-    if package == "torch" or _is_installed(filename):
+    if package == "torch" or is_library_file(filename):
         return package or "a library"
     is_generated = filename == "<string>" and package in sys.stdlib_module_names
     return package if is_generated else None
@@ -116,10 +113,3 @@ def shown_chain(error: BaseException) -> list[BaseException]:
 def _module_name(frame: FrameType) -> str:
     name = frame.f_globals.get("__name__")
     return name if type(name) is str else ""
-
-
-@lru_cache(maxsize=4096)
-def _is_installed(filename: str) -> bool:
-    return filename.startswith((_STANDARD_LIBRARY, "<frozen ")) or any(
-        part in filename for part in _INSTALLED
-    )

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 
 from torchdebug._exceptions import OptionError, UnavailableError
+from torchdebug._sizes import MIB
 from torchdebug.reports.allocator import AllocatorChange
 
 # Where both are set, the first wins outright. Torch 2.8 reads only the first.
@@ -105,6 +106,13 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
     if torch.cuda.is_initialized() and (late := wanted.keys() & _READ_ONCE):
         raise OptionError(f"{min(late)} is read only when CUDA starts; restart, and set it before first use")
     _check_effect(wanted, backend)
+    if torch.cuda.is_initialized() and (size := wanted.get("max_split_size_mb")):
+        # Short of memory, torch would take a part of such a segment for a whole one, and fail to free it.
+        segments = (each for each in torch.cuda.memory_snapshot() if not each["is_expandable"])
+        if any(each["total_size"] >= int(size) * MIB and len(each["blocks"]) > 1 for each in segments):
+            raise OptionError(
+                f"a block above max_split_size_mb has been split already, so it could crash; {restart}"
+            )
     current = allocator_settings()
     previous = _from_environment() if current is None else _split(current)
     # Torch applies settings up to the first that it rejects, so those that we could not check go first.

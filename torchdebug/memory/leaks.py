@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
+from torchdebug._libraries import is_library_file
 from torchdebug._sizes import KIB
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Ledger
 from torchdebug.memory.meter import CpuMeter, Meter
-from torchdebug.memory.scopes import Scope, is_library_file, locals_of, scopes_of
+from torchdebug.memory.scopes import Scope, locals_of, scopes_of
 from torchdebug.memory.trend import Rise, Sample, Trend
 from torchdebug.reports.leak import Leak
 from torchdebug.reports.memory import Role

@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 import numpy
 import torch
 
+from torchdebug._libraries import is_library_file
 from torchdebug.memory.census import Deadline, among, family
-from torchdebug.memory.scopes import Scope, is_library_file
+from torchdebug.memory.scopes import Scope
 
 _BATCH = 512
 _MOST_ALIASES = 8

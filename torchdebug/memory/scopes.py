@@ -1,21 +1,14 @@
 """Where a search for holders starts: the user's variables, IPython's output cache and the last error."""
 
 import inspect
-import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from types import FrameType, MethodType
 from typing import Any
 
-_LIBRARY_ROOTS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    sysconfig.get_path("stdlib") + os.sep,
-    "<frozen ",
-)
-_INSTALLED = frozenset({"site-packages", "dist-packages"})
+from torchdebug._libraries import is_library_file
 
 
 class Tier(IntEnum):
@@ -69,10 +62,6 @@ def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
         for frame in frames
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_library_file(frame.f_code.co_filename)
     ]
-
-
-def is_library_file(path: str) -> bool:
-    return path.startswith(_LIBRARY_ROOTS) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
 def _read_locals(frame: FrameType) -> dict[str, Any]:
