@@ -29,7 +29,8 @@ from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()
 def state():
     magics = {kind: set(table) for kind, table in shell.magics_manager.magics.items()}
-    return magics, {name: list(each) for name, each in shell.events.callbacks.items()}, set(vars(shell.InteractiveTB))
+    callbacks = {name: list(each) for name, each in shell.events.callbacks.items()}
+    return magics, callbacks, set(vars(shell.InteractiveTB))
 shell.run_line_magic("load_ext", "torchdebug")
 shell.run_line_magic("unload_ext", "torchdebug")
 before = state()
@@ -171,7 +172,8 @@ def test_a_cell_that_trains_nothing_runs_with_a_notice(notebook):
 def test_an_interrupt_leaves_the_report_so_far_and_no_hook(notebook):
     notebook.run(SETUP)
     notebook.run(
-        "def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\nmodel[2].register_forward_hook(interrupt)"
+        "def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\n"
+        "model[2].register_forward_hook(interrupt)"
     )
     before = torch_hooks()
     cell = notebook.attempt(f"%%train_step -o report\n{LOOPS['plain']}")
@@ -199,7 +201,11 @@ def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(not
         SETUP
         + "data[2][0][0, 0] = -1.0\ndata = [(x.abs() if i != 2 else x, y) for i, (x, y) in enumerate(data)]"
     )
-    loop = "for x, y in data:\n    log.append(1)\n    opt.zero_grad()\n    F.cross_entropy(model(x.log()), y).backward()\n    opt.step()"
+    loop = """for x, y in data:
+    log.append(1)
+    opt.zero_grad()
+    F.cross_entropy(model(x.log()), y).backward()
+    opt.step()"""
     failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
     assert isinstance(failed.error, FloatingPointError)
     assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
@@ -251,7 +257,9 @@ def test_compare_restores_the_state(notebook):
 
 
 def test_in_a_real_kernel():
-    drill = "if len(log) == 2 and not failed:\n        failed = True\n        raise torch.OutOfMemoryError('CUDA out of memory')"
+    drill = """if len(log) == 2 and not failed:
+        failed = True
+        raise torch.OutOfMemoryError("CUDA out of memory")"""
     *_, trained, _, failed, _, paused = run_in_kernel(
         "%load_ext torchdebug",
         SETUP + "failed = False",
@@ -282,3 +290,25 @@ def test_line_numbers_count_the_magics_above(notebook):
 def test_results_are_tensors_of_the_ordinary_class(notebook):
     notebook.run(SETUP)
     assert notebook.run("%%train_step\ntype(model(data[0][0]))").value is torch.Tensor
+
+
+def test_max_steps_leaves_only_the_loop_and_a_later_evaluation_runs(notebook):
+    notebook.run(SETUP)
+    cell = notebook.run("""
+        %%train_step --max-steps 2
+        with torch.enable_grad():
+            for x, y in data:
+                try: train_step(x, y)
+                except: log.append("swallowed")
+            log.append("after")
+        for x, y in data:
+            log.append(len(model(x)))
+        log[2:]
+    """)
+    assert cell.value == ["after", 6, 6, 6, 6]
+
+
+def test_a_generator_made_in_the_cell_works_after_it(notebook):
+    notebook.run(SETUP)
+    notebook.run(f"%%train_step\nit = iter('ab')\nletters = (next(it) for _ in range(2))\n{STEP}")
+    assert notebook.run("list(letters)").value == ["a", "b"]

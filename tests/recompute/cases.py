@@ -136,7 +136,7 @@ def dropout(scope):
 @case
 def explicit_generator(scope):
     g = torch.Generator().manual_seed(5)
-    return simple(scope, lambda a, b: a * torch.randn(a.shape, generator=g) + b) + [g.get_state()]
+    return [*simple(scope, lambda a, b: a * torch.randn(a.shape, generator=g) + b), g.get_state()]
 
 
 @case
@@ -206,7 +206,7 @@ def embedding_dense_sparse_max_norm(scope):
         [nn.Embedding(20, 8), nn.Embedding(20, 8, sparse=True), nn.Embedding(20, 8, max_norm=1.0)]
     )
     y = inside(scope, lambda i: (ms[0](i + 1) * ms[1](i + 2) * ms[2](i)).tanh(), torch.randint(18, (4, 6)))
-    return finish(y, ms) + [ms[2].weight]
+    return [*finish(y, ms), ms[2].weight]
 
 
 # ---- mutation
@@ -238,7 +238,7 @@ def inplace_outer(scope):
         count[:3].mul_(2)
         return x + (b + count).sin()
 
-    return simple(scope, body) + [count]
+    return [*simple(scope, body), count]
 
 
 @case
@@ -504,7 +504,7 @@ def func_grad_while_output_alive(scope):
     a, b, c = leaves()
     x = inside(scope, torch.add, a, b)
     g = torch.func.grad(lambda t: t.sin().sum())(c.detach())
-    return [g] + finish(x * c, a, b, c)
+    return [g, *finish(x * c, a, b, c)]
 
 
 def finished_step(scope):
@@ -516,7 +516,7 @@ def finished_step(scope):
 
 @case
 def func_grad_after_finished_step(scope):
-    return finished_step(scope) + [torch.func.grad(lambda t: t.sin().sum())(torch.ones(3))]
+    return [*finished_step(scope), torch.func.grad(lambda t: t.sin().sum())(torch.ones(3))]
 
 
 @case

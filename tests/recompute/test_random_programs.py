@@ -1,4 +1,4 @@
-"""Random programs of views, in-place writes, randomness and scope boundaries: the same bits, or a clear error."""
+"""Random programs of views, in-place writes, randomness and scopes: the same bits, or a clear error."""
 
 import contextlib
 

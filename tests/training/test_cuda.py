@@ -37,7 +37,10 @@ def test_gpt2_dies_on_a_10_gib_card_without_the_magic_and_trains_with_it(noteboo
             ids = torch.zeros(8, 1024, dtype=torch.long)
         opt = torch.optim.AdamW(model.parameters())
     """)
-    loop = "for step in range(3):\n    opt.zero_grad()\n    model(ids, labels=ids).loss.backward()\n    opt.step()"
+    loop = (
+        "for step in range(3):\n    opt.zero_grad()\n"
+        "    model(ids, labels=ids).loss.backward()\n    opt.step()"
+    )
     assert isinstance(notebook.attempt(loop).error, torch.OutOfMemoryError)
     for options in ("", "--checkpoint fit"):
         notebook.run(f"%%train_step -o report {options}\n{loop}")
@@ -103,7 +106,8 @@ def test_a_cache_fragmented_by_garbage_is_cured_by_a_reset(notebook):
     """)
     loop = LOOP.replace(
         "    opt.zero_grad()",
-        "    spare = torch.empty(1780 * 2**20, dtype=torch.uint8, device='cuda'); del spare\n    opt.zero_grad()",
+        "    spare = torch.empty(1780 * 2**20, dtype=torch.uint8, device='cuda'); del spare\n"
+        "    opt.zero_grad()",
     )
     notebook.run(f"%%train_step -o report --reset never\n{loop.replace('range(5)', 'range(1)')}")
     assert actions(notebook) == [("retry after a cache reset", "succeeded")]

@@ -93,7 +93,8 @@ def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
 def test_no_attempt_is_made_when_the_weights_alone_do_not_fit(notebook):
     notebook.run(
         SETUP
-        + "model = nn.Sequential(nn.Linear(8, 200_000), nn.Linear(200_000, 3))\nopt = torch.optim.Adam(model.parameters())"
+        + "model = nn.Sequential(nn.Linear(8, 200_000), nn.Linear(200_000, 3))\n"
+        + "opt = torch.optim.Adam(model.parameters())"
     )
     cell = notebook.attempt(f"%%train_step -o report {limit(12)}\n{LOOPS['function']}")
     assert "no   the weights, gradients and optimizer state fit" in cell.text
@@ -176,7 +177,7 @@ def test_a_refusal_for_want_of_a_snapshot_names_the_option(notebook):
         (
             "rows = [{'y': 1} for _ in range(300)]",
             "row = rows[seen]; row.pop('y')",
-            "row, an item of rows, is changed",
+            "row, a part of rows, is changed",
         ),
         ("lazy = nn.LazyLinear(2)", "lazy(x)", "the lazy parameter lazy.weight was initialised"),
     ],
@@ -197,7 +198,7 @@ def test_a_failure_in_backward_late_in_a_run_keeps_the_accumulated_gradients(not
 
 def test_the_users_own_handler_comes_first(notebook):
     notebook.run(SETUP)
-    loop = "for x, y in data:\n    try:\n        train_step(x, y)\n    except RuntimeError:\n        log.append('skipped')"
+    loop = "for x, y in data:\n    try: train_step(x, y)\n    except RuntimeError: log.append('skipped')"
     assert with_drill(notebook, loop, "", 2).error is None
     assert notebook["log"][1] == "skipped" and not notebook["report"].decisions
 
@@ -208,7 +209,10 @@ def test_a_half_applied_update_is_reported_even_if_the_error_is_swallowed(notebo
         + DRILL
         + "class Failing(torch.optim.SGD):\n    def step(self): drill(); super().step()\ndrill = Drill(2)"
     )
-    loop = "opt = Failing(model.parameters())\nfor x, y in data:\n    try: train_step(x, y)\n    except RuntimeError: pass"
+    loop = (
+        "opt = Failing(model.parameters())\n"
+        "for x, y in data:\n    try: train_step(x, y)\n    except RuntimeError: pass"
+    )
     assert "update of step 2 failed half-way" in notebook.run(f"%%train_step\n{loop}").text
 
 

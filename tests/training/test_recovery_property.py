@@ -1,4 +1,4 @@
-"""An out-of-memory error at a random operation of a random step: bit-identical, or refused with the reason."""
+"""An out-of-memory error at a random operation of a random step: bit-identical, or refused with a reason."""
 
 import os
 import random

@@ -12,10 +12,12 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
+from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.engine import Run
+from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.reach import Reach
 from torchdebug.training.rollback.savepoint import Savepoint
-from torchdebug.training.sites import Stop
+from torchdebug.training.sites import CutShort, Stop
 from torchdebug.training.turn import attempts
 
 _QUIET = re.compile(r";[ \t]*(#.*)?\s*\Z")
@@ -102,6 +104,9 @@ class Cell:
 
 class _Handle:
     """What the rewritten cell calls."""
+
+    signals = (Stop, CutShort, InexactRetry, PeerOutOfMemory)
+    """Ours, which the user's bare `except` must not see."""
 
     def __init__(self, run: Run, found: CellSites, resume: Savepoint | None) -> None:
         self._run, self._sites, self._resume = run, found.sites, resume

@@ -13,15 +13,23 @@ A loop's body becomes the following, which keeps its lines, its globals, and `br
 import ast
 import copy
 from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from torchdebug.training.rollback.usage import is_next_call, usage_of_statements
+from torchdebug.training.rollback.usage import next_calls, usage_of_statements
 from torchdebug.training.sites import Role, Site
 
 HANDLE = "_torchdebug"
 
 _Loop = ast.For | ast.While
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_WRAPPER = """\
+for {0}.attempt in {0}.attempts({1}):
+    with {0}.attempt: pass
+else: continue
+break"""
+_RUNNING_MAGICS = ("time", "prun")
 
 
 class CellSites:
@@ -36,15 +44,20 @@ class CellSites:
         self._add(statements, None).is_outermost = True
         for loop in list(_loops(statements, nested=False)):
             self._rewrite(loop)
-        self.statements = [_stoppable(each) if any(_loops([each])) else each for each in statements]
-        for node in _walk(self.statements):
-            if is_next_call(node) and isinstance(node, ast.Call) and "next" not in namespace:
-                node.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, node.func)
+        self.statements = [_Stoppable().visit(each) for each in statements]
+        for call in list(next_calls(self.statements)) if "next" not in namespace else ():
+            call.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, call.func)
+        for node in list(_walk(self.statements)):
+            if isinstance(node, ast.Try) and any(map(_catches_everything, node.handlers)):
+                passing: Any = ast.parse(f"try: pass\nexcept {HANDLE}.signals: raise").body[0]
+                node.handlers.insert(0, _placed(passing.handlers[0], node))
 
     def _add(self, body: list[ast.stmt], loop: _Loop | None) -> Site:
         targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
         batch = tuple(node.id for node in targets if isinstance(node, ast.Name))
-        usage, backwards = usage_of_statements(body), _backwards(body)
+        usage, backwards = usage_of_statements([*_in_magics(body), *body]), _backwards(body)
+        if "next" in self._namespace:  # The user's own, which is not replayed.
+            usage = replace(usage, advanced=frozenset())
         end = max((call.end_lineno or 0 for call in backwards), default=0)
         later = (node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > end > 0)
         site = Site(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
@@ -66,8 +79,7 @@ class CellSites:
         number, site = len(self.sites), self._add(loop.body, loop)
         for inner in [] if site.role is Role.UNIT else list(_loops(loop.body, nested=False)):
             self._rewrite(inner)
-        source = f"for {HANDLE}.attempt in {HANDLE}.attempts({number}):\n with {HANDLE}.attempt: pass\nelse: continue\nbreak"
-        wrapper: Any = [_placed(each, loop) for each in ast.parse(source).body]
+        wrapper: Any = [_placed(each, loop) for each in ast.parse(_WRAPPER.format(HANDLE, number)).body]
         wrapper[0].body[0].body = loop.body
         loop.body = wrapper
 
@@ -95,11 +107,31 @@ def may_build_model(statements: Sequence[ast.stmt]) -> bool:
     return any(isinstance(node, ast.Name) and node.id in built for node in used)
 
 
-def _stoppable(statement: ast.stmt) -> ast.stmt:
+class _Stoppable(ast.NodeTransformer):
     """`--max-steps` leaves the loops as `break` would, and the rest of the cell runs."""
-    wrapper: Any = _placed(ast.parse(f"with {HANDLE}.stoppable: pass").body[0], statement)
-    wrapper.body = [statement]
-    return wrapper  # type: ignore[no-any-return]
+
+    def visit(self, node: ast.AST) -> Any:
+        if not isinstance(node, _Loop):
+            return node if isinstance(node, _DEFINITIONS) else self.generic_visit(node)
+        wrapper = _placed(ast.parse(f"with {HANDLE}.stoppable: pass").body[0], node)
+        wrapper.body = [node]
+        return wrapper
+
+
+def _catches_everything(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or "BaseException" in ast.unparse(handler.type)
+
+
+def _in_magics(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """The code of `%time` lines, which IPython has turned into strings."""
+    for node in _walk(statements):
+        match node:
+            case ast.Call(
+                func=ast.Attribute(attr="run_line_magic"),
+                args=[ast.Constant(value=magic), ast.Constant(value=str(code))],
+            ) if magic in _RUNNING_MAGICS:
+                with suppress(SyntaxError):
+                    yield from ast.parse(f"def _(): {code}").body  # It is not rewritten either.
 
 
 def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:

@@ -36,7 +36,7 @@ def why_unavailable() -> str | None:
 
 
 def may_push() -> bool:
-    """Not inside `torch.func`, nor inside `torch.utils.checkpoint`, which counts the tensors that it is handed."""
+    """Not inside `torch.func`, nor `torch.utils.checkpoint`, which counts the tensors handed to it."""
     if why_unavailable() or not hooks_allowed():
         return False
     below = top_hooks()
@@ -45,7 +45,7 @@ def may_push() -> bool:
 
 @contextmanager
 def packing(pack: Callable[[Tensor], Any]) -> Iterator[None]:
-    """Send saved tensors to `pack`, except inside `torch.func` transforms, which refuse to run under hooks."""
+    """Send saved tensors to `pack`, except inside `torch.func` transforms, which refuse hooks."""
     with _patching:
         _undo_patch.append(_undo_patch[0] if _undo_patch else around_hook_ban(_lift, _put_back))
     try:

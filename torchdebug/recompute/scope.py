@@ -78,7 +78,7 @@ def _settle_results(recorder: Recorder) -> int:
 
 
 def _settle_inputs(recorder: Recorder) -> None:
-    """Plain autograd lets a tensor that it did not save change before backward, so copy those that are cheap."""
+    """Plain autograd lets a tensor that it did not save change before backward, so copy the cheap ones."""
     changeable = []
     for (key, _), reference in recorder.ledger.inputs.items():
         if (held := reference()) is not None and not held.is_copy:

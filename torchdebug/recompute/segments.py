@@ -19,7 +19,7 @@ class Cutter:
     def __init__(self) -> None:
         self.segment = object()
         self.stored = 0
-        """Bytes stored at earlier cuts. A segment must drop more, so memory grows with the root of the depth."""
+        """Bytes stored at earlier cuts. A segment must drop more, so memory grows as the depth's root."""
         self.dropped = 0
         self.spared = 0
         """Bytes dropped in all segments, less those stored."""

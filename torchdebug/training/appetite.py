@@ -41,7 +41,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: bool) -> list[int]:
-    """The sizes of the tensors that the first update will add. `with_gradient` counts only what has one now."""
+    """The sizes of the tensors that the first update adds. `with_gradient` counts only what has one."""
     sizes = []
     for group in optimizer.param_groups if is_known(optimizer) else ():
         extras = sum(bool(group.get(option)) for option in ("amsgrad", "momentum", "centered"))

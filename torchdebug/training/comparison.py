@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from torchdebug.reports.run import Trial
 from torchdebug.training.recovery import release
-from torchdebug.training.sites import CutShort
 
 if TYPE_CHECKING:
     from torchdebug.training.turn import Turn
@@ -39,7 +38,7 @@ class Comparison:
             run.record.note(f"--compare could not take the first step back: {obstacle}.")
             self._pending, self._mode, run.scopes.mode = [], None, self._own_mode
             return
-        raise CutShort(turn, partial(self._next, turn, []))
+        turn.cut_short(partial(self._next, turn, []))
 
     def on_failure(self, turn: "Turn", error: BaseException) -> Callable[[], None] | None:
         if self._mode is None or turn.obstacle(error):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 def before_call(run: "Run", module: nn.Module, args: Any) -> bool:
     """For each outermost call. Returns whether it is part of training."""
+    if run.ending == "stopped":  # The rest of the cell may evaluate; a backward would end it.
+        return False
     if is_plain_layer(module) and not module.state_dict(keep_vars=True):
         return False
     for savepoint in run.savepoints():

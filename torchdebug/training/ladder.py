@@ -103,7 +103,8 @@ class Ladder:
         site.parts = min(parts * _MORE_PARTS if is_last else parts, self._most_parts())
         note = (
             f"From step {step} on, each batch was split into {site.parts} parts, so results are not "
-            "bit-identical. This assumes that the loss is a mean over the batch."
+            "bit-identical. This assumes that the loss is a mean over the batch. What comes before backward "
+            "runs once for each part, and Python numbers made there are the last part's."
         )
         if norms := self._batch_norms():
             note += f" BatchNorm statistics change, as they now come from a part: {listed(norms)}."

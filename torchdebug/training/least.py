@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchdebug._sizes import format_size
 from torchdebug.training import appetite
-from torchdebug.training.sites import CutShort
 
 if TYPE_CHECKING:
     from torchdebug.training.turn import Turn
@@ -81,7 +80,7 @@ class LeastLimit:
             f"The least that would work is about --limit {format_size(least).replace(' ', '')}.",
             in_error=True,
         )
-        raise CutShort(self._turn, self.finish)
+        self._turn.cut_short(self.finish)
 
     def finish(self) -> NoReturn:
         if self._turn.obstacle() is None:

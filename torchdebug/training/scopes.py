@@ -89,7 +89,7 @@ def _hints(module: nn.Module) -> Iterator[str]:
     if any(each.get("gradient_checkpointing") is True for each in attributes):
         yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
     elif any(_keeps_cache(each.get("config")) for each in attributes):
-        yield "The model's config has use_cache=True: a key-value cache outlives checkpointing, so turn it off."
+        yield "The model's config has use_cache=True: a key-value cache outlives checkpointing; turn it off."
 
 
 def _keeps_cache(config: object) -> bool:

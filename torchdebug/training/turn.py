@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from traceback import walk_stack, walk_tb
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from torchdebug._exceptions import OptionError
 from torchdebug._oom import out_of_memory
@@ -62,6 +62,8 @@ class Turn:
         self.recovery: Recovery | None = None
         self.then: Callable[[], None] | None = None
         """What to do before another attempt. It runs after the handler, which pins the failed frames."""
+        self._cut_short: CutShort | None = None
+        """Remembered, since a bare `except` of the user's may swallow it."""
         self.updates: Counter[int] = Counter()
         self.backwards = 0
         self.has_forward = self.has_inner = self._ended_steps = False
@@ -99,6 +101,7 @@ class Turn:
 
     def __enter__(self) -> None:
         self.run.turns.append(self)
+        self._cut_short = None
         if self.savepoint:
             self.savepoint.gradients.seal()
         if self.site.role is Role.UNIT or self.site.is_function:
@@ -109,7 +112,7 @@ class Turn:
         if self.savepoint:  # Now, as measuring memory breaks seals too.
             self.savepoint.gradients.unseal()
         self._ended_steps = self.run.steps.count > self.mark.steps
-        if (error := error or self._wait_for_ranks()) is None:
+        if (error := error or self._cut_short or self._wait_for_ranks()) is None:
             self._finish()
             return False
         if isinstance(error, PeerOutOfMemory) and self.is_unit:
@@ -136,12 +139,18 @@ class Turn:
         if self.split and self.savepoint:
             self.split.end_part(list(self.savepoint.gradients.leaves.values()), self.site.after_backward)
             if not self.split.is_done:
-                raise CutShort(self, self.split.bind_part)
+                self.cut_short(self.split.bind_part)
         self.backwards += 1
         if self.recovery:
             self.recovery.after_backward()
 
+    def cut_short(self, then: Callable[[], None]) -> NoReturn:
+        self._cut_short = CutShort(self, then)
+        raise CutShort(self, then)  # Not the same one, which would pin the attempt's frames.
+
     def note_update(self, optimizer: object) -> None:
+        if self._cut_short:
+            self.cut_short(self._cut_short.then)
         self.updates[id(optimizer)] += 1
         is_innermost = self is self.run.turns[-1] and not self.has_inner
         if is_innermost and self.site.role is Role.UNKNOWN and not self.site.is_function:

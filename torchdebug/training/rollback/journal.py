@@ -1,13 +1,21 @@
 """How to undo each change that a unit may make. `Reach` fills it in before the unit runs."""
 
 import operator
-from collections.abc import Collection, Iterator
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import torch
 
 from torchdebug._torch_private.training import batches_yielded
 from torchdebug.training.rollback.containers import Undo, refill_dict
+from torchdebug.training.rollback.drill import Triggers
 from torchdebug.training.rollback.randomness import Randomness
 from torchdebug.training.rollback.tensors import Label, Tensors, spell
+
+# The contents of a larger table would take too long to compare at each step.
+_MOST_CELLS = 10_000
 
 
 class Unrestorable(NamedTuple):
@@ -22,25 +30,28 @@ class Unrestorable(NamedTuple):
 class Journal:
     def __init__(self) -> None:
         self.tensors, self.randomness = Tensors(), Randomness()
+        self._is_grad_enabled = torch.is_grad_enabled()
         self.undo: list[tuple[str, Undo]] = []
         """Each with the last name on the way to what it restores."""
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Attribute dicts, each with its copy."""
         self.unrestorable: dict[int, Unrestorable] = {}
 
-    def obstacles(self, exempt: Collection[str]) -> Iterator[str]:
+    def obstacles(self, exempt: Triggers) -> Iterator[str]:
         for label, name, value, before in self.unrestorable.values():
-            if name not in exempt and (before is None or progress_of(value) != before):
-                yield f"{spell(label)} {'may have' if before is None else 'has'} moved on, and cannot be rewound"
+            if name not in exempt.names and (before is None or progress_of(value) != before):
+                verb = "may have" if before is None else "has"
+                yield f"{spell(label)} {verb} moved on, and cannot be rewound"
         yield from self.tensors.obstacles()
 
-    def restore(self, exempt: Collection[str]) -> None:
-        """What goes by a name in `exempt` stays as it is."""
+    def restore(self, exempt: Triggers) -> None:
+        torch.set_grad_enabled(self._is_grad_enabled)
         self.randomness.restore()
         for table, saved in reversed(self.tables):
-            refill_dict(table, saved | {name: table[name] for name in exempt if name in table})
+            kept = exempt.names if id(table) in exempt.tables else ()
+            refill_dict(table, saved | {name: table[name] for name in kept if name in table})
         for name, undo in reversed(self.undo):
-            if name not in exempt:
+            if name not in exempt.names:
                 undo()
         self.tensors.restore()
 
@@ -49,4 +60,8 @@ def progress_of(value: Any) -> int | None:
     """A number that changes when `value` moves on, if there is one."""
     if (yielded := batches_yielded(value)) is not None:
         return yielded
+    if hasattr(type(value), "to_numpy"):  # A pandas table.
+        with suppress(Exception):
+            if value.size <= _MOST_CELLS:
+                return hash(pickle.dumps(value.to_numpy()))
     return None if (left := operator.length_hint(value, -1)) < 0 else left

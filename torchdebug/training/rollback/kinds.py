@@ -6,7 +6,7 @@ import queue
 import sys
 import types
 from collections import UserDict, UserList
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -33,7 +33,7 @@ class Kind(Enum):
     OWNED = auto()
     """The user's, or known to be plain data: all attributes are restored."""
     LIBRARY = auto()
-    """It may stand for a file or a thread: its counters are restored, and what it holds of the user's."""
+    """It may stand for a file or a thread: its numbers are restored, and what it holds of the user's."""
     IGNORED = auto()
 
 
@@ -82,6 +82,11 @@ def is_consumable(value: Any, depth: int) -> bool:
     if isinstance(value, io.IOBase):
         return not value.closed and value.readable() and not value.writable()
     return hasattr(type(value), "__next__") or isinstance(value, queue.Queue | queue.SimpleQueue)
+
+
+def is_collection(value: object) -> bool:
+    """A progress bar has a length too, but only counts."""
+    return isinstance(value, Sized) and not type(value).__module__.startswith("tqdm.")
 
 
 @lru_cache(maxsize=2048)

@@ -1,7 +1,7 @@
 """Finding the state that a unit can reach through its names, and entering it in a journal."""
 
 from collections import deque
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,8 +17,8 @@ from torchdebug.training.rollback import containers, kinds
 from torchdebug.training.rollback.journal import Journal, Unrestorable, progress_of
 from torchdebug.training.rollback.kinds import ATOMS, Kind
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
-from torchdebug.training.rollback.tensors import Label, is_copyable, put_gradient, spell
-from torchdebug.training.rollback.usage import usage_of_function
+from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, put_gradient, spell
+from torchdebug.training.rollback.usage import items_of, usage_of_function
 
 MOST_OBJECTS = 50_000
 # A longer container is not looked into, and is copied only if the code changes it other than by appending.
@@ -38,6 +38,8 @@ class Reach:
         self.models: dict[str, nn.Module] = {}
         self.trainers: dict[int, Label] = {}
         self.unopened: list[tuple[Label, Any]] = []
+        self.copied: set[int] = set()
+        """The ids of the arrays among those that are restored all the same."""
         self.seen: dict[int, object] = {}
         self.count = 0
         self._mutated = set(mutated)
@@ -47,12 +49,19 @@ class Reach:
     def add(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():
             self._later(name, name, value)
-        while self._pending and self.count <= MOST_OBJECTS:
-            self._visit(*self._pending.popleft())
+        self._drain()
         # Only now is it known what all the reachable code changes in place.
+        for label, name, value, _ in self._sized:  # It may grow meanwhile.
+            if isinstance(value, dict | list | deque) and items_of(name) in self._mutated:
+                self._items(label, name, value, 0)
+                self._drain()
         for label, name, value, most in self._sized:
             self._save(label, name, value, _MUTATED if name in self._mutated else most)
         self._sized.clear()
+
+    def _drain(self) -> None:
+        while self._pending and self.count <= MOST_OBJECTS:
+            self._visit(*self._pending.popleft())
 
     def _later(self, label: Label, name: str, value: object, depth: int = 0) -> None:
         """`name` is the last name on the way to `value`; `depth` counts libraries' objects on that way."""
@@ -87,11 +96,12 @@ class Reach:
             self._attributes(label, kinds.without_specials(vars(value)))
 
     def _tensor(self, label: Label, name: str, tensor: Tensor, most: int) -> None:
-        is_weight = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-        if self.snapshot and is_weight:
+        if is_trained := is_weight(tensor):
+            self.journal.tensors.keep_settings(tensor)
+        if self.snapshot and is_trained:
             self.journal.tensors.copy(label, tensor, to_host=True)
             self.journal.undo.append(("", put_gradient(tensor)))
-        elif is_weight or not is_copyable(tensor):
+        elif is_trained or not is_copyable(tensor):
             self.journal.tensors.watch(label, tensor)
         else:
             self._sized.append((label, name, tensor, most))
@@ -105,6 +115,7 @@ class Reach:
                 journal.tensors.watch(label, value)
         elif isinstance(value, np.ndarray):
             if value.nbytes <= most and value.flags.writeable:
+                self.copied.add(id(value))
                 journal.undo.append((name, containers.contents(value)))
             elif most == _MUTATED:
                 journal.unrestorable[id(value)] = Unrestorable(label, name, value, None)
@@ -136,10 +147,13 @@ class Reach:
         is_changeable = not depth and not isinstance(value, tuple)
         if isinstance(value, np.ndarray) or len(value) > _LONGEST:
             self._sized += [(label, name, value, _ARRAY)] * is_changeable
-            self.unopened += [(label, value)] * isinstance(value, dict | list | tuple)
+            self.unopened += [(label, value)] * isinstance(value, dict | list | tuple | np.ndarray)
             return
         if is_changeable:
             self.journal.undo.append((name, containers.contents(value)))
+        self._items(label, name, value, depth)
+
+    def _items(self, label: Label, name: str, value: Any, depth: int) -> None:
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
             if type(item) not in ATOMS:
                 self._later((label, [key]), name, item, depth)
@@ -190,12 +204,12 @@ class Reach:
             self._attributes(label, attributes)
             self._later(label, "", type(value))
         elif kinds.is_consumable(value, depth) or (
-            name in self._mutated and isinstance(value, Sized) and not depth
+            name in self._mutated and not depth and kinds.is_collection(value)
         ):
             self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
         elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
             if not depth:
-                self._settable(attributes, attributes.__setitem__, (int,))
+                self._settable(attributes, attributes.__setitem__, (int, float, Tensor, np.ndarray))
             self._attributes(label, attributes, depth + 1)
 
     def _settable(self, attributes: Mapping[str, object], put: Any, types: tuple[type, ...]) -> None:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torchdebug._sizes import KIB
 from torchdebug._torch_private.sharing import NoDispatch, base_of
 from torchdebug.errors.frames import is_users
 from torchdebug.training.rollback import containers
+from torchdebug.training.rollback.drill import Triggers
 from torchdebug.training.rollback.gradients import Gradients
 from torchdebug.training.rollback.kinds import ATOMS, Kind, kind_of
 from torchdebug.training.rollback.randomness import Randomness
@@ -36,13 +38,12 @@ class Savepoint:
     ) -> None:
         self.reach = Reach(usage.mutated, snapshot=snapshot)
         self.journal = self.reach.journal
-        self.exempt: frozenset[str] = frozenset()
-        """The names that a rollback leaves alone."""
+        self.exempt = Triggers()
         self._aliases = usage.mutated & usage.assigned
         self.gradients = Gradients()
         self._namespace = namespace
         self._draws: list[_Draw] | None = [] if replays_next else None
-        self._overdrawn = False
+        self._not_replayable: str | None = None
         self._bindings: dict[str, object] = {}
         self._forgotten: dict[str, int] = {}
         read = usage.read - usage.advanced if replays_next else usage.read
@@ -79,8 +80,8 @@ class Savepoint:
             if not is_users(frame) and (label := self.reach.trainers.get(id(frame.f_locals.get("self")))):
                 yield f"{spell(label)}.{frame.f_code.co_name}() runs its own loop, which cannot be rewound"
                 break
-        if self._overdrawn:
-            yield f"the step calls next() more than {_MOST_DRAWS} times"
+        if self._not_replayable:
+            yield self._not_replayable
         if self.reach.count > MOST_OBJECTS:
             yield f"the step can reach more than {MOST_OBJECTS:,} objects"
         yield from self._changed_unseen()
@@ -99,7 +100,7 @@ class Savepoint:
             self.gradients.roll_back()
         self.journal.restore(self.exempt)
         for name, value in self._bindings.items():
-            if name not in self.exempt:
+            if name not in self.exempt.rebound:
                 containers.rebind(
                     self._namespace, name, value.fresh() if isinstance(value, _Total) else value
                 )
@@ -110,19 +111,30 @@ class Savepoint:
         """`batch = batches[i]` and then `batch.pop("y")`, where `batches` was too long to look into."""
         values = {name: self._namespace.get(name) for name in self._aliases}
         changed = {id(value): name for name, value in values.items() if type(value) not in ATOMS}
+        seen = self.reach.seen
         for label, container in self.reach.unopened if changed else ():
-            for item in container.values() if isinstance(container, dict) else container:
-                if id(item) in changed and id(item) not in self.reach.seen:
-                    yield f"{changed[id(item)]}, an item of {spell(label)}, is changed in place; change a copy"
+            if isinstance(container, np.ndarray):
+                is_copied = id(container) in self.reach.copied
+                names = [name for name in values if not is_copied and _lies_in(values[name], container)]
+            else:
+                items = container.values() if isinstance(container, dict) else container
+                names = [changed[key] for key in map(id, items) if key in changed and key not in seen]
+            for name in names:
+                yield f"{name}, a part of {spell(label)}, is changed in place; change a copy"
 
     def _remember(self, draw: _Draw) -> None:
         assert self._draws is not None
-        self.journal.unrestorable.pop(id(draw.iterator), None)
+        entry = self.journal.unrestorable.get(id(draw.iterator))
+        if entry and not isinstance(entry.label, str):  # A variable is there only if it has other uses too.
+            del self.journal.unrestorable[id(draw.iterator)]
+        ended = (each for each in self._draws if each.item is containers.MISSING)
+        if draw.item is not containers.MISSING and any(each.iterator is draw.iterator for each in ended):
+            self._not_replayable = "the step restarts an iterator in place, as persistent workers do"
         if len(self._draws) < _MOST_DRAWS:
             self._draws.append(draw)
             self.reach.add({"the item from next()": draw.item})
         else:
-            self._overdrawn = True
+            self._not_replayable = f"the step calls next() more than {_MOST_DRAWS} times"
 
     def _stand_in(self, value: object) -> object:
         if (
@@ -134,6 +146,12 @@ class Savepoint:
             return value
         self.journal.tensors.forget_graph(value)
         return _Total(value)
+
+
+def _lies_in(value: object, array: np.ndarray) -> bool:
+    if type(value) is Tensor and value.is_cpu and not value.is_sparse:
+        return bool(0 <= value.data_ptr() - array.ctypes.data < array.nbytes)
+    return isinstance(value, np.ndarray) and np.may_share_memory(value, array)
 
 
 class _Total:

@@ -9,6 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.sharing import DATA, version
+from torchdebug._torch_private.training import hooks_of
+from torchdebug.training.rollback.containers import refill_dict
 
 # A name, or a parent's label with an attribute (a string) or a key (in a list). Spelt out only when needed.
 Label: TypeAlias = "str | tuple[Label, Any]"
@@ -29,6 +31,12 @@ class Tensors:
         self._unbuilt: list[tuple[Label, Tensor]] = []
         self._aliases: dict[int, Tensor] = {}
         self._written: set[int] = set()
+        self._settings: list[tuple[Tensor, bool, dict[int, Any]]] = []
+
+    def keep_settings(self, weight: Tensor) -> None:
+        """A step may freeze a weight or give it a hook, and fail before it has undone that."""
+        if not is_lazy(weight):
+            self._settings.append((weight, weight.requires_grad, dict(hooks_of(weight))))
 
     def watch(self, label: Label, tensor: Tensor) -> None:
         if is_lazy(tensor):
@@ -61,7 +69,7 @@ class Tensors:
         for key, (label, tensor, before) in self._watched.items():
             through_data = key in self._written or (key in self._aliases and version(self._aliases[key]))
             if through_data or version(tensor) != before:
-                hint = "; --snapshot step keeps a copy" if tensor.requires_grad and tensor.is_leaf else ""
+                hint = "; --snapshot step keeps a copy" if is_weight(tensor) else ""
                 yield f"{spell(label)} was overwritten in place{hint}"
         for label, tensor, node in self._graphs:
             if tensor.grad_fn is not node:
@@ -75,6 +83,10 @@ class Tensors:
         self._graphs = [entry for entry in self._graphs if entry[1] is not tensor]
 
     def restore(self) -> None:
+        for weight, requires_grad, hooks in self._settings:
+            if weight.requires_grad != requires_grad and weight.is_leaf:
+                weight.requires_grad = requires_grad
+            refill_dict(hooks_of(weight), hooks)
         with unobserved():
             for tensor, copy in reversed(self._copies):
                 data = DATA.__get__(tensor)
@@ -96,6 +108,10 @@ def put_gradient(weight: Tensor) -> Callable[[], None]:
             weight.grad = None if saved is None else saved.to(weight.device, copy=True)
 
     return put
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def is_copyable(tensor: Tensor) -> bool:

@@ -12,8 +12,13 @@ from types import CodeType
 # `append` and `extend` are missing: they can be undone from the old length alone.
 _MUTATORS = frozenset(
     {"add", "appendleft", "clear", "discard", "fill", "insert", "pop", "popitem", "popleft", "remove"}
-    | {"reverse", "setdefault", "sort", "subtract", "update"}
+    | {"move_to_end", "reverse", "rotate", "setdefault", "sort", "subtract", "update"}
 )
+_CHANGE_FIRST_ARGUMENT = frozenset(
+    {"at", "copyto", "heapify", "heappop", "heappush", "heappushpop", "heapreplace", "insort", "shuffle"}
+)
+# What is inside these runs later, perhaps after the cell has ended.
+_DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Usage:
     """Names whose value from before the code ran may be used."""
     assigned: frozenset[str] = frozenset()
     mutated: frozenset[str] = frozenset()
-    """Names and attributes whose object the code seems to change in place."""
+    """Names and attributes whose object the code seems to change in place; see also `items_of`."""
     advanced: frozenset[str] = frozenset()
     """Names that are only ever passed to `next`."""
 
@@ -34,11 +39,13 @@ class Usage:
 def usage_of_statements(statements: Sequence[ast.stmt]) -> Usage:
     nodes = [node for statement in statements for node in ast.walk(statement)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
-    in_next = {node.args[0] for node in nodes if is_next_call(node) and isinstance(node, ast.Call)}
+    in_next = {call.args[0] for call in next_calls(statements)}
     elsewhere = {name.id for name in names if name not in in_next and isinstance(name.ctx, ast.Load)}
     read: set[str] = set()
     _find_reads(statements, set(), read)
     assigned = frozenset(name.id for name in names if not isinstance(name.ctx, ast.Load))
+    captures = (node.name for node in nodes if isinstance(node, ast.MatchAs | ast.MatchStar))
+    assigned = assigned.union(filter(None, captures))
     advanced = frozenset(name.id for name in names if name in in_next) - elsewhere
     return Usage(frozenset(read), assigned, _mutated(nodes), advanced)
 
@@ -58,13 +65,19 @@ def usage_of_function(code: CodeType) -> Usage:
     return Usage(read, assigned, mutated)
 
 
-def is_next_call(node: ast.AST) -> bool:
-    return (
-        isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Name)
-        and node.func.id == "next"
-        and bool(node.args)
-    )
+def items_of(name: str) -> str:
+    """How `Usage.mutated` says that it is an item of the container that changes."""
+    return f"{name}[]"
+
+
+def next_calls(trees: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    """Those that run as part of these statements, and so can be replayed."""
+    for tree in trees:
+        if not isinstance(tree, _DEFERRED):
+            yield from next_calls(ast.iter_child_nodes(tree))
+        match tree:
+            case ast.Call(func=ast.Name(id="next"), args=[_, *_]):
+                yield tree
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -75,7 +88,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _find_reads(statements: Sequence[ast.stmt], bound: set[str], read: set[str]) -> None:
-    """`bound` holds what is surely assigned by now. Keeping the old value of such a name would only pin memory."""
+    """`bound` holds what is surely assigned by now. Keeping its old value would only pin memory."""
     for statement in statements:
         match statement:
             case ast.With(items=items, body=body):
@@ -119,11 +132,18 @@ def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
         match node:
             case ast.AugAssign(target=target) | ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
                 targets.append(target)
-            case ast.Call(func=ast.Attribute(attr="shuffle"), args=[target, *_]):
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[target, *_]) if (
+                name in _CHANGE_FIRST_ARGUMENT
+            ):
+                targets.append(target)
+            case ast.keyword(arg="out", value=target):
+                targets.append(target)
+            case ast.Attribute(value=ast.Subscript() as target, attr="append" | "extend"):
                 targets.append(target)
             case ast.Attribute(value=target, attr=method) if method in _MUTATORS or method.endswith("_"):
                 targets.append(target)
-    return frozenset(filter(None, map(_name_of, targets)))
+    outer = (_name_of(target) for target in targets if isinstance(target, ast.Subscript))
+    return frozenset([*filter(None, map(_name_of, targets)), *map(items_of, filter(None, outer))])
 
 
 def _name_of(target: ast.expr) -> str | None:
