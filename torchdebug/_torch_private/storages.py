@@ -71,7 +71,7 @@ def field_of(tensor: torch.Tensor, name: str) -> Any:
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Its indices, and last its values. Empty for any other layout."""
     with unobserved():
-        return [part(tensor) for part in _SPARSE_PARTS.get(_field(tensor, "layout"), ())]
+        return [part(tensor) for part in _SPARSE_PARTS.get(field_of(tensor, "layout"), ())]
 
 
 def _sparse_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:

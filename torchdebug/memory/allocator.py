@@ -110,9 +110,7 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
         # Short of memory, torch would take a part of such a segment for a whole one, and fail to free it.
         segments = (each for each in torch.cuda.memory_snapshot() if not each["is_expandable"])
         if any(each["total_size"] >= int(size) * MIB and len(each["blocks"]) > 1 for each in segments):
-            raise OptionError(
-                f"a block above max_split_size_mb has been split already, so it could crash; {restart}"
-            )
+            raise OptionError(f"a larger block has been split already, so this could crash; {restart}")
     current = allocator_settings()
     previous = _from_environment() if current is None else _split(current)
     # Torch applies settings up to the first that it rejects, so those that we could not check go first.
