@@ -235,3 +235,16 @@ def test_every_spelling_is_retried(notebook, message):
     )
     cell = notebook.run(f"%%train_step --reset never\nmodel.register_forward_hook(fail)\n{LOOPS['function']}")
     assert "succeeded" in cell.text and ("possibly out of memory" in cell.text) == ("engine" in message)
+
+
+def test_split_does_not_join_a_batch_that_nothing_reads_afterwards(notebook):
+    notebook.run(SETUP)
+    assert with_drill(notebook, LOOPS["plain"], "--split", 1, 2).error is None
+    assert notebook["x"] is notebook["data"][-1][0]
+
+
+def test_the_phases_are_those_of_the_step_with_the_highest_peak(notebook):
+    notebook.run(SETUP + DEEP + "data[2:] = [(data[2][0][:8], data[2][1][:8])]")
+    notebook.run(f"%%train_step -o report --log\n{LOOPS['function']}")
+    report = notebook["report"]
+    assert max(phase.peak or 0 for phase in report.phases) == max(step.peak for step in report.history)

@@ -32,6 +32,15 @@ UNDONE = {
     "out=": ("sums = np.zeros(10**5)", "np.add(sums, 1, out=sums)", "log.append(sums[0])"),
     "library's tensor": ("engine = torch.quasirandom.SobolEngine(8)", "x = x + engine.draw(6)", ""),
     "progress bar": ("import tqdm; bar = tqdm.tqdm(delay=99)", "bar.update()", "log.append(bar.n)"),
+    "special method": (
+        "class Timer:\n    def __enter__(self): log.append(1)\n    def __exit__(self, *_): pass",
+        "with Timer(): pass",
+        "",
+    ),
+    "property": ("class A: tick = property(lambda self: log.append(1))", "A().tick", ""),
+    "keyword default": ("def tick(*, to=[]): to.append(1); return len(to)", "log.append(tick())", ""),
+    "class attribute": ("class A: last = None", "log.append(A.last); A.last = len(log)", ""),
+    "enum": ("import enum; Mode = enum.IntEnum('Mode', 'A B', module='__main__')", "log.append(+Mode.A)", ""),
     "the drill's names": (
         "meter.count, batch = 0, []",
         "position += 1; meter.count += 1; batch.append(1)",

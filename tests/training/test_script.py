@@ -138,6 +138,7 @@ def test_json_keeps_the_layout_of_version_1(tmp_path):
 def test_a_long_run_keeps_a_bounded_history_and_a_small_picture(monkeypatch):
     monkeypatch.setattr(steps, "MOST_RECORDS", 64)
     weight = torch.zeros(1, requires_grad=True)
+    _unrelated = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     with torchdebug.TrainingRun() as run:
         for _ in range(1000):
             run.step(lambda: weight.sum().backward())

@@ -61,7 +61,7 @@ class CellSites:
         end = max((call.end_lineno or 0 for call in backwards), default=0)
         later = (node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > end > 0)
         site = Site(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
-        site.after_backward, site.backwards = frozenset(later) & usage.assigned, len(backwards)
+        site.after_backward, site.backwards = frozenset(later) & site.usage.assigned, len(backwards)
         self.sites.append(site)
         self.bodies.append(copy.deepcopy(body))
         return site

@@ -53,6 +53,8 @@ class Run:
         self.failed: tuple[BaseException, Turn] | None = None
         """The error on its way out, and the turn that has had its say about it."""
         self.stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self.first_leaves: set[int] = set()
+        """The ids of what the first backward reached: the weights, where there is no module."""
         self.record = Record(partial(listener.decided, self))
         self.monitor = Monitor(options.limit)
         self.findings = Findings(namespace)
@@ -117,7 +119,7 @@ class Run:
         """Those that have stepped; before any has, the newest that holds a trained model's parameters."""
         if self.stepped:
             return list(self.stepped)
-        weights = {id(parameter) for _, parameter in self.models.parameters()}
+        weights = {id(parameter) for _, parameter in self.models.parameters()} or self.first_leaves
         found = [each for each in among(gc.get_objects(), family(Optimizer)) if "param_groups" in vars(each)]
         return [each for each in found if not weights or weights & set(map(id, parameters_of(each)))][-1:]
 

@@ -15,6 +15,7 @@ from torchdebug.recompute.saved import plain_storage
 from torchdebug.training.appetite import parameters_of
 from torchdebug.training.distributed import votes
 from torchdebug.training.models import device_of, is_plain_layer
+from torchdebug.training.sites import Role
 from torchdebug.training.steps import BACKWARD, FORWARD, REST, UPDATE
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ def before_call(run: "Run", module: nn.Module, args: Any) -> bool:
         run.ranks.meet(module)
     run.events += 1
     run.begin_step()
-    run.steps.enter(FORWARD)
+    if not run.turns or run.turns[-1].site.role in (Role.UNIT, Role.UNKNOWN):  # Not around the loop.
+        run.steps.enter(FORWARD)
     for turn in run.turns:
         turn.has_forward = True
     return True
@@ -64,6 +66,8 @@ def around_backward(run: "Run", backward: Backward, *, is_inside_call: bool) -> 
     run.steps.enter(REST if backward.accumulates else FORWARD)
     if backward.accumulates:
         run.scopes.after_backward()
+        if not run.first_leaves:
+            run.first_leaves = {key for each in run.savepoints() for key in each.gradients.leaves}
         if turn is not None:
             turn.after_backward()
             run.comparison.after_backward(turn)

@@ -53,7 +53,7 @@ class Split:
     def end_part(self, leaves: Sequence[Tensor], needed_later: frozenset[str]) -> None:
         """Call it just after backward, from inside the unit."""
         variables = _users_variables()
-        names = {*self._batch, *needed_later} if variables is self._namespace else ()
+        names = needed_later if variables is self._namespace else ()
         results = {name: _map(Tensor.detach, variables[name]) for name in names if name in variables}
         losses = {name: value for name, value in variables.items() if _is_loss(value)}
         self._results.append(results | {name: loss.detach().clone() for name, loss in losses.items()})
@@ -65,6 +65,8 @@ class Split:
             for name in losses if variables is self._namespace else ():
                 self._namespace[name] = losses[name].detach()
             return
+        # Joining a batch that the step has moved to the device could take the very memory that is short.
+        self._namespace.update({name: whole for name, whole in self._batch.items() if name not in results})
         for name in {*results, *losses}:
             if all(name in part for part in self._results):
                 whole = self._join([part[name] for part in self._results])

@@ -25,10 +25,11 @@ class Steps:
         self.is_open = self.has_backward = self.is_complete = False
         self.history: list[StepRecord] = []
         self.phases: tuple[PhaseRecord, ...] = ()
+        """Of the step with the highest peak, which is the one that the report explains."""
         self._monitor, self._measures_all = monitor, measures_all
         self._started = 0.0
         self._phases: dict[str, PhaseRecord] = {}
-        self._peak = 0
+        self._peak = self._highest = 0
         self._steps_per_record = 1
 
     def open(self) -> None:
@@ -51,7 +52,8 @@ class Steps:
         allocated, peak = (reading.allocated, reading.peak) if is_exact else (None, None)
         record = StepRecord(self.count, 1, seconds, allocated, reading.reserved, peak)
         self._remember(record)
-        if is_exact:
+        if is_exact and reading.peak >= self._highest:
+            self._highest = reading.peak
             self.phases = tuple(
                 self._phases[name] for name in (FORWARD, BACKWARD, UPDATE) if name in self._phases
             )

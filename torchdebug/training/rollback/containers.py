@@ -38,6 +38,12 @@ def rebind(namespace: MutableMapping[str, Any], name: str, value: object) -> Non
         del namespace[name]
 
 
+def reset_member(kind: type, name: str, value: object) -> None:
+    """Only if it has changed: an Enum refuses even the same value."""
+    if vars(kind).get(name, MISSING) is not value:
+        setattr(kind, name, value)
+
+
 def refill_dict(container: dict[Any, Any], saved: dict[Any, Any]) -> None:
     same_keys = len(container) == len(saved) and all(map(operator.is_, container, saved))
     if not same_keys or not all(map(operator.is_, container.values(), saved.values())):

@@ -26,6 +26,10 @@ _TRAINING_STATE = (
     "accelerate.optimizer.",
     "accelerate.scheduler.",
 )
+# The special methods through which a step does work. What `__init__` changes, it changed long ago.
+_PROTOCOLS = frozenset(
+    f"__{name}__" for name in ("call", "getitem", "setitem", "iter", "next", "enter", "exit", "iadd")
+)
 _OUTPUT = frozenset({"torchdebug", "IPython", "ipykernel", "ipywidgets", "matplotlib", "rich", "wandb"})
 
 
@@ -73,7 +77,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def without_specials(members: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in members.items() if name == "__call__" or name[:2] != "__"}
+    return {name: value for name, value in members.items() if name in _PROTOCOLS or name[:2] != "__"}
 
 
 def is_consumable(value: Any, depth: int) -> bool:

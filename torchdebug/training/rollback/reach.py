@@ -84,8 +84,8 @@ class Reach:
             self.journal.undo.append((name, restorer_of(value)))
         elif kind is FunctionType:
             self._function(label, name, value)
-        elif kind in (MethodType, staticmethod, classmethod, partial):
-            for part in ("__self__", "__func__", "func", "args", "keywords"):
+        elif kind in (MethodType, staticmethod, classmethod, partial, property):
+            for part in ("__self__", "__func__", "func", "args", "keywords", "fget", "fset"):
                 self._later(label, name, getattr(value, part, None), depth)
         elif issubclass(kind, type):
             self._class(value)
@@ -182,13 +182,14 @@ class Reach:
                 self._later(name, name, cell.cell_contents)
         names = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
         self._attributes(label, dict(zip(names, reversed(function.__defaults__ or ()), strict=False)))
+        self._attributes(label, function.__kwdefaults__ or {})
         self._table(vars(function))
 
     def _class(self, kind: type) -> None:
         for base in kinds.users_classes(kind):
             members = kinds.without_specials(vars(base))
             self._attributes(base.__name__, members)
-            self._settable(members, partial(setattr, base), (int, float))
+            self._settable(members, partial(containers.reset_member, base), (*ATOMS, Tensor, *_CONTAINERS))
 
     def _instance(self, label: Label, name: str, value: Any, depth: int) -> None:
         kind, attributes = kinds.kind_of(value), kinds.attributes_of(value)
