@@ -102,7 +102,7 @@ class _Tracking(OperationMode):
         meter.operations += 1
         if operator.forgets_versions:
             restore_versions(args[0])
-        elif (not operator.is_view or operator.name == "lift_fresh") and (wanted := meter.admit(result)):
+        elif wanted := meter.admit(result):  # Views too: `to` and `reshape` are views that may copy.
             del result  # The traceback would keep it.
             raise torch.OutOfMemoryError(
                 f"CPU out of memory. Tried to allocate {format_size(wanted).replace(' B', ' bytes')}. "

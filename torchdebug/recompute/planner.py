@@ -11,13 +11,11 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private.operators import operator_for
 from torchdebug.recompute.costs import cost_of
-from torchdebug.recompute.kept import Geometry, geometry_of, view
 from torchdebug.recompute.lessons import Call, Lesson, Lessons
+from torchdebug.recompute.masks import is_mask, route_through_bits
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Operation, Place, Read, Value
 from torchdebug.recompute.saved import Slot
@@ -29,7 +27,6 @@ _TEMPORARIES = 4
 # For buffers inside operations, and for a plan that differs from the one that was measured.
 _SLACK = 0.03
 _MOST_CALLS = 64
-_CAST = operator_for(torch.ops.aten.to.dtype)
 
 _order = itertools.count()
 _Entry = tuple[float, int, "weakref.ref[Value]", "weakref.ref[Slot]"]
@@ -111,8 +108,8 @@ class Planner(Policy):
         if slot.is_saved:
             self._keep(value, tensor.untyped_storage(), slot)
         elif now.is_tight and value.cost >= _DEAR * slot.nbytes:
-            if operation.operator.name == "bernoulli_" and tensor.nbytes == slot.nbytes > tensor.numel():
-                self._keep(*_as_booleans(slot, value, tensor), slot)
+            if is_mask(operation, slot, tensor):
+                self._keep(*route_through_bits(slot, value, tensor), slot)
             else:
                 self._keep(value, tensor.untyped_storage(), slot)
 
@@ -178,21 +175,3 @@ def _open(entry: _Entry) -> tuple[Value | None, bool]:
     if value is None or value.storage is None or value.operation is None:
         return None, False
     return value, slot is not None and slot.is_saved and slot.value is value
-
-
-def _as_booleans(slot: Slot, mask: Value, tensor: Tensor) -> tuple[Value, UntypedStorage]:
-    """Route a mask of zeros and ones through a copy with one byte for each, and return that copy."""
-    flat: Geometry = (tensor.dtype, torch.Size([tensor.numel()]), (1,), 0)
-    booleans = view(tensor.untyped_storage(), flat).to(torch.bool)
-    small = _cast(mask, flat, torch.bool)
-    small.cost = mask.cost
-    slot.value = _cast(small, geometry_of(booleans), tensor.dtype)
-    return small, booleans.untyped_storage()
-
-
-def _cast(source: Value, geometry: Geometry, dtype: torch.dtype) -> Value:
-    source.readers += 1
-    read = Read(source, geometry)
-    return Operation(_CAST, [read], {"dtype": dtype}, [read]).makes(
-        0, geometry[1][0] * dtype.itemsize, source.segment
-    )

@@ -22,8 +22,6 @@ _STEPS_ALWAYS_TRACKED = 4
 _GROWTH_OF_TENSORS, _GROWTH_OF_PROCESS = KIB, 32 * MIB
 # The share of a GPU that a plan leaves to gaps between blocks.
 _FRAGMENTATION = 0.05
-# The most that a plan leaves to buffers inside operations, which the CPU's meter cannot see.
-_HIDDEN_BUFFERS = 0.08
 
 
 class Monitor:
@@ -104,7 +102,7 @@ class Monitor:
     def budget(self, largest: int) -> int:
         """What a plan may count on, if its largest tensor has this size."""
         if isinstance(self.meter, TrackingMeter):
-            return self.obtainable() - min(2 * largest, int(_HIDDEN_BUFFERS * self.obtainable()))
+            return self.obtainable()
         # What a plan keeps would settle in the blocks that the last step's logits left, and strand them.
         stranded = largest if largest >= _FRAGMENTATION * self.obtainable() else 0
         if stranded and self._fix_segments is None:
