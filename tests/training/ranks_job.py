@@ -104,6 +104,16 @@ def sharded():
             run.step(lambda x, y: F.cross_entropy(model(x), y).backward(), x, y)
 
 
+def uneven():
+    model, data = build(Trap())
+    model = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters())
+    with torchdebug.TrainingRun(model, optimizer, reset="never") as run, model.join():
+        for x, y in data[: 2 + dist.get_rank()]:
+            run.step(lambda x, y: (F.cross_entropy(model(x), y).backward(), optimizer.step()), x, y)
+    return {"steps": run.report.steps, "peak": run.report.peak}
+
+
 def collectives(options):
     with torch.profiler.profile() as profile:
         train(Trap(), options)
@@ -126,6 +136,7 @@ SCENARIOS = {
     "memory off": lambda: train(Trap(), {"checkpoint": "off"}, rows=2048),
     "memory all": lambda: train(Trap(), {}, rows=2048),
     "collectives": lambda: {"counts": [collectives(None), collectives({"retries": 0})]},
+    "uneven": uneven,
     "always": lambda: train(Trap("backward", "always"), {}),
     "updated": lambda: train(Trap("updated", 2), {}),
     "bug": lambda: train(Trap("forward", 3, ValueError), {}),

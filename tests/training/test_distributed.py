@@ -56,6 +56,10 @@ def test_one_rank_prints_the_report_with_every_peak(job):
     assert reports == sum("peak" in (job[name][0] or ()) for name in SCENARIOS) + 1
 
 
+def test_ranks_may_have_uneven_inputs_under_join(job):
+    assert [result.get("steps", result) for result in job["uneven"]] == [2, 3, 4]
+
+
 def test_checkpointing_saves_memory_under_ddp(job):
     assert job["memory all"][0]["peak"] < 0.6 * job["memory off"][0]["peak"]
 

@@ -95,6 +95,11 @@ def reset_reducer(model: DistributedDataParallel) -> None:
     model.reducer._reset_state()
 
 
+def allows_uneven_inputs(model: DistributedDataParallel) -> bool:
+    """True from the first `model.join()` on."""
+    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
+
+
 def has_stateful_hook(model: DistributedDataParallel) -> bool:
     states = (state for _, state in getattr(model, "_comm_hooks", ()))
     return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)

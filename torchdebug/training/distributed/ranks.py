@@ -69,7 +69,7 @@ class Ranks:
             self._join()
 
     def before_unit(self) -> None:
-        if self._votes is not None:
+        if self._votes is not None and not self._is_uneven():
             for model in self._models:
                 fence.settle_buckets(model)
             self._unsettled = [model for model in self._models if not fence.has_final_buckets(model)]
@@ -80,7 +80,7 @@ class Ranks:
 
     def vote(self, place: str, tensors: object = None) -> None:
         """Wait until all ranks are here, or raise because one never will be."""
-        if self._votes is not None:
+        if self._votes is not None and not self._is_uneven():
             self._failed = self._failed or self._votes.cast(place, tensors)
             if self._failed:
                 raise PeerOutOfMemory
@@ -95,6 +95,8 @@ class Ranks:
             return unavailable(fence.RETRYING_TOGETHER)
         if self._is_sharded:
             return "a sharded model, such as FSDP's, cannot be rolled back exactly"
+        if self._is_uneven():
+            return "under DDP's join(), a rank that has finished takes no steps"
         if self._has_side_channels:
             return "the run uses subgroups, send or recv, which ranks cannot leave together"
         if any(map(fence.has_stateful_hook, self._models)):
@@ -183,6 +185,10 @@ class Ranks:
         summary = str(error).partition("\n")[0]
         board.blame(board.rank, f"failed{where} at step {step}: {type(error).__name__}: {summary}")
         return None
+
+    def _is_uneven(self) -> bool:
+        """Then ranks do not all come to the same places, and cannot vote."""
+        return any(map(fence.allows_uneven_inputs, self._models))
 
     def _join(self) -> None:
         if self._board is None and (store := default_store()) is not None:
