@@ -54,6 +54,7 @@ REFUSED = {
     "rows, a part of table,": ("table = np.ones((10**5, 8))", "rows = table[:6]; rows *= 2"),
     "x, a part of table,": ("table = np.ones((10**5, 8), 'f')", "x = torch.from_numpy(table[:6]); x += 1"),
     "frame has moved on": ("import pandas; frame = pandas.DataFrame({'n': [0]})", "frame.loc[0, 'n'] += 1"),
+    "todo is too long": ("todo = data * 99\ndef take(items): return items.pop()", "x, y = take(todo)"),
     "in place; --snapshot step": ("critic.requires_grad_(False)", "critic[0].weight.mul_(0.9)"),
 }
 

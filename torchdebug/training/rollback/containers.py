@@ -27,6 +27,20 @@ def length(container: Any) -> Undo:
     return partial(_truncate, container, len(container))
 
 
+def ends(container: Any, size: int | None = None) -> tuple[int, ...]:
+    """The ids of a sequence's first item and of the last of its first `size`."""
+    if not isinstance(container, list | deque):
+        return ()
+    return id(container[0]), id(container[(size or 0) - 1])
+
+
+def has_only_grown(container: Any, size: int, before: tuple[int, ...]) -> bool:
+    """As far as its ends tell, so that `length` can undo it."""
+    if isinstance(container, list | deque | dict):
+        return len(container) >= size and ends(container, size) == before
+    return len(container) == size
+
+
 def binding(namespace: MutableMapping[str, Any], name: str) -> Undo:
     return partial(rebind, namespace, name, namespace.get(name, MISSING))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchdebug._torch_private.training import batches_yielded
-from torchdebug.training.rollback.containers import Undo, refill_dict
+from torchdebug.training.rollback.containers import Undo, has_only_grown, refill_dict
 from torchdebug.training.rollback.drill import Triggers
 from torchdebug.training.rollback.randomness import Randomness
 from torchdebug.training.rollback.tensors import Label, Tensors, spell
@@ -35,6 +35,8 @@ class Journal:
         """Each with the last name on the way to what it restores."""
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Attribute dicts, each with its copy."""
+        self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
+        """Long containers that were not copied, each with its length and its ends."""
         self.unrestorable: dict[int, Unrestorable] = {}
 
     def obstacles(self, exempt: Triggers) -> Iterator[str]:
@@ -42,6 +44,9 @@ class Journal:
             if name not in exempt.names and (before is None or progress_of(value) != before):
                 verb = "may have" if before is None else "has"
                 yield f"{spell(label)} {verb} moved on, and cannot be rewound"
+        for label, container, size, ends in self.logs:
+            if not has_only_grown(container, size, ends):
+                yield f"{spell(label)} is too long to have been copied, and was changed under another name"
         yield from self.tensors.obstacles()
 
     def restore(self, exempt: Triggers) -> None:

@@ -123,6 +123,7 @@ class Reach:
             journal.undo.append((name, containers.contents(value)))
         else:
             journal.undo.append((name, containers.length(value)))
+            journal.logs.append((label, value, len(value), containers.ends(value)))
 
     def _module(self, label: Label, module: nn.Module) -> None:
         (parameters, buffers, children), hooks = tables_of(module)
