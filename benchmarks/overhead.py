@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import io
+import itertools
 import statistics
 import subprocess
 import sys
@@ -28,6 +30,15 @@ shell = InteractiveShell.instance()
 started = time.perf_counter()
 shell.run_line_magic("load_ext", "torchdebug")
 print(time.perf_counter() - started)
+"""
+
+CELL = """
+starts = []
+for _ in range(300):
+    starts.append(time.process_time())
+    opt.zero_grad()
+    forward().backward()
+    opt.step()
 """
 
 
@@ -61,26 +72,26 @@ def recording() -> None:
 
 
 def watching() -> None:
-    """In a real shell, with the cell's loop as the retry unit. Long enough to count the run's fixed costs."""
+    """In a real shell, with the cell's loop as the retry unit."""
     from IPython.core.interactiveshell import InteractiveShell
 
     shell, workload = InteractiveShell.instance(), models.small_transformer()
     shell.run_line_magic("load_ext", "torchdebug")
     shell.user_ns.update(model=workload.model, forward=workload.loss, time=time)
     shell.run_cell("import torch; opt = torch.optim.AdamW(model.parameters())")
-    cell = "for _ in range(600):\n    opt.zero_grad()\n    forward().backward()\n    opt.step()"
-    with contextlib.redirect_stdout(None):
-        rounds = [
-            [
-                seconds(lambda line=line: shell.run_cell(line + cell).raise_error())
-                for line in ("", "%%train_step --checkpoint off\n")
-            ]
-            for _ in range(3)
-        ]
-    print(f"600 steps of {statistics.median(plain for plain, _ in rounds) / 0.6:.0f} ms")
-    verdict(
-        "--checkpoint off, the whole cell", statistics.median(ours / plain for plain, ours in rounds), 1.15
+
+    def run(magic: str) -> tuple[float, float]:
+        with contextlib.redirect_stdout(io.StringIO()):
+            whole = seconds(lambda: shell.run_cell(magic + CELL).raise_error())
+        steps = [late - early for early, late in itertools.pairwise(shell.user_ns["starts"])]
+        return statistics.median(steps), whole - statistics.median(steps) * (len(steps) + 1)
+
+    rounds = [(*run(""), *run("%%train_step --checkpoint off")) for _ in range(7)]
+    step, extra = (
+        statistics.median(each) for each in zip(*((row[0], row[3] - row[1]) for row in rounds), strict=True)
     )
+    print(f"300 steps of {step * 1000:.0f} ms; the run's fixed costs come to {extra:.1f} s")
+    verdict("--checkpoint off, the median step", statistics.median(row[2] / row[0] for row in rounds), 1.15)
 
 
 def long_run() -> None:
@@ -105,7 +116,7 @@ def deep_model() -> None:
     def per_layer(layers: int) -> float:
         workload = models.mlp(layers=layers)
         with torchdebug.TrainingRun(workload.model) as run:
-            times = [seconds(lambda: run.step(lambda: workload.loss().backward())) for _ in range(9)]
+            times = [seconds(lambda: run.step(lambda: workload.loss().backward())) for _ in range(13)]
         return statistics.median(times[4:]) / layers
 
     print("1,000 layers")

@@ -12,6 +12,5 @@ def seconds(function: Callable[[], object]) -> float:
 
 
 def verdict(what: str, measured: float, target: float, unit: str = "x") -> None:
-    print(
-        f"  {what}: {measured:.2f}{unit} (target {target:g}{unit}: {'met' if measured <= target else 'MISSED'})"
-    )
+    outcome = "met" if measured <= target else "MISSED"
+    print(f"  {what}: {measured:.2f}{unit} (target {target:g}{unit}: {outcome})")

@@ -22,7 +22,7 @@ inside_compiled_code: Callable[[], object] = bool if unavailable(COMPILED) else 
 
 
 def never_compiled(function: Function) -> Function:
-    """For callbacks that fire inside compiled code: dynamo leaves the function and all that it calls alone."""
+    """For callbacks that fire inside compiled code: dynamo leaves it and all that it calls alone."""
     if not unavailable(COMPILED):
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
     return function

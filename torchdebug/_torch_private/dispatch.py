@@ -122,13 +122,14 @@ def take_out_ours() -> None:
 def hidden_from_guards() -> Iterator[None]:
     """Torch 2.8 makes guards with no mode active, so that under one they fail and it compiles at every call.
 
-    Take our modes out for as long as dynamo is in charge of frames. The compiled graph itself runs under them.
+    Take our modes out while dynamo is in charge of frames. The compiled graph itself runs under them.
     """
     frames: Any = sys.modules.get("torch._dynamo.eval_frame")
     if _DYNAMO_IGNORES_MODES or unavailable(WATCHING) or not hasattr(frames, "_maybe_set_eval_frame"):
         yield
         return
-    original, thread, hidden = frames._maybe_set_eval_frame, threading.get_ident(), []
+    original, thread = frames._maybe_set_eval_frame, threading.get_ident()
+    hidden: list[Any] = []
 
     def set_callback(callback: object) -> object:
         if threading.get_ident() == thread:

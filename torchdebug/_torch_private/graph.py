@@ -86,7 +86,8 @@ def walk(roots: Iterable[Node | None], seen: set[Node] | None = None) -> Iterato
         if node is not None and node not in seen:
             seen.add(node)
             yield node
-            pending += [following for following, _ in node.next_functions]
+            for following, _ in node.next_functions:
+                pending.append(following)
 
 
 def saved_values(node: Node) -> Iterator[SavedValue]:

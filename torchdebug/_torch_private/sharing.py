@@ -38,7 +38,7 @@ def unseal(storage: UntypedStorage) -> None:
 
 
 def strong(reference: "weakref.ref[UntypedStorage]") -> UntypedStorage | None:
-    """Follow a weak reference. On torch 2.8 the object that comes back does not own its storage until told to."""
+    """Follow a weak reference. On torch 2.8 the result does not own its storage until told to."""
     storage = reference()
     if storage is not None and hasattr(storage, "_fix_weakref"):
         storage._fix_weakref()

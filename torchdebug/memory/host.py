@@ -1,8 +1,10 @@
 """The host's memory as the operating system and the C library see it."""
 
 import ctypes
+import os
 import platform
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -10,9 +12,11 @@ import psutil
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
+_process = lru_cache(maxsize=1)(psutil.Process)  # Making one takes several times as long as a reading.
+
 
 def resident_size() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
 
 
 def capacity() -> int:

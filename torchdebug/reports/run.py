@@ -25,7 +25,7 @@ Ending = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
 @dataclass(frozen=True)
 class StepRecord:
-    """One step, or in a long run several, with their greatest figures. None where the CPU was not measured."""
+    """One step, or in a long run several with their greatest figures. None where a CPU was not measured."""
 
     step: int
     steps: int

@@ -132,7 +132,8 @@ class Monitor:
         started, was_exact = time.perf_counter(), self.is_exact
         self.measure()
         reset = reset_devices([self.meter, *self._others()], first=first).devices[0]
-        if not was_exact and isinstance(self.meter, TrackingMeter):
+        # After a census the next step is cheap to measure, but what precedes the first may be long.
+        if not (was_exact or step) and isinstance(self.meter, TrackingMeter):
             self.meter.stop()
         self.reset_count += 1
         self.freed += reset.freed

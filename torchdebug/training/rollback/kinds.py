@@ -12,8 +12,8 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, cast
 
+from torchdebug._libraries import is_library_file
 from torchdebug._torch_private.training import batches_yielded
-from torchdebug.memory.scopes import is_library_file
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 

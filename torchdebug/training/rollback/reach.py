@@ -160,7 +160,7 @@ class Reach:
                 self._later((label, [key]), name, item, depth)
 
     def _table(self, table: dict[str, Any]) -> None:
-        self.journal.tables.append((table, dict(table)))
+        self.journal.tables.append((table, dict(table) if table else {}))
 
     def _attributes(self, label: Label, attributes: Mapping[str, object], depth: int = 0) -> None:
         for name, value in attributes.items():
