@@ -23,8 +23,8 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     python = tmp_path / "environment" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     for name in ("run.py", "quickstart.ipynb"):
         shutil.copy(ROOT / "notebooks" / name, tmp_path)
-    for source in (next(tmp_path.glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"):
-        run(python, "-m", "pip", "install", f"torchdebug[demo] @ {source}")
+    for source in (f"{next(tmp_path.glob('*.whl'))}[demo]", f"git+{ROOT.as_uri()}"):
+        run(python, "-m", "pip", "install", source)
         assert "site-packages" in run(python, "-c", "import torchdebug; print(torchdebug.__file__)")
         assert "120 steps in 3 epochs" in run(python, "run.py", "quickstart.ipynb")
         run(python, "-m", "pip", "uninstall", "--yes", "torchdebug")

@@ -114,7 +114,7 @@ def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
 
 
 def _draw_phases(axes: Axes, report: RunReport) -> None:
-    axes.set_title("The step with the highest peak" if report.phases else "No step has ended")
+    axes.set_title("The highest step" if report.phases else "No step has ended")
     unit, scale = unit_for(max([1, *(phase.peak or phase.allocated for phase in report.phases)]))
     for place, phase in enumerate(report.phases):
         height = max(phase.peak or 0, phase.allocated)
