@@ -157,7 +157,10 @@ class Turn:
             self.site.closed_loop = self.site.closed_loop or ClosedLoop.around_here()
             if self.updates[id(optimizer)] == 2 and self.run.options.retries:
                 self.run.record.note(
-                    self.site.closed_loop.note(has_snapshot=self.has_snapshot), topic="closed loop"
+                    self.site.closed_loop.note(
+                        has_snapshot=self.has_snapshot, checkpoints=self.run.scopes.could_open
+                    ),
+                    topic="closed loop",
                 )
 
     def note_updated(self) -> None:
