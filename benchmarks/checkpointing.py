@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-import statistics
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import torchdebug
 from benchmarks import models
 from benchmarks.peak import peak_of
-from benchmarks.timing import seconds, verdict
+from benchmarks.timing import keep_freed_memory, seconds, verdict
 from torchdebug._sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.reports.figures import BLUE, GREY, ORANGE, new_figure, to_png
 
-ROUNDS = 7
+SECONDS_PER_CONTENDER = 50
 SETTLING_STEPS = 4
 PICTURE = Path("build/memory-against-time.png")
 PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default]
@@ -43,18 +43,19 @@ def step(workload: models.Workload) -> None:
 def against_plain(workload: models.Workload, contender: Callable[[], Any]) -> tuple[int, float]:
     """The peak and relative time of the step that `contender` gives, run in turns with plain steps.
 
-    Each side has a thread of its own, since a run watches only the thread that entered it.
+    Each side has a thread of its own, since a run watches only the thread that entered it. Their fastest
+    steps are compared, as other work on the host can only add time.
     """
 
     def race() -> tuple[int, float]:
         with contender() as its_step:
             for _ in range(SETTLING_STEPS):
                 its_step()
-            pairs = [
-                (seconds(its_step), plain.submit(seconds, lambda: step(workload)).result())
-                for _ in range(ROUNDS)
-            ]
-            return peak_of(its_step), statistics.median(its / base for its, base in pairs)
+            its, base, end = [], [], time.monotonic() + SECONDS_PER_CONTENDER
+            while time.monotonic() < end:
+                its.append(seconds(its_step))
+                base.append(plain.submit(seconds, lambda: step(workload)).result())
+            return peak_of(its_step), min(its) / min(base)
 
     with ThreadPoolExecutor(1) as plain, ThreadPoolExecutor(1) as own:
         plain.submit(step, workload).result()
@@ -84,9 +85,9 @@ def ours(workload: models.Workload, allowance: float | None = None, **options: A
 
 
 def measure(name: str, workload: models.Workload) -> dict[str, tuple[int, float]]:
-    step(workload)
-    plain = peak_of(lambda: step(workload))
-    rows = {"plain": (plain, 1.0), "checkpoint per block": peer(workload)}
+    # Plain against itself shows the noise.
+    plain, noise = against_plain(workload, lambda: contextlib.nullcontext(lambda: step(workload)))
+    rows = {"plain": (plain, noise), "checkpoint per block": peer(workload)}
     if name == "GPT-2":
         selective = functools.partial(create_selective_checkpoint_contexts, PRODUCTS)
         rows["selective checkpoint"] = peer(workload, context_fn=selective)
@@ -96,8 +97,8 @@ def measure(name: str, workload: models.Workload) -> dict[str, tuple[int, float]
     rows["fit, with room"] = ours(workload, checkpoint="fit")
     rows["off"] = ours(workload, checkpoint="off")
     print(name)
-    for label, (peak, time) in rows.items():
-        print(f"  {label:22}{peak / MIB:7.1f} MiB {time:5.2f}x")
+    for label, (peak, ratio) in rows.items():
+        print(f"  {label:22}{peak / MIB:7.1f} MiB {ratio:5.2f}x")
     block = rows["checkpoint per block"]
     verdict("all, peak over per block", rows["all"][0] / block[0], 1)
     verdict("all, time over per block", rows["all"][1] / block[1], 1.03)
@@ -113,12 +114,12 @@ def measure(name: str, workload: models.Workload) -> dict[str, tuple[int, float]
 def draw(results: dict[str, dict[str, tuple[int, float]]]) -> None:
     with new_figure(9, 3.4) as figure:
         for axes, (name, rows) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
-            for label, (peak, time) in rows.items():
+            for label, (peak, ratio) in rows.items():
                 if label not in ("off", "fit, with room"):  # They lie on top of plain.
                     colour = GREY if label == "plain" else ORANGE if "checkpoint" in label else BLUE
-                    axes.plot(peak / MIB, time, "o", color=colour)
-                    offset = (6, -10) if label == "all" else (6, 4)
-                    axes.annotate(label, (peak / MIB, time), offset, textcoords="offset points", color=colour)
+                    axes.plot(peak / MIB, ratio, "o", color=colour)
+                    offset = (6, 4) if "checkpoint" in label or label == "plain" else (-8, -14)
+                    axes.annotate(label, (peak / MIB, ratio), offset, textcoords="offset points", color=colour)
             axes.set(title=name, xlabel="peak, MiB", ylabel="time over plain", ymargin=0.15)
             axes.set_xlim(0, 1.2 * rows["plain"][0] / MIB)
     PICTURE.parent.mkdir(exist_ok=True)
@@ -128,4 +129,5 @@ def draw(results: dict[str, dict[str, tuple[int, float]]]) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    keep_freed_memory()
     draw({"GPT-2": measure("GPT-2", models.gpt2()), "ResNet": measure("ResNet", models.resnet())})
