@@ -23,6 +23,7 @@ _UNREPEATABLE_TAGS = {"nondeterministic_bitwise", "dynamic_output_shape", "data_
 @dataclass(frozen=True, slots=True)
 class Operator:
     function: Any
+    """Runs it."""
     name: str
     written: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it writes."""
@@ -36,13 +37,15 @@ class Operator:
     """Under a dispatch mode it writes to its first argument, a list, without bumping the versions."""
 
 
-# By id, as an operator's hash is slow. Each entry keeps its operator alive.
+# By id, as an operator's hash is slow. The list keeps those ids taken.
 _known: dict[int, Operator] = {}
+_alive: list[object] = []
 
 
 def operator_for(function: Any) -> Operator:
     if (operator := _known.get(id(function))) is None:
         operator = _known[id(function)] = _describe(function)
+        _alive.append(function)
     return operator
 
 
@@ -59,7 +62,7 @@ def _describe(function: Any) -> Operator:
     returns_aliases = bool(schema.returns) and all(result.alias_info for result in schema.returns)
     is_foreign = namespace not in ("aten", "prim", "profiler")
     return Operator(
-        function,
+        function if is_foreign else getattr(function, "_op", function),  # One Python call less.
         name,
         written,
         is_view=not written and not is_foreign and (returns_aliases or name in _UNDECLARED_VIEWS),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
@@ -66,11 +67,21 @@ class TrackingMeter(CpuMeter):
 
     def admit(self, result: Any) -> int:
         """Count what an operation returned. Returns the bytes that it added, if they do not fit the limit."""
-        added = sum(self._count(storage) for storage in _storages_in(result))
+        added = self._count_in(result)
         if added > 0 and self.limit is not None and self.allocated > self.limit:
             return added
-        self._peak = max(self._peak, self.allocated)
+        if self.allocated > self._peak:
+            self._peak = self.allocated
         return 0
+
+    def _count_in(self, result: Any) -> int:
+        if type(result) is Tensor or type(result) is Parameter:
+            try:
+                is_counted = result.is_cpu and result.layout is torch.strided
+                return self._count(result.untyped_storage()) if is_counted else 0
+            except RuntimeError:  # Inside a torch.func transform.
+                return 0
+        return sum(map(self._count_in, result)) if isinstance(result, tuple | list) else 0
 
     def _count(self, storage: UntypedStorage) -> int:
         key, size = id(storage), storage.nbytes()
@@ -90,34 +101,24 @@ class _Tracking(OperationMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        meter, operator = self.meter, operator_for(func)
         try:
-            return self._run(func, args, kwargs)
+            result = operator.function(*args, **kwargs) if kwargs else operator.function(*args)
+            meter.operations += 1
+            if operator.forgets_versions:
+                restore_versions(args[0])
+            elif wanted := meter.admit(result):  # Views too: `to` and `reshape` are views that may copy.
+                del result  # The traceback would keep it.
+                raise _over_limit(wanted, meter)
         except RuntimeError as error:
             note_failure(error)
             raise
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
-        meter, operator = self.meter, operator_for(func)
-        meter.operations += 1
-        if operator.forgets_versions:
-            restore_versions(args[0])
-        elif wanted := meter.admit(result):  # Views too: `to` and `reshape` are views that may copy.
-            del result  # The traceback would keep it.
-            raise torch.OutOfMemoryError(
-                f"CPU out of memory. Tried to allocate {format_size(wanted).replace(' B', ' bytes')}. "
-                f"The limit is {format_size(meter.limit)}, of which {format_size(meter.allocated)} is in use."
-            )
         return result
 
 
-def _storages_in(result: Any) -> list[UntypedStorage]:
-    if type(result) is Tensor or type(result) is torch.nn.Parameter:
-        if result.is_cpu and result.layout is torch.strided:
-            try:
-                return [result.untyped_storage()]
-            except RuntimeError:  # Inside a torch.func transform.
-                return []
-    elif isinstance(result, tuple | list):
-        return [storage for item in result for storage in _storages_in(item)]
-    return []
+def _over_limit(wanted: int, meter: TrackingMeter) -> torch.OutOfMemoryError:
+    limit, in_use = format_size(meter.limit or 0), format_size(meter.allocated)
+    return torch.OutOfMemoryError(
+        f"CPU out of memory. Tried to allocate {format_size(wanted).replace(' B', ' bytes')}. "
+        f"The limit is {limit}, of which {in_use} is in use."
+    )

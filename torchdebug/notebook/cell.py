@@ -12,13 +12,13 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
+from torchdebug.training.attempts import attempts
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.engine import Run
 from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.reach import Reach
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import CutShort, Stop
-from torchdebug.training.turn import attempts
 
 _QUIET = re.compile(r";[ \t]*(#.*)?\s*\Z")
 

@@ -56,7 +56,7 @@ class Recorder(OperationMode):
         operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
         try:
             if operator.is_view:
-                result = func(*args, **kwargs)
+                result = operator.function(*args, **kwargs)
             # With gradients off this may be a custom Function or compiled code, whose kernels reuse buffers.
             elif not (operator.is_repeatable and is_grad_enabled() and backward_id() == self._backward_id):
                 result = self._run_unrecorded(operator, args, kwargs)
@@ -114,7 +114,8 @@ class Recorder(OperationMode):
         result = operator.function(*args, **kwargs)
         largest = 0
         for read, tensor, _ in tensors:
-            largest = max(largest, tensor.nbytes)
+            if (nbytes := tensor.nbytes) > largest:
+                largest = nbytes
             # Many kernels ask for write access to what they only read.
             if type(read.source) is Value and not is_sealed(tensor):
                 _seal(tensor)

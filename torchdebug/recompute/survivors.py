@@ -48,22 +48,26 @@ class Survivors(Policy):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # By id, and new tensors take the ids of dead ones. A WeakValueDictionary is several times slower.
+        self.tensors: dict[int, weakref.ref[Tensor]] = {}
 
     def returned(self, result: Any) -> None:
-        for tensor in flatten(result):
-            if type(tensor) is Tensor:
-                self.tensors[id(tensor)] = tensor
+        if type(result) is Tensor:
+            self.tensors[id(result)] = weakref.ref(result)
+        elif isinstance(result, tuple | list):
+            for item in result:
+                self.returned(item)
 
     def mark(self, slots: dict[int, Slot]) -> list[Slot]:
         """Returns the slots that something wrote to unseen, which cannot be recomputed."""
         touched = []
-        for tensor in list(self.tensors.values()):
-            if (slot := slots.get(id(plain_storage(tensor)))) is not None:
+        for tensor in [reference() for reference in self.tensors.values()]:
+            if tensor is not None and (slot := slots.get(id(plain_storage(tensor)))) is not None:
                 if is_sealed(tensor):
                     _mark(tensor, slot)
                 else:
                     touched.append(slot)
+        self.tensors.clear()
         return touched
 
 

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from torchdebug._exceptions import OptionError
 from torchdebug.reports.run import RunReport
+from torchdebug.training.attempts import attempts
 from torchdebug.training.engine import Run
 from torchdebug.training.options import Options
 from torchdebug.training.progress import TextListener
 from torchdebug.training.rollback.usage import Usage
 from torchdebug.training.sites import Role, Site
-from torchdebug.training.turn import attempts
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
