@@ -117,9 +117,10 @@ def draw(results: dict[str, dict[str, tuple[int, float]]]) -> None:
             for label, (peak, ratio) in rows.items():
                 if label not in ("off", "fit, with room"):  # They lie on top of plain.
                     colour = GREY if label == "plain" else ORANGE if "checkpoint" in label else BLUE
-                    axes.plot(peak / MIB, ratio, "o", color=colour)
+                    point = peak / MIB, ratio
+                    axes.plot(*point, "o", color=colour)
                     offset = (6, 4) if "checkpoint" in label or label == "plain" else (-8, -14)
-                    axes.annotate(label, (peak / MIB, ratio), offset, textcoords="offset points", color=colour)
+                    axes.annotate(label, point, offset, textcoords="offset points", color=colour)
             axes.set(title=name, xlabel="peak, MiB", ylabel="time over plain", ymargin=0.15)
             axes.set_xlim(0, 1.2 * rows["plain"][0] / MIB)
     PICTURE.parent.mkdir(exist_ok=True)

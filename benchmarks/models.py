@@ -62,8 +62,8 @@ def mlp(layers: int = 96, width: int = 32, batch: int = 128) -> Workload:
     return Workload(model, body, lambda: model(inputs).square().mean())
 
 
-def small_transformer() -> Workload:
-    """A step of about 20 ms, made of many small operations."""
+def small_transformer(batch: int) -> Workload:
+    """A step of many small operations."""
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    model, inputs = nn.TransformerEncoder(layer, 4), torch.randn(8, 32, 64)
+    model, inputs = nn.TransformerEncoder(layer, 4), torch.randn(batch, 32, 64)
     return Workload(model, list(model.layers), lambda: model(inputs).square().mean())

@@ -22,6 +22,7 @@ from benchmarks.timing import seconds, verdict
 from torchdebug._sizes import MIB
 
 OPERATIONS = 500
+SMALL_STEP = 0.020
 
 LOAD = """
 import time
@@ -71,11 +72,24 @@ def recording() -> None:
     verdict("recording", micros["gradient_checkpoint_scope"], 20, " us")
 
 
+def small_workload() -> models.Workload:
+    """With the largest batch for which a step, its update included, is within `SMALL_STEP` on this host."""
+
+    def step_seconds(workload: models.Workload) -> float:
+        optimizer = torch.optim.AdamW(workload.model.parameters())
+        return min(seconds(lambda: (workload.loss().backward(), optimizer.step())) for _ in range(20))
+
+    batch = 1
+    while step_seconds(models.small_transformer(batch + 1)) <= SMALL_STEP:
+        batch += 1
+    return models.small_transformer(batch)
+
+
 def watching() -> None:
     """In a real shell, with the cell's loop as the retry unit."""
     from IPython.core.interactiveshell import InteractiveShell
 
-    shell, workload = InteractiveShell.instance(), models.small_transformer()
+    shell, workload = InteractiveShell.instance(), small_workload()
     shell.run_line_magic("load_ext", "torchdebug")
     shell.user_ns.update(model=workload.model, forward=workload.loss, time=time)
     shell.run_cell("import torch; opt = torch.optim.AdamW(model.parameters())")
@@ -114,10 +128,11 @@ def long_run() -> None:
 
 def deep_model() -> None:
     def per_layer(layers: int) -> float:
-        workload = models.mlp(layers=layers)
+        """The mean, as Python's full collections fall on every step of one model and on few of the other."""
+        workload, steps = models.mlp(layers=layers), range(4 + 20_000 // layers)
         with torchdebug.TrainingRun(workload.model) as run:
-            times = [seconds(lambda: run.step(lambda: workload.loss().backward())) for _ in range(13)]
-        return statistics.median(times[4:]) / layers
+            times = [seconds(lambda: run.step(lambda: workload.loss().backward())) for _ in steps]
+        return statistics.mean(times[4:]) / layers
 
     print("1,000 layers")
     verdict("time per layer over that with 100", per_layer(1000) / per_layer(100), 1.25)
