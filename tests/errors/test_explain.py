@@ -218,3 +218,18 @@ def test_a_runs_notes_and_decisions_come_last():
     text = str(explain(error))
     assert text.endswith(f"A note.\n{decision}")
     assert "not retried" not in text
+
+
+def test_explaining_in_a_handler_leaves_the_failed_tensors_free():
+    references = []
+
+    def step():
+        hidden = torch.ones(3)
+        references.append(weakref.ref(hidden))
+        return nn.Linear(7, 1)(hidden)
+
+    try:
+        step()
+    except RuntimeError as error:
+        assert "got 3 features" in str(explain(error))
+    assert references[0]() is None

@@ -345,3 +345,12 @@ def test_rows_add_up_to_the_allocators_figure_on_each_device(simulator):
     assert {holder.name for holder in second.holders} == {"model", "optimizer"}
     named = sum(holder.size for holder in second.holders)
     assert named + second.rounding + second.unattributed == torch.cuda.memory_allocated(1)
+
+
+def test_a_report_leaves_the_callers_saved_locals_alone():
+    def train(rate):
+        settings = locals()
+        torchdebug.memory_report()
+        return settings
+
+    assert train(0.1)["rate"] == 0.1

@@ -297,3 +297,21 @@ def test_a_compiled_module_has_the_mode_of_the_one_inside():
     compiled = torch.compile(torch.nn.Linear(2, 2), backend="eager")
     assert str(Namespace({"model": compiled})).endswith("train")
     assert str(Namespace({"model": compiled.eval()})).endswith("eval")
+
+
+def test_listing_a_frame_from_a_debugger_leaves_its_variables_bound():
+    def step(x):
+        return x
+
+    def debugger(frame, event, argument):
+        if event == "line":
+            assert list(Namespace(frame).tensors) == ["x"]
+        return debugger
+
+    previous = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        result = step(X)
+    finally:
+        sys.settrace(previous)
+    assert result is X

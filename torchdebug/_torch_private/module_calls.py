@@ -6,6 +6,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from torchdebug._interpreter import short_name
+
 _MODULE = "torch.nn.modules.module"
 _TABLES = ("_parameters", "_buffers", "_modules")
 _PLUMBING = frozenset({"_wrapped_call_impl", "_call_impl", "__call__"})
@@ -60,7 +62,7 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
         return None
-    return f"forward {'pre-' * is_before}hook {following.f_code.co_qualname.rpartition('<locals>.')[2]}"
+    return f"forward {'pre-' * is_before}hook {short_name(following.f_code)}"
 
 
 def _runs_hooks(frame: FrameType) -> bool:

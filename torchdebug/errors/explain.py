@@ -1,10 +1,9 @@
 """From an exception to its report."""
 
-import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torchdebug._describe import describe_tensor
+from torchdebug._interpreter import collector_paused
 from torchdebug.errors.diagnoses import diagnose
 from torchdebug.errors.excerpts import exceptions_of
 from torchdebug.errors.failure import Failure
@@ -28,7 +27,8 @@ def explain(exc: BaseException) -> ErrorReport:
     """
     if not isinstance(exc, BaseException):
         raise TypeError(f"explain() takes an exception, such as sys.last_value, and not {type(exc).__name__}")
-    with _without_collection():
+    # Walking a large model starts full collections, which take longer than the walk itself.
+    with collector_paused():
         failure = Failure(exc)
         causes, blamed = diagnose(failure)
         calls, module = _call_stack(failure, blamed)
@@ -59,15 +59,3 @@ def _rows(call: ModuleCall) -> Iterator[ShownCall]:
     yield ShownCall(call.title, call.path, tuple(shown), more, call.other_paths)
     if call.hook:
         yield ShownCall(call.hook, call.path)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Walking a large model starts full collections, which take longer than the walk itself."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

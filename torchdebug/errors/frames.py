@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 
+from torchdebug._interpreter import is_function, read_locals, short_name
 from torchdebug._libraries import PACKAGE, is_library_file
 
 _RUNNERS = ("IPython", "runpy")
@@ -35,13 +36,14 @@ class Frame:
 
     @cached_property
     def locals(self) -> Mapping[str, object]:
-        return self.live.f_locals
+        # The frame that caught the exception goes on running, and must not be left holding it.
+        return read_locals(self.live) if is_function(self.code) else self.live.f_locals
 
     @property
     def receiver(self) -> object:
         """`self`, if this is a method. A `forward` may call it anything."""
         first = self.code.co_varnames[0] if self.code.co_argcount else ""
-        is_forward = self.code.co_qualname.rpartition("<locals>.")[2].endswith(".forward")
+        is_forward = short_name(self.code).endswith(".forward")
         return self.locals.get(first) if first == "self" or is_forward else None
 
     def runs(self, module: str, *functions: str) -> bool:

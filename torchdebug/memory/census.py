@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import Node
 
 from torchdebug._describe import is_tensor
+from torchdebug._interpreter import collector_paused
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug._torch_private.storages import gradient_of, graph_of, has_memory, storages_of
@@ -36,14 +37,8 @@ class Deadline:
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Keep tensor subclasses' overrides and the collector, which calls finalizers, from running."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with without_overrides():
-            yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with collector_paused(), without_overrides():
+        yield
 
 
 def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) -> list[torch.UntypedStorage]:

@@ -5,9 +5,9 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from inspect import CO_OPTIMIZED
 from types import FrameType
 
+from torchdebug._interpreter import LOCALS_ARE_A_COPY, is_function
 from torchdebug._oom import chain, out_of_memory
 from torchdebug.reports.run_context import RunContext
 
@@ -32,7 +32,7 @@ def clear_frames(error: BaseException) -> None:
         for frame in _frames(link):
             with suppress(RuntimeError):  # It is still running.
                 frame.clear()
-                if sys.version_info < (3, 13) and frame.f_code.co_flags & CO_OPTIMIZED:
+                if LOCALS_ARE_A_COPY and is_function(frame.f_code):
                     frame.f_locals.clear()  # A copy that was made for whoever showed the traceback.
         link.__traceback__ = None
 

@@ -1,6 +1,5 @@
 """Where a search for holders starts: the user's variables, IPython's output cache and the last error."""
 
-import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from enum import IntEnum
 from types import FrameType, MethodType
 from typing import Any
 
+from torchdebug._interpreter import is_function, read_locals
 from torchdebug._libraries import is_library_file
 
 
@@ -58,18 +58,7 @@ def last_traceback() -> Scope:
 def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
     """The locals of those frames that run a function of the user's."""
     return [
-        Scope(_read_locals(frame), function=frame.f_code.co_name)
+        Scope(read_locals(frame), function=frame.f_code.co_name)
         for frame in frames
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_library_file(frame.f_code.co_filename)
+        if is_function(frame.f_code) and not is_library_file(frame.f_code.co_filename)
     ]
-
-
-def _read_locals(frame: FrameType) -> dict[str, Any]:
-    live = frame.f_locals
-    variables = dict(live)
-    if sys.version_info < (3, 13) and frame.f_trace is None:
-        # The frame keeps this copy, which would pin today's tensors for as long as the function runs.
-        code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            live.pop(name, None)
-    return variables

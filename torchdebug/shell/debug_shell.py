@@ -7,6 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from torchdebug._interpreter import short_name
 from torchdebug.reports.parts import Heading
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.opening import open_prompt
@@ -43,7 +44,7 @@ def debug_shell(
         user_global_ns = (source if isinstance(source, FrameType) else caller).f_globals
     title = "Debug shell"
     if isinstance(source, FrameType) and source.f_code.co_name != "<module>":
-        title += f" in {source.f_code.co_qualname.rpartition('<locals>.')[2]}, line {source.f_lineno}"
+        title += f" in {short_name(source.f_code)}, line {source.f_lineno}"
     opening = [Heading(title), *Namespace(source).parts()]
     scope = Scope([source, user_global_ns], write_back=True)
     try:

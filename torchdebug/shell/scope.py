@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from torchdebug._interpreter import own_variables
 from torchdebug.shell import sources
 from torchdebug.shell.helpers import Helpers
 
@@ -112,7 +113,7 @@ class Scope:
 
     def _push(self) -> None:
         first = self._layers[0]
-        unbound = sources.own_variables(first) if isinstance(first, FrameType) else set()
+        unbound = own_variables(first) if isinstance(first, FrameType) else set()
         changed = [
             name
             for name in {**self._pulled, **self.names}

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from types import FrameType
 
+from torchdebug._interpreter import own_variables
 from torchdebug.reports.frames import FrameReport, StackReport
 from torchdebug.reports.parts import Part
 from torchdebug.reports.variables import VariablesReport
 from torchdebug.shell.last_error import remembered_for
 from torchdebug.shell.released import Remembered, holders
 from torchdebug.shell.scope import Scope
-from torchdebug.shell.sources import own_variables, read
+from torchdebug.shell.sources import read
 from torchdebug.shell.stack import read_stack
 from torchdebug.shell.table import Lister
 

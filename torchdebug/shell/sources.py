@@ -2,17 +2,15 @@
 
 import ctypes
 import dataclasses
-import inspect
 import re
-import sys
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from torchdebug._interpreter import LOCALS_ARE_A_COPY, drop_copied_locals, own_variables, read_locals
 from torchdebug.errors.peek import UNKNOWN, attribute, is_a
 
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|open|get_ipython")
-_LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
 
 
 def type_name(value: object) -> str:
@@ -33,8 +31,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 def read(source: object) -> dict[Any, Any]:
     """A copy of the variables of `source`, without those that IPython or torchdebug put there."""
     if isinstance(source, FrameType):
-        variables = dict(source.f_locals)
-        _drop_copied_locals(source)
+        variables = read_locals(source)
     elif (fields := fields_of(source)) is not None:
         variables = fields
     elif isinstance(source, Mapping):
@@ -57,9 +54,9 @@ def assign(source: Any, name: str, value: object) -> None:
     """Raises TypeError or AttributeError if `source` cannot be changed."""
     if isinstance(source, FrameType):
         source.f_locals[name] = value
-        if _LOCALS_ARE_A_COPY:
+        if LOCALS_ARE_A_COPY:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(source), ctypes.c_int(0))
-            _drop_copied_locals(source)
+            drop_copied_locals(source)
     elif fields_of(source) is not None:
         setattr(source, name, value)
     else:
@@ -73,19 +70,3 @@ def delete(source: Any, name: str) -> None:
         assign(source, name, None)
     else:
         del source.f_locals[name]
-
-
-def own_variables(frame: FrameType) -> set[str]:
-    """The names that are local to a function's frame, whether or not they are bound yet."""
-    code = frame.f_code
-    is_function = code.co_flags & inspect.CO_OPTIMIZED
-    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if is_function else set()
-
-
-def _drop_copied_locals(frame: FrameType) -> None:
-    """Before Python 3.13 a frame keeps the copy that `f_locals` made, and so pins deleted tensors."""
-    if _LOCALS_ARE_A_COPY:
-        copy = frame.f_locals
-        if sys.getrefcount(copy) <= 3:  # Any more, and the function itself holds it as `locals()`.
-            for name in own_variables(frame):
-                copy.pop(name, None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+from torchdebug._interpreter import short_name
 from torchdebug._text import listed
 from torchdebug.errors.frames import Frame, frames_of
 from torchdebug.errors.host import current_host
@@ -65,7 +66,7 @@ def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
     live: list[FrameType] = []
     for title, frames, paths in _sections(error):
         for frame in frames:
-            function, path = paths.get(frame.live, (frame.code.co_qualname.rpartition("<locals>.")[2], None))
+            function, path = paths.get(frame.live, (short_name(frame.code), None))
             where = _location(frame), frame.line, _source(frame)
             infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
             live.append(frame.live)
