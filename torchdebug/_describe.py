@@ -10,7 +10,7 @@ from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, wit
 from torchdebug._torch_private.storages import sparse_parts
 
 _CHUNK = 2**18
-_MOST_ELEMENTS_READ = 2**24
+MOST_ELEMENTS_READ = 2**24
 
 
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
@@ -47,6 +47,21 @@ def chunks(tensor: torch.Tensor, size: int = _CHUNK) -> Iterator[torch.Tensor]:
             yield from chunks(tensor[index], size)
 
 
+def sample_of(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """A view of at most `most` elements, spread evenly over a strided tensor."""
+    while tensor.numel() > most:
+        longest = max(range(tensor.dim()), key=tensor.size)
+        tensor = tensor[(slice(None),) * longest + (slice(None, None, 2),)]
+    return tensor
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a sparse tensor; a strided one as it is."""
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
 def _shape(tensor: torch.Tensor) -> tuple[int | None, ...]:
     def size(dimension: int) -> int | None:
         try:
@@ -77,22 +92,18 @@ def _values(tensor: torch.Tensor) -> Values | None:
         return None
     try:
         with unobserved():
-            tensor = [tensor, *sparse_parts(tensor)][-1]
+            if parts := sparse_parts(tensor):  # Not `stored_values`, as coalescing allocates.
+                tensor = parts[-1]
             return _read(tensor) if tensor.numel() else None
     except (RuntimeError, TypeError):  # A full or broken device, or a type without these operations.
         return None
 
 
 def _read(tensor: torch.Tensor) -> Values:
-    sampled = tensor.numel() > _MOST_ELEMENTS_READ
-    while tensor.numel() > _MOST_ELEMENTS_READ:
-        longest = max(range(tensor.dim()), key=tensor.size)
-        tensor = tensor[(slice(None),) * longest + (slice(None, None, 2),)]
     ends: list[Any] = []
     nans = infinities = 0
-    for view in chunks(tensor):
-        chunk = view.cpu()
-        chunk = chunk.abs() if chunk.is_complex() else chunk.byte() if chunk.dtype is torch.bool else chunk
+    for view in chunks(sample_of(tensor, MOST_ELEMENTS_READ)):
+        chunk = _comparable(view.cpu())
         low, high = torch.aminmax(chunk)
         if not (low.isfinite() and high.isfinite()):
             nans += int(chunk.isnan().sum())
@@ -101,4 +112,14 @@ def _read(tensor: torch.Tensor) -> Values:
                 continue
             low, high = torch.aminmax(chunk)
         ends += [low.item(), high.item()]
+    sampled = tensor.numel() > MOST_ELEMENTS_READ
     return Values(min(ends, default=None), max(ends, default=None), nans, infinities, sampled)
+
+
+def _comparable(chunk: torch.Tensor) -> torch.Tensor:
+    """In a type that `aminmax` takes."""
+    if chunk.is_complex():
+        return chunk.abs()
+    if chunk.dtype is torch.bool:
+        return chunk.byte()
+    return chunk.float() if chunk.is_floating_point() and chunk.itemsize == 1 else chunk

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from torchdebug.shell.helpers import Helpers
+from torchdebug.shell.scope import Scope
 
 
 def helpers(**variables):
@@ -95,3 +96,24 @@ def test_looking_at_a_cuda_tensor_copies_no_more_than_a_sample():
     assert "float32[4096, 4096] cuda:0" in str(debug.variables())
     assert debug.plot(x).grid.shape == (256, 256)
     assert torch.cuda.max_memory_allocated() < 1.1 * x.nbytes
+
+
+def test_a_tensor_that_cannot_be_read_is_named_and_not_passed_as_sound():
+    model = nn.Linear(2, 1, bias=False, device="meta")
+    model(torch.ones(2, device="meta")).backward()
+    ragged = torch.nested.nested_tensor([torch.tensor([float("nan")]), torch.ones(2)], layout=torch.jagged)
+    debug = helpers(model=model, ragged=ragged)
+    assert words(debug.grad_norms()) == ["Left out, as their values cannot be read: model.weight.grad."]
+    assert words(debug.nonfinite(ragged, torch.ones(2), torch.ones(0))) == [
+        "No NaN or infinity in 2 tensors.",
+        "Left out, as their values cannot be read: ragged.",
+    ]
+
+
+def test_a_nan_in_float8_is_found():
+    x = torch.tensor([float("nan"), 1.0]).to(torch.float8_e4m3fn)
+    assert words(helpers(x=x).nonfinite())[1] == "x float8_e4m3fn[2] cpu 1 0"
+
+
+def test_the_helpers_list_themselves_under_the_name_that_they_have():
+    assert "debug_.plot(x)" in str(Scope([{"debug": True}], write_back=False).names["debug_"])

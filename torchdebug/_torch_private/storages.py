@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
+from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, without_overrides
 
+_SPARSE = "Measuring sparse tensors"
+
+_BY_COORDINATE = (private("torch:Tensor._indices", _SPARSE), private("torch:Tensor._values", _SPARSE))
 _BY_ROW = (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values)
 _BY_COLUMN = (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values)
 _SPARSE_PARTS = {
-    torch.sparse_coo: (torch.Tensor._indices, torch.Tensor._values),
+    torch.sparse_coo: () if unavailable(_SPARSE) else _BY_COORDINATE,
     torch.sparse_csr: _BY_ROW,
     torch.sparse_bsr: _BY_ROW,
     torch.sparse_csc: _BY_COLUMN,
@@ -42,10 +46,10 @@ def viewed_bytes(tensor: torch.Tensor) -> int:
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Without the warning that `.grad` gives in the middle of a graph."""
-    if field_of(tensor, "is_leaf") or field_of(tensor, "retains_grad"):
-        gradient: torch.Tensor | None = field_of(tensor, "grad")
-        return gradient
-    return None
+    with without_overrides():
+        keeps_one = field_of(tensor, "is_leaf") or field_of(tensor, "retains_grad")
+        gradient: torch.Tensor | None = field_of(tensor, "grad") if keeps_one else None
+    return gradient
 
 
 def graph_of(tensor: torch.Tensor) -> Node | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from torchdebug._describe import is_tensor
+from torchdebug._describe import is_tensor, stored_values
 from torchdebug._text import listed
 
 
@@ -30,7 +30,7 @@ class FiniteCheck:
     def check(self, parameters: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
         """Raise `FloatingPointError` if a gradient, or a loss since the last check, is not finite."""
         losses, self._largest_loss = list(self._largest_loss.values()), {}
-        found = ((name, _stored(each.grad)) for name, each in parameters if each.grad is not None)
+        found = ((name, stored_values(each.grad)) for name, each in parameters if each.grad is not None)
         gradients = {name: gradient for name, gradient in found if _has_values(gradient)}
         if math.isfinite(_read_largest([*losses, *gradients.values()])):
             return
@@ -43,12 +43,6 @@ class FiniteCheck:
             f"the {subject.format(listed(list(bad)))} {_word(bad.values())}"
             f"{', though the loss is finite' * bool(losses)}; stopped before the update"
         )
-
-
-def _stored(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout is torch.strided:
-        return tensor
-    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from torchdebug._describe import chunks, describe_tensor, is_tensor
-from torchdebug._text import counted
+from torchdebug._describe import chunks, describe_tensor, is_tensor, stored_values
+from torchdebug._text import counted, listed
 from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._torch_private.storages import gradient_of
 from torchdebug.errors.peek import is_a
+from torchdebug.memory.report import memory_report
 from torchdebug.reports.parts import Part, Report, Table, Text
 from torchdebug.reports.variables import Findings
 from torchdebug.shell.contents import brief, tensors_in
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.plots import plot_tensor
-from torchdebug.shell.table import gradient_of
 
 _MOST_ITEMS = 100_000
 _MOST_ROWS = 200
@@ -37,11 +38,11 @@ def usage(name: str) -> Table:
 class Helpers(Report):
     """Each method returns a report, which shows itself as the last expression of a cell or a line."""
 
-    def __init__(self, variables: Callable[[], dict[str, object]]) -> None:
-        self._variables = variables
+    def __init__(self, variables: Callable[[], dict[str, object]], name: str = "debug") -> None:
+        self._variables, self._name = variables, name
 
     def parts(self) -> list[Part]:
-        return [usage("debug")]
+        return [usage(self._name)]
 
     def variables(self) -> Report:
         """The typed table of the variables as they are now."""
@@ -50,7 +51,7 @@ class Helpers(Report):
     def describe(self, value: object) -> Report:
         """A tensor's row of the table, with its mean and standard deviation. Any other value gets its row."""
         parts = list(Namespace({self._name_of(value): value}).parts())
-        if is_tensor(value) and (moments := _moments(value)):
+        if is_tensor(value) and _can_read(value) and (moments := _moments(value)):
             parts.append(Text("Of the finite values: mean {:.4g}, std {:.4g}.".format(*moments)))
         return Findings(parts)
 
@@ -70,37 +71,46 @@ class Helpers(Report):
         for name, each in models.items():
             for path, parameter in each.named_parameters(name):
                 parameters.setdefault(id(parameter), (path, parameter))
+        unread = []
         for path, tensor in parameters.values():
+            grad = gradient_of(tensor)
+            if grad is not None and not _can_read(grad):
+                unread.append(f"{path}.grad")
+                continue
             known = squares[path.rpartition(".")[0]]
-            if (grad := gradient_of(tensor)) is not None:
+            if grad is not None:
                 known.append(sum(float(chunk.square().sum()) for chunk in _on_host(grad)))
         if not any(squares.values()):
-            return Findings([Text("No parameter has a gradient: pass a model, after backward.")])
+            return Findings(
+                _left_out(unread) or [Text("No parameter has a gradient: pass a model, after backward.")]
+            )
         squares["(all)"] = [square for own in squares.values() for square in own]
         rows = [(path, _norm(own)) for path, own in squares.items()]
-        return Findings([Table(("module", "gradient norm"), rows, ("gradient norm",))])
+        return Findings([Table(("module", "gradient norm"), rows, ("gradient norm",)), *_left_out(unread)])
 
     def nonfinite(self, *values: object) -> Report:
         """Search tensors, gradients, modules, optimizers and containers. By default, every variable."""
         named = [(self._name_of(value), value) for value in values] or list(self._variables().items())
         tensors = {id(tensor): (path, tensor) for each in named for path, tensor in reachable_tensors(*each)}
-        rows = []
+        rows, unread = [], []
         for path, tensor in tensors.values():
+            if not _can_read(tensor):
+                unread.append(path)
+                continue
             nans = infinities = 0
             for chunk in _on_host(tensor):
                 nans, infinities = nans + int(chunk.isnan().sum()), infinities + int(chunk.isinf().sum())
             if nans or infinities:
                 rows.append((path, str(describe_tensor(tensor)), f"{nans:,}", f"{infinities:,}"))
-        searched = counted(len(tensors), "tensor")
+        searched = counted(len(tensors) - len(unread), "tensor")
         if not rows:
-            return Findings([Text(f"No NaN or infinity in {searched}.")])
+            return Findings([Text(f"No NaN or infinity in {searched}."), *_left_out(unread)])
         table = Table(("name", "tensor", "NaN", "inf"), rows[:_MOST_ROWS], ("NaN", "inf"))
-        return Findings([table, Text(f"NaN or infinity in {len(rows):,} of {searched}.", "warning")])
+        summary = Text(f"NaN or infinity in {len(rows):,} of {searched}.", "warning")
+        return Findings([table, summary, *_left_out(unread)])
 
     def memory(self) -> Report:
         """The same as `torchdebug.memory_report()`."""
-        from torchdebug.memory.report import memory_report
-
         return memory_report()
 
     def _name_of(self, value: object) -> str:
@@ -124,14 +134,22 @@ def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor
             yield f"{name}{path}.grad", grad
 
 
+def _can_read(tensor: torch.Tensor) -> bool:
+    """False for a meta, nested or sharded tensor, and on a broken device."""
+    info = describe_tensor(tensor, values=True)
+    return info.values is not None or not info.nbytes
+
+
+def _left_out(names: list[str]) -> list[Part]:
+    return [Text(f"Left out, as their values cannot be read: {listed(names)}.", "warning")] if names else []
+
+
 def _on_host(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Every stored value as float64, a little at a time. Nothing for a tensor that cannot be read."""
-    if describe_tensor(tensor, values=True).values is None:
+    """Every stored value as float64, a little at a time."""
+    if not describe_tensor(tensor).nbytes:
         return
     with unobserved():
-        if tensor.layout is not torch.strided:
-            tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        for view in chunks(tensor):
+        for view in chunks(stored_values(tensor)):
             chunk = view.cpu()
             yield (chunk.abs() if chunk.is_complex() else chunk).double()
 

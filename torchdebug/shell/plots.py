@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchdebug._describe import describe_tensor
+from torchdebug._describe import describe_tensor, sample_of, stored_values
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug.reports.parts import Report, Text
 from torchdebug.reports.tensor_plot import TensorPlot
@@ -25,8 +25,8 @@ def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
         return Findings([Text(f"{title} has no values that can be read.")])
     with unobserved():
         if tensor.layout is not torch.strided:
-            tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values().flatten()
-        sample = _to_numpy(_sample(tensor))
+            tensor = stored_values(tensor).flatten()
+        sample = _to_numpy(sample_of(tensor, _MOST_SAMPLED))
         kept = [dimension for dimension, size in enumerate(tensor.shape) if size > 1][-2:]
         grid, shape, grid_title = None, (0, 0), "Heat map"
         if len(kept) == 2:
@@ -36,13 +36,6 @@ def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
             grid = _to_numpy(plane[tuple(slice(None, None, math.ceil(n / _LONGEST_SIDE)) for n in shape)])
             grid_title += f" of [{', '.join(index)}]" * (tensor.dim() > 2)
     return TensorPlot(f"{title}, {info.values}", sample[np.isfinite(sample)], grid, shape, grid_title)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    while tensor.numel() > _MOST_SAMPLED:
-        longest = max(range(tensor.dim()), key=tensor.size)
-        tensor = tensor[(slice(None),) * longest + (slice(None, None, 2),)]
-    return tensor
 
 
 def _to_numpy(tensor: torch.Tensor) -> NDArray[np.float64]:

@@ -34,7 +34,8 @@ class Scope:
         self.helpers_name = "debug"
         while self.helpers_name in self.names:
             self.helpers_name += "_"
-        self.names[self.helpers_name] = self._pulled[self.helpers_name] = Helpers(self._own_variables)
+        helpers = Helpers(self._own_variables, self.helpers_name)
+        self.names[self.helpers_name] = self._pulled[self.helpers_name] = helpers
 
     @contextmanager
     def entered(self, shell: InteractiveShell) -> Iterator[None]:

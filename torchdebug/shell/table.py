@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._describe import MOST_ELEMENTS_READ, describe_tensor, is_tensor
 from torchdebug._sizes import format_size
 from torchdebug._tensor_info import TensorInfo
 from torchdebug._text import counted, listed
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.module_calls import tensors_of
+from torchdebug._torch_private.storages import gradient_of
 from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.routes import modules_in
 from torchdebug.reports.parts import Text
@@ -26,8 +27,7 @@ Cells = tuple[str | Text, ...]
 
 _MOST_ROWS = 50
 _MOST_TENSORS_READ = 1_000
-_MOST_ELEMENTS_READ = 2**27
-_MOST_ELEMENTS_OF_ONE = 2**24
+_MOST_ELEMENTS_OF_ALL = 2**27
 _MOST_ITEMS = 100_000
 _MOST_ITEMS_OF_ONE = 2_000
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
@@ -45,7 +45,7 @@ class Lister:
     def __init__(self, *, values: bool = True) -> None:
         """Without `values`, no tensor's data is read: the device may be full."""
         self._reads_left = _MOST_TENSORS_READ if values else 0
-        self._elements_left = _MOST_ELEMENTS_READ
+        self._elements_left = _MOST_ELEMENTS_OF_ALL
         self._known: dict[int, Cells] = {}
         self._describers: dict[Kind, Callable[[Any], Cells]] = {
             "Tensors": self._tensor,
@@ -101,7 +101,7 @@ class Lister:
         self._reads_left -= 1
         if info.values:
             with without_overrides():
-                self._elements_left -= min(tensor.numel(), _MOST_ELEMENTS_OF_ONE)
+                self._elements_left -= min(tensor.numel(), MOST_ELEMENTS_READ)
         return info
 
     def _tensor(self, tensor: torch.Tensor) -> Cells:
@@ -123,11 +123,6 @@ class Lister:
         holds = [f"{path} {info}" + f" ({info.values})" * is_non_finite(info) for path, info in infos]
         is_broken = is_non_finite(infos[0][1])
         return brief(container), size, Text(listed(holds), "warning" if is_broken else "plain")
-
-
-def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    with without_overrides():
-        return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # Any other tensor warns.
 
 
 def is_non_finite(info: TensorInfo) -> bool:
