@@ -354,3 +354,10 @@ def test_a_report_leaves_the_callers_saved_locals_alone():
         return settings
 
     assert train(0.1)["rate"] == 0.1
+
+
+def test_a_class_that_belongs_to_no_module_is_searched():
+    namespace = {"weights": block()}
+    exec("Settings = type('Settings', (), {'weights': weights}); del weights", namespace)
+    [holder] = report_on(scopes_of(namespace)).devices[-1].holders
+    assert holder.name.startswith("Settings") and holder.size == MIB

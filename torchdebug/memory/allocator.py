@@ -79,10 +79,9 @@ def configure_allocator(settings: str) -> AllocatorChange:
 
 
 def _check_before_import(wanted: dict[str, str]) -> dict[str, str]:
-    for key in wanted.keys() - _KNOWN.keys():
-        raise OptionError(
-            _unknown(key, "if it is new in your torch, import torch first so that it can check")
-        )
+    if unknown := wanted.keys() - _KNOWN.keys():
+        advice = "if it is new in your torch, import torch first so that it can check"
+        raise OptionError(_unknown(min(unknown), advice))
     merged = _from_environment() | wanted
     _check_effect(wanted, merged.get("backend", "native"))
     return merged
@@ -122,7 +121,8 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
     except (ValueError, RuntimeError, IndexError) as error:
         set_allocator_settings(_joined(previous))
         reason = str(error).partition("\n")[0].rstrip(".")
-        misspelt = [key for key in wanted if key not in _KNOWN and key in reason and "nrecognized" in reason]
+        is_unknown = "unrecognized" in reason.lower()
+        misspelt = [key for key in wanted if key not in _KNOWN and key in reason] if is_unknown else []
         hint = f"the usual ones are {', '.join(_KNOWN)}"
         raise OptionError(
             _unknown(misspelt[0], hint) if misspelt else f"torch refused it: {reason}"

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import platform
+import sys
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -21,8 +21,8 @@ def resident_size() -> int:
 
 def capacity() -> int:
     """The machine's memory, or less where a container or a batch scheduler sets a limit."""
-    group = tightest_cgroup()
-    return min(int(psutil.virtual_memory().total), group[0]) if group else int(psutil.virtual_memory().total)
+    total, group = int(psutil.virtual_memory().total), tightest_cgroup()
+    return min(total, group[0]) if group else total
 
 
 def used_by_others() -> int:
@@ -31,21 +31,21 @@ def used_by_others() -> int:
     used = machine.total - machine.available
     if (group := tightest_cgroup()) and group[0] < machine.total:
         with suppress(OSError, ValueError, KeyError):
-            counts = dict(map(str.split, (group[1] / "memory.stat").read_text().splitlines()))
+            counts = dict(map(str.split, (group[1] / "memory.stat").read_text("ascii").splitlines()))
             used = int(counts.get("anon") or counts["total_rss"])
     return max(0, int(used) - resident_size())
 
 
 def trim() -> None:
     """Return freed heap pages to the system. Only glibc keeps them and can be asked to."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)
 
 
 def tightest_cgroup(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tuple[int, Path] | None:
     """The least memory limit of this process's control group and those above it, and that group's folder."""
     try:
-        lines = membership.read_text().splitlines()
+        lines = os.fsdecode(membership.read_bytes()).splitlines()
     except OSError:
         return None
     limits = []
@@ -56,5 +56,5 @@ def tightest_cgroup(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tu
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
             with suppress(OSError, ValueError):  # No such file, or "max".
-                limits.append((int((base / folder / name).read_text()), base / folder))
+                limits.append((int((base / folder / name).read_bytes()), base / folder))
     return min(limits, default=None)

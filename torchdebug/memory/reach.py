@@ -22,6 +22,7 @@ _BATCH = 512
 _MOST_ALIASES = 8
 _MOST_TENSORS = 50_000  # More could not be named in time.
 _PROBE_DEPTH, _PROBE_WIDTH = 5, 64 * _BATCH
+_EXHAUSTED = object()
 _ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
 
 
@@ -61,7 +62,7 @@ class Search:
                 break
             if self._pending:
                 self._enter(self._pending.popleft())
-            elif next(self._turns[0], self) is self:
+            elif next(self._turns[0], _EXHAUSTED) is _EXHAUSTED:
                 self._turns.popleft()
             else:
                 self._turns.rotate(-1)
@@ -138,7 +139,10 @@ def _members(item: Any) -> list[Any]:
 def _is_library(value: Any) -> bool:
     """Whether `value` is a class or a Python module that the user did not write."""
     if issubclass(type(value), type):
-        home = vars(type)["__module__"].__get__(value)
+        try:
+            home = vars(type)["__module__"].__get__(value)
+        except AttributeError:  # `type(...)` made it, in code that has no `__name__`.
+            return False
         value = sys.modules.get(home) if type(home) is str else None
         if value is None or home == "__main__":
             return False
