@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from torchdebug import TrainingRun, explain, gradient_checkpoint_scope
+from torchdebug import TrainingRun, _torch_private, explain, gradient_checkpoint_scope
+from torchdebug._exceptions import UnavailableError
+from torchdebug._torch_private.sequence import ORDER
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.errors.trace import Tracer
 
@@ -213,3 +215,9 @@ def test_backward_on_the_devices_own_thread():
     with pytest.raises(RuntimeError) as caught, Tracer():
         model(torch.ones(2, 4, device="cuda")).sum().backward()
     assert "`out[:, 0] = 0`" in explain(caught.value).causes[1]
+
+
+def test_tracing_is_refused_where_torch_does_not_number_its_nodes(monkeypatch):
+    monkeypatch.setitem(_torch_private._missing, ORDER, "Dating autograd graphs is off.")
+    with pytest.raises(UnavailableError, match="Dating autograd graphs is off"), Tracer():
+        pass

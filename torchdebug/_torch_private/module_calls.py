@@ -8,8 +8,10 @@ from torch import nn
 
 from torchdebug._interpreter import short_name
 
+PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module keeps what is registered with it."""
+
 _MODULE = "torch.nn.modules.module"
-_TABLES = ("_parameters", "_buffers", "_modules")
 _PLUMBING = frozenset({"_wrapped_call_impl", "_call_impl", "__call__"})
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -21,18 +23,18 @@ def is_module(value: object) -> TypeGuard[nn.Module]:
 
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, lists a shared module under each of its names."""
-    return {name: child for name, child in _table(module, "_modules").items() if is_module(child)}
+    return {name: child for name, child in _table(module, CHILDREN).items() if is_module(child)}
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     """Its own parameters, then its own buffers."""
-    both = {**_table(module, "_parameters"), **_table(module, "_buffers")}
+    both = {**_table(module, PARAMETERS), **_table(module, BUFFERS)}
     return {name: tensor for name, tensor in both.items() if tensor is not None}
 
 
 def registered_in(module: nn.Module) -> dict[str, Any]:
     """The attributes that `Module.__getattr__` would find."""
-    return {name: value for table in _TABLES for name, value in _table(module, table).items()}
+    return {name: value for table in TABLES for name, value in _table(module, table).items()}
 
 
 def plain_attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def is_call(frame: FrameType) -> bool:
 
 def is_plumbing(frame: FrameType) -> bool:
     """Whether `frame` is on the way from `module(x)` to `forward`."""
-    return frame.f_code.co_name in _PLUMBING or _runs_hooks(frame)
+    return frame.f_code.co_name in _PLUMBING or runs_hooks(frame)
 
 
 def call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -57,7 +59,7 @@ def call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
     """`forward hook NAME`, if that is what `frame` called to get to `following`."""
-    if not _runs_hooks(frame):
+    if not runs_hooks(frame):
         return None
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
@@ -65,7 +67,8 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
     return f"forward {'pre-' * is_before}hook {short_name(following.f_code)}"
 
 
-def _runs_hooks(frame: FrameType) -> bool:
+def runs_hooks(frame: FrameType) -> bool:
+    """True for the frame that a call has only if the module has hooks."""
     return frame.f_code.co_name == "inner" and frame.f_globals.get("__name__") == _MODULE
 
 

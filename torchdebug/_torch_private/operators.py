@@ -9,6 +9,8 @@ from torchdebug._torch_private import private
 from torchdebug._torch_private.sharing import CHECKPOINTING
 
 _OpOverload = private("torch._ops:OpOverload", CHECKPOINTING)
+if not isinstance(_OpOverload, type):  # Every operator then counts as foreign.
+    _OpOverload = ()
 
 # Batch normalisation updates these without saying so in its schema.
 _UNDECLARED_WRITES = {"running_mean", "running_var"}

@@ -4,17 +4,17 @@ from torch.autograd.graph import Node
 
 from torchdebug._torch_private import private, unavailable
 
-_ORDER = "Dating autograd graphs"
-_get_sequence_nr = private("torch.autograd:_get_sequence_nr", _ORDER)
+ORDER = "Dating autograd graphs"
+_get_sequence_nr = private("torch.autograd:_get_sequence_nr", ORDER)
 _OF_A_LEAF = 2**64 - 1
 
 
 def next_number() -> int:
     """The number that this thread's next node will get."""
-    return 0 if unavailable(_ORDER) else int(_get_sequence_nr())
+    return 0 if unavailable(ORDER) else int(_get_sequence_nr())
 
 
 def number_of(node: Node) -> int | None:
     """None for the node of a leaf, which belongs to no step."""
-    number: int = _OF_A_LEAF if unavailable(_ORDER) else node._sequence_nr()
+    number: int = _OF_A_LEAF if unavailable(ORDER) else node._sequence_nr()
     return None if number == _OF_A_LEAF else number

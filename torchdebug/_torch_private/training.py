@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
+from torchdebug._torch_private.module_calls import TABLES
 from torchdebug._torch_private.sharing import DATA
 
 MODULE_CALLS = "Watching module calls"
@@ -21,7 +22,6 @@ BACKWARD = "Watching backward"
 private("torch.nn:Module._call_impl", MODULE_CALLS)
 private("torch.autograd:_engine_run_backward", BACKWARD)
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 
 
@@ -123,9 +123,9 @@ def watching_data(
 def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """The module's tables of parameters, buffers and children; and its tables of hooks."""
     attributes = vars(module)
-    return [attributes.get(name, {}) for name in _MODULE_TABLES], [
-        attributes.get(name, {}) for name in _HOOK_TABLES
-    ]
+    registered = [attributes.get(name, {}) for name in TABLES]
+    hooks = [attributes.get(name, {}) for name in _HOOK_TABLES]
+    return registered, hooks
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Any]:

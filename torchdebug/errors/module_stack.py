@@ -130,7 +130,7 @@ def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
             continue
         is_plumbing = torch_calls.is_plumbing(frame.live)
         is_new = not starts or module is not starts[-1][0]
-        if is_new or (has_begun and is_plumbing and frame.code.co_name != "inner"):
+        if is_new or (has_begun and is_plumbing and not torch_calls.runs_hooks(frame.live)):
             starts.append((module, index))
             has_begun = False
         has_begun = has_begun or not is_plumbing or torch_calls.is_call(frame.live)

@@ -32,7 +32,7 @@ from torchdebug._torch_private.dispatch import (
 )
 from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import operator_for
-from torchdebug._torch_private.sequence import next_number
+from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
 from torchdebug.errors.backward import OVERWRITTEN, age_of, node_name, node_of
 from torchdebug.errors.failure import Failure
@@ -91,7 +91,7 @@ class Tracer:
         self._origins = Origins()
 
     def __enter__(self) -> "Tracer":
-        if reason := unavailable(WATCHING) or unavailable(BACKWARD):
+        if reason := unavailable(WATCHING) or unavailable(BACKWARD) or unavailable(ORDER):
             raise UnavailableError(reason)
         self._undo.enter_context(watching_backward(self._backward))
         put_at_bottom(mode := _Tracing(self._run))

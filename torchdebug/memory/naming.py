@@ -16,6 +16,7 @@ import torch
 
 from torchdebug._describe import is_tensor
 from torchdebug._sizes import MIB
+from torchdebug._torch_private.module_calls import BUFFERS, CHILDREN, PARAMETERS, TABLES
 from torchdebug._torch_private.storages import storages_of
 from torchdebug.memory.reach import Place, Root, Search
 
@@ -25,7 +26,6 @@ _MOST_DETOURS = 2  # How often a name may leave the shortest way.
 _LONGEST_NAME = 100
 _COLLECTIONS = (list, tuple, set, frozenset, deque, numpy.ndarray)
 _CLOSED = (*_COLLECTIONS, BaseException, torch.Tensor, FunctionType, CellType)
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
 @dataclass(frozen=True)
@@ -146,15 +146,15 @@ def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
     if not issubclass(type(owner), torch.nn.Module):
         return name.below(f".{label}") if _is_typable(label) else name.close()
     module = name.module or name.text
-    if not name.registry and label in _REGISTRIES:
+    if not name.registry and label in TABLES:
         return Name(name.text, name.root, module=module, attributes_of=owner, registry=label)
-    if name.registry == "_parameters":
+    if name.registry == PARAMETERS:
         return name.close(text=module, module=module, within="parameters")
-    if name.registry == "_buffers" and is_tensor(item) and sum(map(len, storages_of(item))) < MIB:
+    if name.registry == BUFFERS and is_tensor(item) and sum(map(len, storages_of(item))) < MIB:
         return name.close(text=module, module=module)
     is_index = label.isdigit() and not issubclass(type(owner), torch.nn.ModuleDict)
     suffix = f".{label}" if _is_typable(label) else f"[{label}]" if is_index else f"[{label!r}]"
-    return name.below(suffix, module=module if name.registry == "_modules" else None)
+    return name.below(suffix, module=module if name.registry == CHILDREN else None)
 
 
 def _is_typable(attribute: str) -> bool:
