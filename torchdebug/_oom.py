@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchdebug._sizes import parse_size
+from torchdebug._sizes import GIB, KIB, MIB
+from torchdebug._text import plain_message
 
 _CERTAIN = re.compile(
     r"(?:CUDA|XPU|HIP|MPS backend|CPU) out of memory|would exceed allowed memory"
@@ -16,7 +17,8 @@ _CERTAIN = re.compile(
 _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine|Unable to find a valid cuDNN algorithm"
 )
-_REQUEST = re.compile(r"(?:[Tt]ried to allocate|Requested\s*:) (\d+(?:\.\d+)? ?(?:bytes|[KMGT]i?B))")
+_REQUEST = re.compile(r"(?:[Tt]ried to allocate|Requested\s*:) (\d+(?:\.\d+)?) ?(?:bytes|([KMGT])i?B)")
+_BYTES_IN = {None: 1, "K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}  # MPS writes GB and means GiB.
 
 _CUDA_OUT_OF_MEMORY = 2
 _STICKY_CODES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
@@ -39,7 +41,7 @@ def out_of_memory(error: BaseException) -> OutOfMemory | None:
     """What `error` itself says about memory; None if it is another kind of error."""
     if not isinstance(error, RuntimeError | MemoryError) or is_sticky(error):
         return None
-    message = _message(error)
+    message = plain_message(error)
     certain = (
         isinstance(error, MemoryError)
         or any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
@@ -48,17 +50,13 @@ def out_of_memory(error: BaseException) -> OutOfMemory | None:
     )
     if not certain and not _POSSIBLE.search(message):
         return None
-    request = _REQUEST.search(message)
-    has_size = request and float(request[1].split()[0].rstrip("bytesKMGTiB")) > 0
-    # MPS writes GB and means GiB.
-    wanted = parse_size(re.sub("([KMGT])B", r"\1iB", request[1])).of(0) if request and has_size else None
-    return OutOfMemory(wanted, certain)
+    return OutOfMemory(_wanted(message), certain)
 
 
 def is_sticky(error: BaseException) -> bool:
     """Whether `error` leaves the CUDA context unusable until the process restarts."""
     return isinstance(error, RuntimeError) and (
-        _error_code(error) in _STICKY_CODES or bool(_STICKY.search(_message(error)))
+        _error_code(error) in _STICKY_CODES or bool(_STICKY.search(plain_message(error)))
     )
 
 
@@ -72,9 +70,11 @@ def chain(error: BaseException) -> Iterator[BaseException]:
             pending += [link for link in (current.__context__, current.__cause__) if link is not None]
 
 
-def _message(error: BaseException) -> str:
-    # Not str(error), which can run a user's code.
-    return " ".join(argument for argument in error.args if isinstance(argument, str))
+def _wanted(message: str) -> int | None:
+    if (request := _REQUEST.search(message)) is None:
+        return None
+    number, prefix = request.groups()
+    return round(float(number) * _BYTES_IN[prefix]) or None
 
 
 def _error_code(error: BaseException) -> int | None:

@@ -20,3 +20,8 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     """`a, b and c`, or `a, b, c, d and 7 more`."""
     shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else list(names)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def plain_message(error: BaseException) -> str:
+    """The text among an error's arguments. Unlike `str(error)`, it runs none of a user's code."""
+    return " ".join(argument for argument in error.args if issubclass(type(argument), str))

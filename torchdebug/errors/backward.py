@@ -15,6 +15,7 @@ from torch.utils.hooks import BackwardHook
 
 from torchdebug._describe import is_tensor
 from torchdebug._oom import is_sticky
+from torchdebug._text import plain_message
 from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
@@ -130,7 +131,7 @@ class Backward:
 
     @cached_property
     def _message(self) -> str:
-        return " ".join(argument for argument in self.error.args if type(argument) is str)
+        return plain_message(self.error)
 
 
 def node_of(tensor: torch.Tensor) -> Node | None:
@@ -156,7 +157,7 @@ def last_with_parameters(node: Node, variables: Variables) -> Nearby | None:
     seen, pending = {node}, [(0, id(node), node)]
     while pending:
         for following in _inputs(heapq.heappop(pending)[2]):
-            if owner := variables.parameters.get(id(getattr(following, "variable", None))):
+            if owner := variables.owners.get(id(getattr(following, "variable", None))):
                 return Nearby(*owner[:2])
             if following not in seen:
                 seen.add(following)

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from torchdebug._text import printable
+from torchdebug._text import plain_message, printable
 
 if TYPE_CHECKING:
     from torchdebug.reports.error import ErrorReport
@@ -24,5 +24,5 @@ def report_if_relevant(error: BaseException) -> "ErrorReport | None":
 
 def apology(ours: Exception) -> str:
     """The one line that a user sees of an error in torchdebug's own explaining."""
-    detail = " ".join(argument for argument in ours.args if type(argument) is str).partition("\n")[0]
+    detail = plain_message(ours).partition("\n")[0]
     return printable(f"torchdebug could not explain this error fully ({type(ours).__name__}: {detail}).")

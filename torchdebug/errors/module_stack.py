@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 
 from torch import nn
 
+from torchdebug._text import plain_message
 from torchdebug._torch_private import module_calls as torch_calls
 from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
 from torchdebug._torch_private.module_calls import children_of, is_module
@@ -54,6 +55,10 @@ class ModuleCall:
     def title(self) -> str:
         """`Linear.forward`."""
         return f"{class_name(self.module)}.{self.method}"
+
+    @property
+    def first_argument(self) -> object:
+        return next(iter(self.arguments.values()), None)
 
     @property
     def frame(self) -> FrameType | None:
@@ -187,7 +192,7 @@ def _in_sequence(routes: list[Route], parent: ModuleCall, arguments: dict[str, o
     if not is_a(parent.module, nn.Sequential) or not arguments or not parent.arguments:
         return routes
     direct = [parent.route.then(Route(name)) for name in children_of(parent.module)]
-    is_first = next(iter(arguments.values())) is next(iter(parent.arguments.values()))
+    is_first = next(iter(arguments.values())) is parent.first_argument
     return [route for route in routes if route in (direct[:1] if is_first else direct[1:])] or routes
 
 
@@ -215,7 +220,7 @@ def _frameless_calls(
 ) -> list[ModuleCall]:
     """The calls inside compiled or scripted code, which leave no frames."""
     if last and is_scripted(last.module):
-        path = scripted_path(last.module, " ".join(each for each in error.args if type(each) is str))
+        path = scripted_path(last.module, plain_message(error))
         along = modules_along(last.module, path)
         return [ModuleCall(module, "forward", last.route.then(Route(inner))) for inner, module in along]
     traced = traced_call([(frame.live, frame.line) for frame in (last.frames if last else frames)])

@@ -19,7 +19,7 @@ _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
 def source_of_input(failure: Failure) -> str:
     """` from head.0 (Flatten)`, or an empty string if it is not known."""
     calls = failure.calls
-    tensor = _first_input(calls[-1])
+    tensor = calls[-1].first_argument
     index = len(calls) - 1
     # A module that hands its own input on says nothing about where that came from.
     while index and not _before(calls[index], calls[index - 1]) and _hands_on(calls[index - 1], tensor):
@@ -34,10 +34,6 @@ def source_of_input(failure: Failure) -> str:
             else ""
         )
     return f" from {source}" if source else ""
-
-
-def _first_input(call: ModuleCall) -> object:
-    return next(iter(call.arguments.values()), None)
 
 
 def _is_chain(module: nn.Module) -> bool:

@@ -18,6 +18,7 @@ import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._exceptions import UnavailableError
+from torchdebug._text import plain_message
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
 from torchdebug._torch_private.compiler import never_compiled
@@ -196,7 +197,7 @@ class Tracer:
     def _locate(self, error: Exception) -> None:
         if not (self._running and (operation := self._operation(self._running[1]))):
             return
-        message = " ".join(argument for argument in error.args if type(argument) is str)
+        message = plain_message(error)
         suspects = [writes for shape, writes in operation.touched if f"{list(shape)}]" in message]
         later = [write for writes in suspects for write in writes if write[0] > operation.time]
         # Only top-level frames: reading the locals of a function that goes on running would pin them.

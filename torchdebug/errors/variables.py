@@ -70,7 +70,7 @@ class Variables:
         return [(model, *part) for model in self.models.values() for part in modules_in(model)]
 
     @cached_property
-    def parameters(self) -> dict[int, tuple[nn.Module, str, str]]:
+    def owners(self) -> dict[int, tuple[nn.Module, str, str]]:
         """By the `id` of a parameter or buffer: its model, its module's path and its own name."""
         owners: dict[int, tuple[nn.Module, str, str]] = {}
         for model, path, module in self.modules:
@@ -82,6 +82,10 @@ class Variables:
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         return [pair for name, value in self.named for pair in tensors_in(name, value)]
 
+    def parameters(self) -> Iterator[torch.Tensor]:
+        tensors = (tensor for *_, module in self.modules for tensor in tensors_of(module).values())
+        return (tensor for tensor in tensors if is_a(tensor, nn.Parameter))
+
     def attributes(self) -> Iterator[tuple[nn.Module, str, nn.Module, str, torch.Tensor]]:
         """Each tensor that a module keeps, after the model, the module's path, the module and the name."""
         for model, path, module in self.modules:
@@ -91,5 +95,5 @@ class Variables:
                         yield model, path, module, name, tensor
 
     def parameter_name(self, tensor: object) -> str | None:
-        _, path, name = self.parameters.get(id(tensor), (None, "", None))
+        _, path, name = self.owners.get(id(tensor), (None, "", None))
         return name and (f"{path}.{name}" if path else name)

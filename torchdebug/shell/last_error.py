@@ -33,6 +33,12 @@ def remember(error: BaseException, remembered: "Remembered") -> None:
     _stand_in = remembered
 
 
+def clear_record() -> None:
+    """Remove `sys.last_value` and its kin."""
+    for name in _RECORD:
+        vars(sys).pop(name, None)
+
+
 def forget() -> None:
     global _stand_in
     _stand_in = None
@@ -45,6 +51,5 @@ class SavedLastError:
         self._saved = {name: vars(sys)[name] for name in _RECORD if name in vars(sys)}
 
     def restore(self) -> None:
-        for name in _RECORD:
-            vars(sys).pop(name, None)
+        clear_record()
         vars(sys).update(self._saved)

@@ -19,6 +19,7 @@ from torch.utils.data import get_worker_info
 
 from torchdebug._exceptions import PeerFailedError
 from torchdebug._oom import chain
+from torchdebug._text import plain_message
 from torchdebug._torch_private.process_group import collectives_so_far, default_store
 
 _POLL = 0.05
@@ -98,7 +99,7 @@ def _innocence(error: BaseException, rank: int) -> int:
     for link in chain(error):
         if isinstance(link, PeerFailedError):
             return _EAGER if link.rank == rank else _UNWILLING
-        message = " ".join(argument for argument in link.args if isinstance(argument, str))
+        message = plain_message(link)
         if isinstance(link, dist.DistError) or (
             isinstance(link, RuntimeError) and _LOST_PEER.search(message)
         ):
@@ -146,6 +147,6 @@ def _wait_while_alive(job: Job, is_done: Callable[[], bool]) -> None:
     beats, heard = 0, time.monotonic()
     with suppress(RuntimeError):
         while not is_done() and time.monotonic() - heard < _GIVEN_UP_FOR_DEAD:
-            if beats != (beats := job.store.add("heartbeat", 0)):
-                heard = time.monotonic()
+            if (latest := job.store.add("heartbeat", 0)) != beats:
+                beats, heard = latest, time.monotonic()
             time.sleep(_POLL)

@@ -13,7 +13,7 @@ from torchdebug.errors.routes import class_name
 
 def diagnose(failure: Failure) -> Iterator[str]:
     call = failure.layer
-    tensor = next(iter(call.arguments.values()), None) if call else None
+    tensor = call.first_argument if call else None
     if call and is_tensor(tensor):
         settings = attribute(call.module, "extra_repr")
         # Only one of torch's own layers is trusted to describe itself.

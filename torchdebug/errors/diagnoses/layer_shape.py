@@ -34,7 +34,7 @@ class _Settings:
 
 def diagnose(failure: Failure) -> Iterator[str]:
     call = failure.layer
-    tensor = next(iter(call.arguments.values()), None) if call else None
+    tensor = call.first_argument if call else None
     if call is None or not is_tensor(tensor) or not (shape := shape_of(tensor)) or -1 in shape:
         return
     layer = _Settings(call.module)

@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-import torch
-
 from torchdebug._text import listed
-from torchdebug._torch_private.dispatch import without_overrides
-from torchdebug._torch_private.module_calls import tensors_of
+from torchdebug._torch_private.storages import gradient_of
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location, NonFinite
-from torchdebug.errors.peek import is_a
 from torchdebug.errors.routes import in_words
 
 _MOST_PARAMETERS_READ = 8
@@ -76,24 +72,15 @@ def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
 
 def _poisoned_parameters(failure: Failure) -> Iterator[str]:
     """An update that went wrong reaches nearly all of them, so a few are enough to read."""
-    for tensor in islice(_parameters(failure), _MOST_PARAMETERS_READ):
+    for tensor in islice(failure.variables.parameters(), _MOST_PARAMETERS_READ):
         if (values := failure.values(tensor)) and values.nans:
             yield failure.variables.parameter_name(tensor) or ""
 
 
 def _spoilt_gradients(failure: Failure) -> Iterator[str]:
     """Backward carries a NaN towards the first layers, so those are the ones to read."""
-    for tensor in islice(_parameters(failure), _MOST_PARAMETERS_READ):
-        with without_overrides():
-            gradient = tensor.grad
-        if (
-            gradient is not None
-            and (values := failure.values(gradient))
-            and (values.nans or values.infinities)
-        ):
+    for tensor in islice(failure.variables.parameters(), _MOST_PARAMETERS_READ):
+        gradient = gradient_of(tensor)
+        values = None if gradient is None else failure.values(gradient)
+        if values and (values.nans or values.infinities):
             yield failure.variables.parameter_name(tensor) or ""
-
-
-def _parameters(failure: Failure) -> Iterator[torch.Tensor]:
-    tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
-    return (tensor for tensor in tensors if is_a(tensor, torch.nn.Parameter))

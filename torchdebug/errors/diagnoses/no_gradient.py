@@ -7,12 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from torchdebug._describe import describe_tensor
-from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into
 from torchdebug.errors.operands import operands_of
-from torchdebug.errors.peek import is_a
 
 
 def diagnose(failure: Failure) -> Iterator[str | Location]:
@@ -37,8 +35,7 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
 
 def _is_all_frozen(failure: Failure) -> bool:
     """A model may be frozen on purpose, while a tensor outside it is trained."""
-    tensors = (tensor for *_, module in failure.variables.modules for tensor in tensors_of(module).values())
-    parameters = [tensor for tensor in tensors if is_a(tensor, torch.nn.Parameter)]
+    parameters = list(failure.variables.parameters())
     others = [tensor for _, tensor in failure.variables.tensors]
     return bool(parameters) and not any(describe_tensor(each).requires_grad for each in parameters + others)
 

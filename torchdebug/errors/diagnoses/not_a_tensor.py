@@ -14,7 +14,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     call = failure.layer
     if call is None or not isinstance(failure.error, TypeError | AttributeError):
         return
-    given = next(iter(call.arguments.values()), None)
+    given = call.first_argument
     kind = type(given).__name__
     if not call.arguments or is_tensor(given) or kind not in failure.message:
         return

@@ -1,16 +1,16 @@
 """The places where IPython keeps a failed cell's frames and earlier cells' results."""
 
-import sys
 from collections.abc import Collection
 
 from IPython.core.interactiveshell import InteractiveShell
+
+from torchdebug.shell.last_error import clear_record
 
 _RECENT = ("_", "__", "___")
 
 
 def forget_last_error(shell: InteractiveShell) -> None:
-    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
-        vars(sys).pop(name, None)
+    clear_record()
     # The debugger that %debug leaves behind keeps its stack. IPython makes another when it needs one.
     vars(shell.InteractiveTB).update(tb=None, pdb=None)
     shell.last_execution_result = None
