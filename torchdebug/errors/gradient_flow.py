@@ -13,9 +13,9 @@ from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
-from torchdebug.errors.backward import Nearby
 from torchdebug.errors.findings import Location
 from torchdebug.errors.frames import Frame
+from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import operands_of
 from torchdebug.errors.peek import attribute, is_a, peek, scope_of
 from torchdebug.errors.routes import modules_in

@@ -7,8 +7,8 @@ import torch
 
 from torchdebug._describe import describe_tensor
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import age_of, nearest_module, node_name, node_of
 from torchdebug.errors.findings import Location, NonFinite
+from torchdebug.errors.nodes import age_of, nearest_module, node_name, node_of
 from torchdebug.errors.variables import Variables
 
 ABOUT_NANS = re.compile(r"\b(is)?(nans?|inf)\b|finite|diverge", re.IGNORECASE)

@@ -6,9 +6,9 @@ from torch import nn
 
 from torchdebug._describe import is_tensor
 from torchdebug._torch_private.module_calls import children_of, is_module
-from torchdebug.errors.backward import last_with_parameters, node_of
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.nodes import last_with_parameters, node_of
 from torchdebug.errors.peek import is_a, peek, scope_of
 from torchdebug.errors.routes import Route, class_name, forward_code, in_words, routes_to
 from torchdebug.errors.source import Place, place_of, quoted

@@ -35,10 +35,11 @@ from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
-from torchdebug.errors.backward import OVERWRITTEN, age_of, node_name, node_of
+from torchdebug.errors.backward import OVERWRITTEN
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Findings, Refusal
 from torchdebug.errors.frames import Frame, is_top_level
+from torchdebug.errors.nodes import age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
 from torchdebug.errors.scripted import restore_message
 from torchdebug.errors.sites import Site

@@ -9,9 +9,9 @@ from typing import Any
 from torchdebug._text import listed
 from torchdebug._torch_private.backward_frames import checkpointed_function
 from torchdebug._torch_private.module_calls import is_module
-from torchdebug.errors.backward import Nearby
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location
+from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.routes import ROOT, forward_code, modules_in
 from torchdebug.errors.source import definition_of, statements_of, targets_of
 

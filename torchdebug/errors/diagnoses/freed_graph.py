@@ -9,10 +9,11 @@ import torch
 from torch.autograd.graph import Node
 
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import FREED, Backward, Nearby, age_of, nearest_module, node_of
+from torchdebug.errors.backward import FREED, Backward
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
+from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_of
 from torchdebug.errors.operands import tensors_among, values_in
 from torchdebug.errors.routes import forward_code, in_words
 from torchdebug.errors.source import (

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from torchdebug._describe import is_tensor
-from torchdebug.errors.backward import last_with_parameters, node_of
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
+from torchdebug.errors.nodes import last_with_parameters, node_of
 from torchdebug.errors.operands import tensors_among
 from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.provenance import source_of_input

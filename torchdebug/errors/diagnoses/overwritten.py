@@ -8,9 +8,10 @@ import torch
 
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
-from torchdebug.errors.backward import OVERWRITTEN, Backward, Nearby
+from torchdebug.errors.backward import OVERWRITTEN, Backward
 from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import shares_memory
 from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.routes import ROOT, class_name, forward_code, in_words
