@@ -31,7 +31,8 @@ def parse_size(typed: str | int) -> Size:
         if not 0 < number <= 100:
             raise OptionError(f"{typed!r} is not a share of the device: give more than 0% and at most 100%")
         return Size(number, is_percentage=True)
-    amount = number * (1000 if unit[1:] == "b" else 1024) ** "bkmgt".index(unit[0])
+    base = 1000 if unit in ("kb", "mb", "gb", "tb") else 1024
+    amount = number * base ** "bkmgt".index(unit[0])
     if amount < 1:
         raise OptionError(f"{typed!r} leaves no memory at all: give a size like 2GB, 2GiB, 512m or 80%")
     return Size(amount)

@@ -15,10 +15,11 @@ class Values:
 
     def __str__(self) -> str:
         pieces = [] if self.low is None or self.high is None else [_range(self.low, self.high)]
-        pieces += [f"{self.nans:,} NaN"] * bool(self.nans) + [f"{self.infinities:,} inf"] * bool(
-            self.infinities
-        )
-        return ", ".join(pieces) + " (sampled)" * self.sampled
+        if self.nans:
+            pieces.append(f"{self.nans:,} NaN")
+        if self.infinities:
+            pieces.append(f"{self.infinities:,} inf")
+        return ", ".join(pieces) + (" (sampled)" if self.sampled else "")
 
 
 @dataclass(frozen=True)

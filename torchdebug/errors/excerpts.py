@@ -108,6 +108,6 @@ def _signature(frame: Frame) -> str:
         return ""
     names, rest, keywords = inspect.getargs(frame.code)
     names = [name for name in names if name.isidentifier()]
-    names += [f"*{rest}"] * bool(rest) + [f"**{keywords}"] * bool(keywords)
-    shown = [*names[:_MOST_PARAMETERS], *["..."] * (len(names) > _MOST_PARAMETERS)]
+    names += [f"{stars}{name}" for stars, name in (("*", rest), ("**", keywords)) if name]
+    shown = [*names[:_MOST_PARAMETERS], "..."] if len(names) > _MOST_PARAMETERS else names
     return f"{frame.code.co_qualname}({', '.join(shown)})"

@@ -170,3 +170,7 @@ def name_of(call: ModuleCall) -> str:
 def shape_of(tensor: torch.Tensor) -> list[int]:
     """-1 stands for a ragged dimension."""
     return [-1 if size is None else size for size in describe_tensor(tensor).shape]
+
+
+def squeezed(shape: list[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -57,8 +57,8 @@ def shortened(
         index += period * turns
     if len(kept) <= most:
         return kept
-    start, end = most // 3, most // 3 - most
-    return [*kept[:start], Gap(counted(len(kept) - most, f"more {noun}")), *kept[end:]]
+    head, tail = most // 3, most - most // 3
+    return [*kept[:head], Gap(counted(len(kept) - most, f"more {noun}")), *kept[-tail:]]
 
 
 def folded_message(message: str) -> str:

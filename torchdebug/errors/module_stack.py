@@ -229,7 +229,8 @@ def _frameless_calls(
     # A compiled function that is no module's `forward` gets its model from a variable.
     for root in [last.module] if last else Variables(frames).models.values():
         path = Route(uncompiled(root)[0]).then(Route(traced.path)).path
-        parts = [*[("", root)] * (last is None), *modules_along(root, path)]
+        parts = [] if last else [("", root)]
+        parts += modules_along(root, path)
         if parts and parts[-1][0] == path and is_a(parts[-1][1], traced.kind):
             start = last.route if last else Route("")
             *outer, call = (

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -61,11 +62,20 @@ class Graph:
     sharers: set[Who] = field(default_factory=set)
 
 
+class _Standing(IntEnum):
+    """How a holder comes by a storage. The lowest is charged."""
+
+    OWNER = 0
+    """The module or optimizer that it is part of."""
+    TENSOR = 1
+    ALIAS = 2
+    GRAPH = 3
+
+
 class _Claim(NamedTuple):
     who: Who
     role: Role
-    standing: int
-    """0 for the module or optimizer that it is part of, then a tensor, another name for one, a graph."""
+    standing: _Standing
     viewed: int
 
 
@@ -95,7 +105,9 @@ class Ledger:
 
     def _claim_by_name(self, item: torch.Tensor | torch.UntypedStorage, name: Name, is_alias: bool) -> None:
         who = Who(name.text, name.root.name, name.root.scope.function, name.root.scope.tier)
-        standing = 0 if (name.closed and name.module) or name.within == "optimizer state" else 1 + is_alias
+        standing = _Standing.ALIAS if is_alias else _Standing.TENSOR
+        if (name.closed and name.module) or name.within == "optimizer state":
+            standing = _Standing.OWNER
         self._claim_counts[who] += 1
         if not is_tensor(item):
             assert isinstance(item, torch.UntypedStorage)
@@ -104,7 +116,7 @@ class Ledger:
             return
         node, role = graph_of(item), _role(item, name)
         if name.within == "optimizer state" and role is Role.PARAMETERS:  # They are the state's keys.
-            standing = 2
+            standing = _Standing.ALIAS
         for storage in storages_of(item):
             self._claim(storage, _Claim(who, role, standing, viewed_bytes(item)))
         if (gradient := gradient_of(item)) is not None:
@@ -140,7 +152,7 @@ class Ledger:
             pending += [following for following, _ in node.next_functions]
             for tensor in kept_by(node):
                 for storage in storages_of(tensor):
-                    self._claim(storage, _Claim(who, Role.GRAPHS, 3, storage.nbytes()))
+                    self._claim(storage, _Claim(who, Role.GRAPHS, _Standing.GRAPH, storage.nbytes()))
 
     def _charge(self, address: Address, claims: list[_Claim]) -> None:
         size = self.storages[address].nbytes()

@@ -32,7 +32,8 @@ def completing_cells(
             yield from original(text, offset)
             return
         with scope.completing(shell):
-            found = list(original("\n".rjust(start, "#") + body, offset))
+            # A comment of the same length takes the place of the first line, so offsets stay as they are.
+            found = list(original("#" * (start - 1) + "\n" + body, offset))
         yield from found
 
     return wrapped(shell.Completer, "completions", completions)

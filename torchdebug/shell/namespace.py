@@ -108,7 +108,7 @@ def _read_schema(schema: Any) -> tuple[dict[str, Any], set[str]]:
     elif isinstance(schema, type) and dataclasses.is_dataclass(schema):
         hints, fields = annotations.hints_of(schema), dataclasses.fields(schema)
         kinds = {field.name: hints[field.name] for field in fields}
-        optional = {field.name for field in fields if field.default is not field.default_factory}
+        optional = {field.name for field in fields if _has_default(field)}
     else:
         raise TypeError(
             f"a schema is a TypedDict, a dataclass or a mapping of names to types, not {brief(schema)}"
@@ -120,3 +120,7 @@ def _read_schema(schema: Any) -> tuple[dict[str, Any], set[str]]:
                 "give the type itself, or import it at the top of the schema's module"
             )
     return kinds, optional
+
+
+def _has_default(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING

@@ -31,17 +31,18 @@ class _Moving(Conversation):
 
     def obey(self, line: str) -> bool:
         move = _MOVE.fullmatch(line.strip())
-        # A variable such as `up` wins over the command, which is then written `%up`.
-        if move is None or (
-            not move[1] and move[2] in self.scope.names and not (move[3] or " ")[0].isalnum()
-        ):
+        if move is None:
+            return super().obey(line)
+        percent, command, word = move.groups("")
+        # A variable such as `up` wins over the command, which is then written `%up`. `up 2` is not Python.
+        if not percent and command in self.scope.names and not word[:1].isalnum():
             return super().obey(line)
         session = self._session
-        if move[2] in ("where", "w", "frames", "bt"):
+        if command in ("where", "w", "frames", "bt"):
             show(*session.stack_report().parts())
             return True
         try:
-            session.selected = self._destination(move[2][0], move[3] or "")
+            session.selected = self._destination(command[0], word)
         except NoSuchFrame as problem:
             show(Text(str(problem)))
         else:
@@ -58,7 +59,8 @@ class _Moving(Conversation):
         last = len(stack.frames) - 1
         if selected == (0 if command == "u" else last):
             raise NoSuchFrame(f"This is already the {'outermost' if command == 'u' else 'innermost'} frame.")
-        return min(max(selected + int(word or 1) * (-1 if command == "u" else 1), 0), last)
+        count = int(word or 1)
+        return max(selected - count, 0) if command == "u" else min(selected + count, last)
 
     def _selected_scope(self) -> Scope:
         if self._session.is_released(self._session.selected):

@@ -31,9 +31,8 @@ def _in_this_process(failure: Failure) -> Iterator[str]:
     looks = [_look(sample) for sample in samples]
     if set(looks) == {"None"}:
         field = _field(batches)
-        yield f"Every sample of the batch has None{field}, which cannot be put into a batch." + (
-            " Does `__getitem__` lack a `return`?" * (not field)
-        )
+        hint = "" if field else " Does `__getitem__` lack a `return`?"
+        yield f"Every sample of the batch has None{field}, which cannot be put into a batch.{hint}"
     if len(set(looks)) < 2:
         return
     [(usual, count)] = Counter(looks).most_common(1)

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 from itertools import chain
-from typing import TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node
@@ -35,7 +35,12 @@ _OUTLIVES = (
     "Compute it anew in each turn, or detach it."
 )
 
-_Cause: TypeAlias = tuple[str, Nearby | None]
+
+class _Cause(NamedTuple):
+    sentence: str
+    home: Nearby | None = None
+    is_carried: bool = False
+    """Whether each step hands its graph on to the next."""
 
 
 def diagnose(failure: Failure) -> Iterator[str | Location]:
@@ -49,10 +54,9 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         _kept_by_the_loop(failure, graph, FREED),
     )
     if cause := next(causes, None):
-        sentence, home = cause
-        yield sentence
-        if home and not backward.location:
-            yield home.location("")
+        yield cause.sentence
+        if cause.home and not backward.location:
+            yield cause.home.location("")
     elif not backward.location:
         yield (
             "Part of this graph was used by an earlier backward(), perhaps when a cell ran before. "
@@ -64,7 +68,7 @@ def carrier(failure: Failure, backward: Backward, problem: str) -> str | None:
     """A sentence on what brings a node with `problem` from one step into the next, if something does."""
     graph = set(backward.nodes)
     causes = chain(_kept_by_a_module(failure, graph, problem), _kept_by_the_loop(failure, graph, problem))
-    return next((sentence for sentence, _ in causes if "graph of the previous" in sentence), None)
+    return next((cause.sentence for cause in causes if cause.is_carried), None)
 
 
 def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[Node]) -> Iterator[_Cause]:
@@ -82,10 +86,11 @@ def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[N
             earlier = f"{quoted(call)} (line {call.lineno})"
             if any(loss is root for root in backward.roots):
                 if not _is_rebound(call, above):
-                    yield f"{earlier} has already freed this graph. Call backward() once, {_RETAIN}.", None
+                    yield _Cause(f"{earlier} has already freed this graph. Call backward() once, {_RETAIN}.")
             elif shared := {node for node in walk([node_of(loss)]) if node in graph and _saves(node)}:
                 named = [pair for pair in failure.variables.tensors if _leads_to(pair[1], graph, shared)]
-                named = [pair for pair in named if node_of(pair[1]) in set(walk([node_of(loss)]))]
+                behind_loss = set(walk([node_of(loss)]))
+                named = [pair for pair in named if node_of(pair[1]) in behind_loss]
                 name, tensor = max(named, key=_age) if named else ("", None)
                 home = None if tensor is None else _maker(failure, tensor)
                 sentence = (
@@ -93,7 +98,7 @@ def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[N
                     f"{earlier} has freed. Detach it for the loss that should not train it, add the losses "
                     f"up, {_RETAIN}."
                 )
-                yield sentence, home
+                yield _Cause(sentence, home)
 
 
 def _kept_by_a_module(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
@@ -109,12 +114,13 @@ def _kept_by_a_module(failure: Failure, graph: set[Node], problem: str) -> Itera
         full = f"{path}.{name}" if path else f"The model's `{name}`"
         if uses and all(isinstance(use.ctx, ast.Load) for use in uses):
             fault = "was computed before this forward, and an earlier backward has freed its graph"
-            yield f"{full} {fault}. Compute it inside forward, or detach it.", Nearby(model, path)
+            yield _Cause(f"{full} {fault}. Compute it inside forward, or detach it.", Nearby(model, path))
         elif (
             definition and _is_carried(f"self.{name}", definition) and f"self.{name}" in _feeding(definition)
         ):
             fault = "carries the graph of the previous step into this one"
-            yield f"{full} {fault}. Detach it between steps, with `.detach()`.", Nearby(model, path)
+            sentence = f"{full} {fault}. Detach it between steps, with `.detach()`."
+            yield _Cause(sentence, Nearby(model, path), is_carried=True)
 
 
 def _kept_by_the_loop(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
@@ -133,7 +139,8 @@ def _kept_by_the_loop(failure: Failure, graph: set[Node], problem: str) -> Itera
                 ]
                 if tensors and (name not in bound or _is_carried(name, loop)):
                     home = _maker(failure, tensors[0])
-                    yield f"{_labelled(name, home)} {_CARRIED if name in bound else _OUTLIVES}", home
+                    sentence = f"{_labelled(name, home)} {_CARRIED if name in bound else _OUTLIVES}"
+                    yield _Cause(sentence, home, is_carried=name in bound)
 
 
 def _is_carried(name: str, block: ast.AST) -> bool:

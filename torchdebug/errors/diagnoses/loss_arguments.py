@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from torchdebug._describe import describe_tensor
-from torchdebug.errors.failure import Failure, name_of, shape_of
+from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
 
 _OF_CLASSES = ("cross_entropy", "nll_loss")
 _OF_PAIRS = (
@@ -16,6 +16,7 @@ _OF_PAIRS = (
     "smooth_l1_loss",
     "huber_loss",
 )
+_FOR_RAW_SCORES = " For raw scores use binary_cross_entropy_with_logits (BCEWithLogitsLoss)."
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
@@ -46,7 +47,7 @@ def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: t
         hint = ""
         if given == shape[:-1]:
             hint = " The classes seem to be last: use `scores.flatten(0, -2)` and `target.flatten()`."
-        elif [size for size in given if size != 1] == wanted:
+        elif squeezed(given) == wanted:
             hint = " Squeeze the target."
         yield (
             f"{function} reads the scores {shape} as [batch, classes, ...], "
@@ -57,7 +58,7 @@ def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: t
 def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
     shape, given, dtype = shape_of(output), shape_of(target), describe_tensor(target).dtype
     if shape != given and "size" in failure.message:
-        is_squeezable = [size for size in shape if size != 1] == [size for size in given if size != 1]
+        is_squeezable = squeezed(shape) == squeezed(given)
         hint = " Squeeze the dimension of size 1, or add it to the other." * is_squeezable
         yield (
             f"{function} compares element by element, "
@@ -68,8 +69,6 @@ def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: tor
     elif "between 0 and 1" in failure.message:
         is_target = "target" in failure.message
         if values := failure.values(target if is_target else output):
-            advice = " For raw scores use binary_cross_entropy_with_logits (BCEWithLogitsLoss)." * (
-                not is_target
-            )
+            advice = "" if is_target else _FOR_RAW_SCORES
             side = "target" if is_target else "prediction"
             yield f"{function} takes probabilities, but the {side} holds {values}.{advice}"

@@ -170,7 +170,9 @@ def _weights(module: nn.Module, aspect: Aspect) -> Iterator[torch.Tensor]:
 def _counts(tensor: torch.Tensor, aspect: Aspect) -> bool:
     """A number on the CPU goes with any device, and a mask with any dtype."""
     info = describe_tensor(tensor)
-    return bool(info.shape) or info.device != "cpu" if aspect == "device" else info.dtype != "bool"
+    if aspect == "dtype":
+        return info.dtype != "bool"
+    return bool(info.shape) or info.device != "cpu"
 
 
 def _is_floating(tensor: torch.Tensor) -> bool:

@@ -61,9 +61,10 @@ def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
 
 def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
     name = failure.operation_name
-    operands = {"addmm": operands[1:], "baddbmm": operands[1:], "linear": operands[:2]}.get(
-        name or "", operands
-    )
+    if name in ("addmm", "baddbmm"):  # The bias comes first.
+        operands = operands[1:]
+    elif name == "linear":
+        operands = operands[:2]
     is_product = name in ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "linear") or isinstance(
         getattr(failure.operation, "op", None), ast.MatMult
     )
@@ -72,9 +73,8 @@ def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
     (first, a), (second, b) = operands
     is_last = name == "linear" or len(b) == 1
     if a[-1] != (inner := b[-1 if is_last else -2]):
-        hint = f" Transposing the last two dimensions of {second} would fit." * (
-            not is_last and a[-1] == b[-1]
-        )
+        fits_transposed = not is_last and a[-1] == b[-1]
+        hint = f" Transposing the last two dimensions of {second} would fit." if fits_transposed else ""
         yield (
             f"The last dimension of {first} {a} is {a[-1]}, but the {'last' if is_last else 'last but one'} "
             f"of {second} {b} is {inner}; a matrix product needs them equal.{hint}"

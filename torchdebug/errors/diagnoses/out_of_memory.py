@@ -14,7 +14,7 @@ from torchdebug._sizes import GIB, MIB, format_size, parse_size
 from torchdebug._text import listed
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug.errors.diagnoses import in_backward, interrupted_update
-from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.failure import Failure, shape_of, squeezed
 from torchdebug.errors.routes import class_name, in_words
 
 _SIZE = r"([\d.]+ (?:bytes|[KMG]iB))"
@@ -79,9 +79,7 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
             math.isclose(count * size, wanted, rel_tol=0.02, abs_tol=2 * MIB) for size in (1, 2, 4, 8)
         )
         if is_legal and is_refused and count >= _BLOWN_UP * max(math.prod(a), math.prod(b)):
-            is_slip = [size for size in a if size != 1] == [size for size in b if size != 1] and len(
-                a
-            ) != len(b)
+            is_slip = len(a) != len(b) and squeezed(a) == squeezed(b)
             advice = " If they should pair up element by element, give them the same shape." * is_slip
             yield f"That is {first} {a} and {second} {b} broadcast to {shape}.{advice}"
 

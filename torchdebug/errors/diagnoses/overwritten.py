@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 
@@ -29,7 +30,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     parameter = _parameter(failure, backward)
     what = parameter or (f"A tensor of shape {shape[1]}" if shape else "A tensor")
     where = failure.where(location)
-    where = where if location.filename else where.replace("in", "in or near", 1)
+    if where and not location.filename:  # The module is only inferred from the graph.
+        where = f"in or near {where.removeprefix('in ')}"
     saver = f"{location.operation} {where}".rstrip()
     yield f"{what} was saved for backward by {saver}, then overwritten."
     writer = failure.findings.writer if failure.findings else None
@@ -75,8 +77,7 @@ def _writes_near(nearby: Nearby) -> Iterator[str]:
         ]
         children = list(children_of(module).items())
         if is_a(module, torch.nn.Sequential):  # Only the next module is handed the tensor.
-            following = [index + 1 for index, (_, child) in enumerate(children) if child is inner]
-            children = children[following[0] :][:1] if following else []
+            children = [following for (_, child), following in pairwise(children) if child is inner][:1]
         for name, child in children:
             if attribute(child, "inplace") is True:
                 inside = in_words(name if path == ROOT else f"{path}.{name}")

@@ -12,7 +12,6 @@ def diagnose(failure: Failure) -> Iterator[str]:
         "The line and the module above are unreliable: CUDA reports a failed kernel at some later call. "
         "This process cannot use the GPU again, so restart it (in a notebook, restart the kernel)."
     )
-    usual = " A device-side assert is usually an index or a label out of range." * (
-        "assert" in failure.message
-    )
+    is_assert = "assert" in failure.message
+    usual = " A device-side assert is usually an index or a label out of range." if is_assert else ""
     yield f"To find the real line, run on the CPU, or set CUDA_LAUNCH_BLOCKING=1 before CUDA starts.{usual}"
