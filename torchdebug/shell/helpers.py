@@ -137,7 +137,8 @@ def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor
 def _can_read(tensor: torch.Tensor) -> bool:
     """False for a meta, nested or sharded tensor, and on a broken device."""
     info = describe_tensor(tensor, values=True)
-    return info.values is not None or not info.nbytes
+    is_empty = not info.nbytes and info.layout != "nested"  # A ragged size may not be a number.
+    return info.values is not None or is_empty
 
 
 def _left_out(names: list[str]) -> list[Part]:
