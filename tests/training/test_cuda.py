@@ -150,3 +150,14 @@ def test_training_on_the_cpu_starts_no_context(notebook):
     )
     assert notebook["report"].device == "cpu" and notebook["report"].other_peaks == ()
     assert torch.cuda.memory_reserved() == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "line", ["kept['all'].append(x)", "kept[step] = x", "kept.pop('none', 0)", "kept['steps'] += 1"]
+)
+def test_changing_a_container_does_not_copy_the_tensors_in_it(notebook, line):
+    notebook.run(MODEL + "kept = {'steps': 0, 'all': [x.clone() for _ in range(8)]}" + LOOP)
+    notebook.run(f"%%train_step -o plain{LOOP}")
+    notebook.run(f"%%train_step -o report{LOOP}    {line}")
+    assert notebook["report"].peak == pytest.approx(notebook["plain"].peak, abs=MIB)

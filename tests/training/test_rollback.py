@@ -28,6 +28,8 @@ UNDONE = {
     "freezing": ("", "model[0].requires_grad_(not model[0].weight.requires_grad)", ""),
     "tensor hook": ("", "hook = model[0].weight.register_hook(torch.neg)", "hook.remove()"),
     "long dict": ("by = {key: [] for key in range(300)}", "by[7].append(1)", "log.append(len(by[7]))"),
+    "long item": ("by = {'a': [0] * 300}", "by['a'].append(1)", "log.append(len(by['a']))"),
+    "large item": ("by = {'a': [torch.ones(10**4)]}", "by['a'][0][5] += 1", "seen += int(by['a'][0][5])"),
     "heap": ("import heapq; top = list(range(300))", "heapq.heappush(top, -1)", "log.append(sum(top))"),
     "out=": ("sums = np.zeros(10**5)", "np.add(sums, 1, out=sums)", "log.append(sums[0])"),
     "library's tensor": ("engine = torch.quasirandom.SobolEngine(8)", "x = x + engine.draw(6)", ""),

@@ -18,7 +18,7 @@ from torchdebug.training.rollback.journal import Journal, Unrestorable, progress
 from torchdebug.training.rollback.kinds import ATOMS, Kind
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
 from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, put_gradient, spell
-from torchdebug.training.rollback.usage import items_of, usage_of_function
+from torchdebug.training.rollback.usage import growth_of, items_of, usage_of_function
 
 MOST_OBJECTS = 50_000
 # A longer container is not looked into, and is copied only if the code changes it other than by appending.
@@ -52,12 +52,15 @@ class Reach:
         self._drain()
         # Only now is it known what all the reachable code changes in place.
         for label, name, value, _ in self._sized:  # It may grow meanwhile.
-            if isinstance(value, dict | list | deque) and items_of(name) in self._mutated:
+            if isinstance(value, dict | list | deque) and self._changes(items_of(_path(label, name))):
                 self._items(label, name, value, 0)
                 self._drain()
         for label, name, value, most in self._sized:
-            self._save(label, name, value, _MUTATED if name in self._mutated else most)
+            self._save(label, name, value, _MUTATED if _path(label, name) in self._mutated else most)
         self._sized.clear()
+
+    def _changes(self, path: str) -> bool:
+        return path in self._mutated or growth_of(path) in self._mutated
 
     def _drain(self) -> None:
         while self._pending and self.count <= MOST_OBJECTS:
@@ -206,7 +209,7 @@ class Reach:
             self._attributes(label, attributes)
             self._later(label, "", type(value))
         elif kinds.is_consumable(value, depth) or (
-            name in self._mutated and not depth and kinds.is_collection(value)
+            not depth and self._changes(_path(label, name)) and kinds.is_collection(value)
         ):
             self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
         elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
@@ -237,3 +240,8 @@ class Reach:
                     self.journal.tensors.copy((label, key), item, to_host=True)
                 else:
                     self._later((label, key), key, item)
+
+
+def _path(label: Label, name: str) -> str:
+    """As `Usage.mutated` spells it. Changing a container is no reason to copy the tensors in it."""
+    return items_of(_path(label[0], name)) if isinstance(label, tuple) and type(label[1]) is list else name

@@ -27,7 +27,7 @@ class Usage:
     """Names whose value from before the code ran may be used."""
     assigned: frozenset[str] = frozenset()
     mutated: frozenset[str] = frozenset()
-    """Names and attributes whose object the code seems to change in place; see also `items_of`."""
+    """Names and attributes whose object the code seems to change in place; see `items_of` and `growth_of`."""
     advanced: frozenset[str] = frozenset()
     """Names that are only ever passed to `next`."""
 
@@ -68,6 +68,11 @@ def usage_of_function(code: CodeType) -> Usage:
 def items_of(name: str) -> str:
     """How `Usage.mutated` says that it is an item of the container that changes."""
     return f"{name}[]"
+
+
+def growth_of(name: str) -> str:
+    """How `Usage.mutated` says that an item of a container is only appended to."""
+    return f"{name}.append"
 
 
 def next_calls(trees: Iterable[ast.AST]) -> Iterator[ast.Call]:
@@ -128,6 +133,7 @@ def _stores(trees: Iterable[ast.AST]) -> set[str]:
 
 def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
     targets: list[ast.expr] = []
+    grown: list[str] = []
     for node in nodes:
         match node:
             case ast.AugAssign(target=target) | ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
@@ -139,17 +145,21 @@ def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
             case ast.keyword(arg="out", value=target):
                 targets.append(target)
             case ast.Attribute(value=ast.Subscript() as target, attr="append" | "extend"):
-                targets.append(target)
+                targets.append(target.value)  # A defaultdict may gain the key.
+                grown += map(growth_of, _way_to(target)[-1:])
             case ast.Attribute(value=target, attr=method) if method in _MUTATORS or method.endswith("_"):
                 targets.append(target)
-    outer = (_name_of(target) for target in targets if isinstance(target, ast.Subscript))
-    return frozenset([*filter(None, map(_name_of, targets)), *map(items_of, filter(None, outer))])
+    return frozenset([*grown, *(name for target in targets for name in _way_to(target))])
 
 
-def _name_of(target: ast.expr) -> str | None:
+def _way_to(target: ast.expr) -> list[str]:
+    """`x`, `x[]` and `x[][]` for `x[0][1]`. Any of them may be a tensor, of which the rest are views."""
     match target:
-        case ast.Subscript(value=inner) | ast.Attribute(value=inner, attr="data" | "loc" | "iloc" | "at"):
-            return _name_of(inner)
+        case ast.Subscript(value=inner):
+            way = _way_to(inner)
+            return [*way, *map(items_of, way[-1:])]
+        case ast.Attribute(value=inner, attr="data" | "loc" | "iloc" | "at"):
+            return _way_to(inner)
         case ast.Name(id=name) | ast.Attribute(attr=name):
-            return name
-    return None
+            return [name]
+    return []
