@@ -2,19 +2,15 @@
 
 import argparse
 import difflib
-import re
-import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-_PUNCTUATION = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")
-_LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
-# Quoted text is matched first so that a "#" inside it is kept.
-_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
+from torchdebug._exceptions import OptionError
+from torchdebug.notebook.words import words_of
 
 
 @contextmanager
@@ -22,6 +18,21 @@ def registered(
     shell: InteractiveShell, kind: Literal["line", "cell"], name: str, function: Callable[..., Any]
 ) -> Iterator[None]:
     """Make `function` a magic, and afterwards put back whatever had its name."""
+
+    def misplaced(line: str) -> NoReturn:
+        raise UsageError(f"%%{name} must be the first line of its cell; move what is above it, comments too")
+
+    with ExitStack() as stack:
+        stack.enter_context(_in_table(shell, kind, name, function))
+        if kind == "cell":  # Below the first line, IPython looks for a line magic with this name.
+            stack.enter_context(_in_table(shell, "line", f"%{name}", misplaced))
+        yield
+
+
+@contextmanager
+def _in_table(
+    shell: InteractiveShell, kind: Literal["line", "cell"], name: str, function: Callable[..., Any]
+) -> Iterator[None]:
     assert shell.magics_manager is not None
     table = shell.magics_manager.magics[kind]
     previous = table.get(name)
@@ -40,14 +51,13 @@ class LineParser(argparse.ArgumentParser):
 
     def __init__(self, magic: str, description: str, epilog: str | None = None) -> None:
         super().__init__(
-            prog=magic.replace("%", "%%"),  # argparse formats the name with %.
+            prog=magic,
             description=description,
             epilog=epilog,
             add_help=False,
             allow_abbrev=False,
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=100),
         )
-        self.magic = magic
         self.flags: list[str] = []
         self.add_argument("-h", "--help", action="store_true", help="show this help")
 
@@ -55,28 +65,28 @@ class LineParser(argparse.ArgumentParser):
         self.flags += [name for name in names if name.startswith("-")]
         return super().add_argument(*names, **settings)
 
-    def format_help(self) -> str:
-        return super().format_help().replace(self.prog, self.magic, 1)
-
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{self.magic}: {message}")
+        raise UsageError(f"{self.prog}: {message}")
 
-    def parse_line(self, line: str) -> argparse.Namespace:
-        options, unknown = self.parse_known_args(self._split(line))
+    def parse_line(self, line: str, variables: dict[str, Any] | None = None) -> argparse.Namespace:
+        """Give `variables` if the magic has turned IPython's own expansion off."""
+        try:
+            words = list(words_of(line, variables))
+        except OptionError as error:
+            self.error(str(error))
+        options, unknown = self.parse_known_args(self.regroup(words))
         if unknown:
-            word = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches("--" + word.lstrip("-").lower(), self.flags, n=1, cutoff=0.7)
-            hint = f"did you mean {close[0]}?" if close else f"{self.magic}? lists the options."
-            self.error(f"{'unknown option' if word.startswith('-') else 'unexpected'} {word!r}; {hint}")
+            self.error(self._about_unknown(unknown[0], is_first=unknown[0] == words[0]))
         return options
 
-    def _split(self, line: str) -> list[str]:
-        # Word processors and chat programs change quotes and dashes in pasted text.
-        line = _COMMENT.sub(r"\1", _LONG_DASH.sub("--", line.translate(_PUNCTUATION)))
-        words = shlex.shlex(line, posix=True)
-        words.whitespace_split = True
-        words.commenters = words.escape = ""  # A backslash is part of a Windows path.
-        try:
-            return list(words)
-        except ValueError:
-            self.error("a quote is not closed; close it or remove it")
+    def regroup(self, words: list[str]) -> list[str]:
+        return words
+
+    def _about_unknown(self, typed: str, *, is_first: bool) -> str:
+        word, is_option = typed.partition("=")[0], typed.startswith("-")
+        start = f"{'unknown option' if is_option else 'unexpected'} {word!r}"
+        flag, cutoff = "--" + word.lstrip("-").lower(), 0.7 if is_option else 0.85
+        if close := difflib.get_close_matches(flag, self.flags, n=1, cutoff=cutoff):
+            return f"{start}; did you mean {close[0]}?"
+        advice = "" if is_option or is_first else "a value with spaces needs quotes, and "
+        return f"{start}; {advice}{self.prog}? lists the options."

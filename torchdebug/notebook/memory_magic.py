@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import Image, display
 
 from torchdebug._exceptions import OptionError, UnavailableError
@@ -48,8 +50,10 @@ def _parser() -> LineParser:
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     parser = _parser()
 
-    def memory(line: str) -> None:
-        options = parser.parse_line(line)
+    @no_var_expand
+    @needs_local_scope
+    def memory(line: str, local_ns: dict[str, Any]) -> None:
+        options = parser.parse_line(line, {**shell.user_ns, **local_ns})
         if options.help:
             print(parser.format_help())
             return

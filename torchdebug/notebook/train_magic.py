@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import no_var_expand
 
 from torchdebug._exceptions import OptionError
 from torchdebug.notebook.magics import LineParser, registered
@@ -16,24 +17,20 @@ from torchdebug.notebook.train_options import PARSER
 _REPLAY = LineParser(
     "%replay", "Roll back the step that just failed under %%train_step, and run it again with --trace."
 )
-_SPACED_SIZE = re.compile(r"(--limit[ =]\s*[\d.]+)\s+([kmgt]i?b?|b|bytes|%)(?!\S)", re.IGNORECASE)
 _MAGIC_BELOW = re.compile(r"\s*%%(time|capture|prun)\b(.*)\n")
-_UNEXPANDED = re.compile(r"\{[^{}]+\}")
 
 
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+    @no_var_expand
     def train_step(line: str, cell: str) -> object:
         if below := _MAGIC_BELOW.match(cell):  # It would hide the cell's loop from us, so it goes outside.
             return shell.run_cell_magic(
                 below[1], below[2].strip(), f"%%train_step {line}\n{cell[below.end() :]}"
             )
-        options = vars(PARSER.parse_line(_SPACED_SIZE.sub(r"\1\2", line)))
+        options = vars(PARSER.parse_line(line, shell.user_ns))
         if options.pop("help"):
             return print(PARSER.format_help())
-        # IPython leaves the whole line as it is if one name in it is unknown.
-        if left := _UNEXPANDED.search(" ".join(map(str, options.values()))):
-            PARSER.error(f"{left[0]} could not be filled in; define every variable that the line names")
         from torchdebug.notebook.training import train
 
         try:

@@ -2,6 +2,8 @@
 
 import argparse
 import keyword
+import re
+from contextlib import suppress
 
 from torchdebug.notebook.magics import LineParser
 
@@ -17,16 +19,32 @@ examples:
 
 Write {name} or $name for the value of a variable."""
 
+_THOUSANDS = re.compile(r",(?=\d{3}\b)")
+_LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--limit[ =][\d.]+$")
+
+
+class _Parser(LineParser):
+    def regroup(self, words: list[str]) -> list[str]:
+        """`--limit 2 GB` needs no quotes."""
+        grouped: list[str] = []
+        for word in words:
+            if _LIMIT_WITHOUT_UNIT.search(" ".join(grouped[-2:])) and not word.startswith("-"):
+                grouped[-1] += f" {word}"
+            else:
+                grouped.append(word)
+        return grouped
+
 
 def _interval(text: str) -> str | int:
     return int(text) if text.isdecimal() else text.lower()
 
 
 def _count(text: str) -> int:
-    try:
-        return int(text.replace(",", "")) if "e" not in text.lower() else round(float(text))
-    except (ValueError, OverflowError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+    with suppress(ValueError):
+        if (number := float(_THOUSANDS.sub("", text))).is_integer():
+            return int(number)
+    hint = f"; for a variable's value write {{{text}}}" if text.isidentifier() and text != "None" else ""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number{hint}")
 
 
 def _variable(text: str) -> str:
@@ -35,7 +53,7 @@ def _variable(text: str) -> str:
     return text
 
 
-PARSER = LineParser("%%train_step", _DESCRIPTION, _EPILOG)
+PARSER = _Parser("%%train_step", _DESCRIPTION, _EPILOG)
 _add = PARSER.add_argument
 _add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
 _add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
