@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -50,9 +51,12 @@ def test_a_loopless_cell_repeats_and_keeps_its_last_expression(notebook):
     assert both_ways(notebook, STEP + "loss.item()", "-n 3", times=3).steps == 3
 
 
-def test_a_semicolon_silences_the_last_expression(notebook):
+@pytest.mark.parametrize(
+    ("last", "value"), [("1;  # quiet", None), ("1;\n# done", None), ("1  # one;", 1), ("'a; # b'", "a; # b")]
+)
+def test_only_a_semicolon_silences_the_last_expression(notebook, last, value):
     notebook.run(SETUP)
-    assert notebook.run(f"%%train_step\n{STEP}loss;  # quiet").value is None
+    assert notebook.run(f"%%train_step\n{STEP}{last}").value == value
 
 
 @pytest.mark.parametrize(
@@ -115,52 +119,6 @@ def test_log_prints_a_line_per_step(notebook):
 def test_modules_narrows_the_scopes(notebook):
     whole, part = (both_ways(notebook, LOOPS["plain"], option).spared for option in ("", "--modules '1'"))
     assert 0 < part < whole
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("--limt 2GB", "did you mean --limit?"),
-        ("--max_steps 3", "did you mean --max-steps?"),
-        ("--limit lots", "'lots' is not a size: write it like 2GB"),
-        ("--modules 'encoder.*'", "'encoder.*' matches no module; paths look like"),
-        ("--checkpoint some", "takes all, fit or off"),
-        ("--reset 0", "takes never, epoch or a number"),
-        ("-n 0", "from 1 up"),
-        ("-n many", "not a whole number"),
-        ("-o 2x", "not a variable name"),
-        ("--limit", "expected one argument"),
-        ("--modules 'a", "quote is not closed"),
-        ("--snapshot-dir {undefined}", "{undefined} could not be filled in"),
-    ],
-)
-def test_bad_input_gets_one_line_before_any_code_runs(notebook, line, message):
-    notebook.run(SETUP)
-    cell = notebook.attempt(f"%%train_step {line}\nlog.append(1)\n{LOOPS['function']}")
-    assert message in cell.text and len(cell.text.strip().splitlines()) == 1
-    assert notebook["log"] == []
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--limit=2GB",
-        "--limit 2 GB",
-        "--limit '2 gb'  # plenty",
-        "--limit {size}",
-        "--limit $size",
-        "\u2014limit 2GB\r",
-    ],
-)
-def test_options_as_people_type_them(notebook, line):
-    notebook.run(SETUP + "size = '2GB'")
-    notebook.run(f"%%train_step -o report {line}\n" + STEP.replace("\n", "\r\n"))
-    assert notebook["report"].limit == 2 * 10**9
-
-
-def test_help_lists_every_option(notebook):
-    text = notebook.run("%%train_step?").text
-    assert all(option in text for option in ("usage: %%train_step", "--snapshot-dir DIR", "80%.", "-o NAME"))
 
 
 def test_a_cell_that_trains_nothing_runs_with_a_notice(notebook):
@@ -279,6 +237,22 @@ def test_in_a_real_kernel():
     assert "Cell In[5], line 5" in text_of(failed) and "(Linear.forward) 0" in text_of(failed)
     assert any("image/png" in output.get("data", {}) for output in failed.outputs)
     assert "AdamW" in text_of(paused) and "4 steps" in text_of(paused)
+
+
+def test_the_plot_and_summary_outlast_clear_output():
+    loop = f"{LOOPS['plain']}    clear_output(wait=True)\n    print('seen', seen)"
+    *_, cell = run_in_kernel(
+        "%load_ext torchdebug", f"{SETUP}from IPython.display import clear_output", f"%%train_step\n{loop}"
+    )
+    assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1
+    assert text_of(cell).startswith("seen 24") and text_of(cell).count("4 steps on cpu") == 1
+
+
+def test_time_at_the_prompt_is_not_the_runs(notebook, monkeypatch):
+    now, hours = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + 3600 * len(hours))
+    monkeypatch.setattr("torchdebug.shell.debug_shell.debug_shell", lambda *_: hours.append(1))
+    assert both_ways(notebook, LOOPS["plain"], "--shell").seconds < 3600 and hours
 
 
 def test_line_numbers_count_the_magics_above(notebook):

@@ -2,7 +2,8 @@
 
 import ast
 import copy
-import re
+import io
+import tokenize
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from types import CodeType
@@ -19,8 +20,6 @@ from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.reach import Reach
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import CutShort, Stop
-
-_QUIET = re.compile(r";[ \t]*(#.*)?\s*\Z")
 
 
 class Cell:
@@ -47,7 +46,7 @@ class Cell:
         # A kernel names code by its raw text, which must differ from the outer cell's.
         filename = shell.compile.cache(source, number, raw_code=f"%%train_step {line}\n{body}\n")
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-        return cls(shell, tree.body, filename, is_quiet=bool(_QUIET.search(body)))
+        return cls(shell, tree.body, filename, is_quiet=_ends_with_semicolon(transformed))
 
     def unit(self, number: int) -> "Cell":
         """Only one site's code, to run once."""
@@ -121,6 +120,12 @@ class _Handle:
     def next(self, iterator: Any, *default: object) -> Any:
         savepoint = self._run.turns[-1].savepoint if self._run.turns else None
         return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)
+
+
+def _ends_with_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return code[-1:] == [";"]
 
 
 def _lines_above(body: str, info: ExecutionInfo | None) -> int:

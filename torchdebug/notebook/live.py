@@ -2,8 +2,10 @@
 
 import base64
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle
 
 from torchdebug.reports.decision import Decision
@@ -12,12 +14,14 @@ from torchdebug.reports.run import RunReport
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.progress import progress_line
+from torchdebug.training.watching import watching
 
 _FIRST_PLOT_SECONDS = 1.0
 _TEXT_SECONDS = 0.5
 # Drawing takes a tenth of a second or more, and may have this share of the run's time.
 _DRAWING_SHARE = 0.02
 _DECISIONS_SHOWN = 3
+_BLANK = {"text/plain": ""}
 
 
 def without_last_failure(report: RunReport) -> RunReport:
@@ -29,11 +33,15 @@ def without_last_failure(report: RunReport) -> RunReport:
 
 
 class LiveListener(Listener):
-    def __init__(self) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell, self._undo = shell, ExitStack()
         self._plot, self._text = DisplayHandle(), DisplayHandle()
-        self._is_shown = False
+        self._is_shown = self._was_cleared = False
         self._seconds_drawing = 0.0
         self._plot_due, self._text_due = time.monotonic() + _FIRST_PLOT_SECONDS, 0.0
+
+    def started(self, run: Run) -> None:
+        self._undo.enter_context(watching(self._shell.display_pub, "clear_output", self._note_clearing))
 
     def stepped(self, run: Run) -> None:
         if time.monotonic() >= self._text_due:
@@ -47,8 +55,11 @@ class LiveListener(Listener):
         print(line)
 
     def ended(self, run: Run) -> None:
+        self._undo.close()
         if run.steps.count or self._is_shown:
             report = run.report()
+            if self._was_cleared:
+                self._give_up_places()
             self._reserve_places()
             summary = without_last_failure(report)
             self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
@@ -76,7 +87,15 @@ class LiveListener(Listener):
         if not self._is_shown:
             self._is_shown = True
             for handle in (self._plot, self._text):
-                handle.display({"text/plain": ""}, raw=True)
+                handle.display(_BLANK, raw=True)
+
+    def _note_clearing(self, *_: object, **__: object) -> None:
+        self._was_cleared = self._is_shown
+
+    def _give_up_places(self) -> None:
+        for handle in (self._plot, self._text):  # They are still there if it was a widget that was cleared.
+            handle.update(_BLANK, raw=True)
+        self._plot, self._text, self._is_shown = DisplayHandle(), DisplayHandle(), False
 
     def _draw(self, report: RunReport) -> None:
         from torchdebug.reports.figures import to_png

@@ -7,7 +7,10 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
+from torch import nn
+from torch.optim import Optimizer
 
+from torchdebug._exceptions import OptionError
 from torchdebug.notebook.cell import Cell
 from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error
@@ -24,10 +27,14 @@ _NOTHING_TRAINED = (
 
 def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:
     output, opens_shell = parsed.pop("output"), parsed.pop("shell")
+    if isinstance(held := shell.user_ns.get(output), nn.Module | Optimizer):
+        raise OptionError(
+            f"-o {output} would replace your {type(held).__name__} with the report; try -o report"
+        )
     parsed["modules"] = tuple(parsed["modules"])
     options = Options(**parsed)
     cell = Cell.parse(shell, line, body)
-    run = Run(options, shell.user_ns, LiveListener() if hasattr(shell, "kernel") else _Printed())
+    run = Run(options, shell.user_ns, LiveListener(shell) if hasattr(shell, "kernel") else _Printed())
     cell.prepare(run)
     run.release_tracebacks = lambda: release_last_error(shell)
     if opens_shell:

@@ -5,10 +5,9 @@ import random
 _state = random.getstate()
 try:
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
     from rich.table import Table as Grid
     from rich.text import Text as Verbatim
 finally:
     random.setstate(_state)
 
-__all__ = ["BarColumn", "Console", "Grid", "Progress", "TextColumn", "TimeElapsedColumn", "Verbatim"]
+__all__ = ["Console", "Grid", "Verbatim"]

@@ -86,6 +86,7 @@ class Run:
             self.ranks.start()
             for model in self.models.known():
                 self.ranks.meet(model)
+            self.listener.started(self)
             self._undo = stack.pop_all()
         self.started = time.perf_counter()
         return self
@@ -144,9 +145,10 @@ class Run:
     def begin_step(self) -> None:
         self.failed = None  # The user's own handler has dealt with it.
         if (pause := self.before_first_step) is not None:
-            self.before_first_step = None
+            self.before_first_step, paused_at = None, time.perf_counter()
             with self._observer.paused():
                 pause()
+            self.started += time.perf_counter() - paused_at
         if self.guard.abandon(self.steps.count + 1):
             self._observer.forget_update()
         if not any(turn.site.role is Role.UNIT for turn in self.turns):

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
 
 
 class Listener:
+    def started(self, run: "Run") -> None:
+        """None of the user's code has run yet, and `ended` is sure to follow."""
+
     def stepped(self, run: "Run") -> None:
         """A step has ended. This is called for every step, so it must be quick."""
 

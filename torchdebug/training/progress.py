@@ -7,11 +7,11 @@ from collections.abc import Callable
 from torchdebug._sizes import format_size
 from torchdebug._text import printable
 from torchdebug.reports.decision import Decision
-from torchdebug.reports.terminal import BarColumn, Console, Progress, TextColumn, TimeElapsedColumn
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
+from torchdebug.training.status_line import StatusLine
 
-_TERMINAL_SECONDS, _FILE_SECONDS = 0.2, 30
+_FIRST_SECONDS, _TERMINAL_SECONDS, _FILE_SECONDS = 1, 0.2, 30
 
 
 def progress_line(run: Run) -> str:
@@ -31,43 +31,34 @@ class TextListener(Listener):
 
     def __init__(self, say: Callable[[str], object], warn: Callable[[str], object]) -> None:
         self._say, self._warn = say, warn
-        self._is_terminal = sys.stderr.isatty()
-        self._due = time.monotonic() + (1 if self._is_terminal else _FILE_SECONDS)
-        self._bar: Progress | None = None
+        self._due = time.monotonic() + _FILE_SECONDS
+        self._line: StatusLine | None = None
+
+    def started(self, run: Run) -> None:
+        if sys.stderr is not None and sys.stderr.isatty() and not run.ranks.rank:
+            self._line, self._due = StatusLine(), time.monotonic() + _FIRST_SECONDS
 
     def stepped(self, run: Run) -> None:
         if (now := time.monotonic()) < self._due or run.ranks.rank:
             return
-        self._due = now + (_TERMINAL_SECONDS if self._is_terminal else _FILE_SECONDS)
-        if not self._is_terminal:
-            self._say(progress_line(run))
-            return
-        if self._bar is None:
-            columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-            console = Console(file=sys.stderr, force_jupyter=False)
-            # Redirecting keeps the user's prints above the line, but would send a piped stdout to stderr.
-            self._bar = Progress(
-                *columns,
-                console=console,
-                transient=True,
-                auto_refresh=False,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            self._bar.add_task("", total=run.options.max_steps)
-            self._bar.start()
-        self._bar.update(
-            self._bar.task_ids[0], description=progress_line(run), completed=run.steps.count, refresh=True
-        )
+        self._due = now + (_TERMINAL_SECONDS if self._line else _FILE_SECONDS)
+        (self._line.show if self._line else self._say)(progress_line(run))
 
     def decided(self, run: Run, decision: Decision) -> None:
         text = printable(str(decision))
         if decision.retried and not run.ranks.rank:  # A decision to give up is in the error's report.
+            self._start_fresh_line()
             self._warn(f"Step {decision.step}: {text.rpartition('-> ')[2]}" if decision.outcome else text)
 
     def logged(self, run: Run, line: str) -> None:
         if not run.ranks.rank:
+            self._start_fresh_line()
             self._say(line)
 
     def ended(self, run: Run) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        if self._line is not None:
+            self._line.close()
+
+    def _start_fresh_line(self) -> None:
+        if self._line is not None:
+            self._line.start_fresh_line()

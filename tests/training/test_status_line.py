@@ -1,0 +1,50 @@
+import io
+import logging
+import sys
+
+import pytest
+
+import torchdebug
+from tests.training.test_script import Job
+from torchdebug.training import progress
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def screen(self):
+        lines = []
+        for written in self.getvalue().split("\n"):
+            line = ""
+            for text in written.split("\r"):
+                line = text + line[len(text) :]
+            lines.append(line.rstrip())
+        return lines
+
+
+@pytest.mark.parametrize(
+    ("say", "expected"),
+    [
+        (lambda number, log: print(number), ["0", "1", "2"]),
+        (lambda number, log: log.warning("loss %d", number), ["loss 0", "loss 1", "loss 2"]),
+        (lambda number, log: print(".", end="", flush=True), ["..."]),
+        (lambda number, log: print(f"\rstep {number}", end="", flush=True), ["step 2"]),
+        (lambda number, log: None, []),
+    ],
+)
+def test_the_progress_line_leaves_the_users_output_as_it_is(monkeypatch, say, expected):
+    terminal, job, log = Terminal(), Job(), logging.Logger("user")
+    log.addHandler(logging.StreamHandler(terminal))
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, terminal)
+    for name in ("_FIRST_SECONDS", "_TERMINAL_SECONDS"):
+        monkeypatch.setattr(progress, name, 0)
+    monkeypatch.setattr("torchdebug.training.run._log", lambda *_: print("the summary"))
+    with torchdebug.TrainingRun(job.model, job.optimizer) as run:
+        for number, batch in enumerate(job.batches):
+            run.step(job.step, batch)
+            say(number, log)
+    assert "steps/s, peak" in terminal.getvalue()
+    assert terminal.screen() == [*expected, "the summary", ""]
+    assert "write" not in vars(terminal)

@@ -1,0 +1,61 @@
+"""A line at the foot of a terminal that makes way for whatever else is written there."""
+
+import os
+import sys
+from contextlib import ExitStack, suppress
+
+from torchdebug.training.watching import watching
+
+
+class StatusLine:
+    """It watches the streams and does not replace them, since log handlers keep the ones they were given."""
+
+    def __init__(self) -> None:
+        self._terminal, self._write = sys.stderr, sys.stderr.write
+        self._width_shown = 0
+        self._is_line_taken = False
+        """By text with no line end, such as a progress bar of the user's."""
+        self._undo = ExitStack()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError):  # Not every stream can be given a new method.
+                if stream.isatty():
+                    self._undo.enter_context(watching(stream, "write", self._make_way))
+        self._undo.callback(self._erase)
+
+    def show(self, text: str) -> None:
+        if not self._is_line_taken:
+            text = text.ljust(self._width_shown)[: self._columns() - 1]
+            self._width_shown = len(text)
+            self._draw(f"\r{text}")
+
+    def start_fresh_line(self) -> None:
+        if self._is_line_taken:
+            with suppress(OSError):
+                sys.stdout.flush()
+            self._is_line_taken = False
+            self._draw("\n")
+
+    def close(self) -> None:
+        self._undo.close()
+        self.start_fresh_line()
+
+    def _make_way(self, text: str) -> None:
+        if text:
+            self._erase()
+            self._is_line_taken = not text.endswith("\n")
+
+    def _erase(self) -> None:
+        width, self._width_shown = self._width_shown, 0
+        if width:
+            self._draw(f"\r{' ' * width}\r")
+
+    def _draw(self, text: str) -> None:
+        with suppress(OSError):  # A terminal that has gone must not end the training.
+            self._write(text)
+            self._terminal.flush()
+
+    def _columns(self) -> int:
+        try:
+            return os.get_terminal_size(self._terminal.fileno()).columns or 80
+        except (OSError, ValueError):
+            return 80
