@@ -3,6 +3,7 @@ import logging
 import weakref
 from pathlib import Path
 
+import numpy
 import pandas
 import pytest
 import torch
@@ -145,3 +146,11 @@ def test_a_long_run_keeps_a_bounded_history_and_a_small_picture(monkeypatch):
     records = run.report.records()
     assert len(records) <= 64 and sum(record["steps"] for record in records) == records[-1]["step"] == 1000
     assert len(to_png(run.report.figure())) < 100_000
+
+
+def test_a_count_may_be_a_numpy_integer():
+    job = Job()
+    with torchdebug.TrainingRun(max_steps=numpy.int64(2)) as run:
+        for batch in job.batches:
+            run.step(job.step, batch)
+    assert run.report.steps == 2

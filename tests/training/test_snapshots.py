@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.training.faults import LOOPS, SETUP, frozen
+from tests.training.test_ladder import DEEP, with_drill
 from torchdebug import snapshots
+from torchdebug._sizes import format_size
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "snapshot-v1.002.pt"
 FIVE_EPOCHS = LOOPS["nested"].replace("range(2)", "range(5)")
@@ -140,3 +142,13 @@ def test_average_takes_snapshots_and_bare_state_dicts_and_names_mismatches(tmp_p
     weights["0.bias"], weights["extra"] = torch.zeros(3), weights.pop("1.bias")
     with pytest.raises(ValueError, match=r"it lacks 1.bias; it adds extra; 0.bias is \[3\], not \[2\]"):
         snapshots.average([SAMPLE, weights])
+
+
+def test_an_epoch_that_was_taken_back_leaves_no_trace_in_the_report(notebook):
+    notebook.run(SETUP + DEEP + "data[2:] = [(torch.randn(64, 8), torch.randint(3, (64,)))]")
+    with_drill(notebook, "train(data)", "--snapshot epoch --checkpoint fit --log", 3, 6)
+    report = notebook["report"]
+    assert "From step 1 on, everything was checkpointed" in str(report)
+    highest = max(record.peak for record in report.history)
+    assert report.peak == highest == max(phase.peak or 0 for phase in report.phases)
+    assert report.decisions[-1].outcome == f"succeeded, peak {format_size(highest)}"

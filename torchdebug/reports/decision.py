@@ -35,7 +35,7 @@ class Decision:
     def __str__(self) -> str:
         who = "" if self.rank is None else f" on rank {self.rank}"
         what = "out of memory" if self.certain else "possibly out of memory"
-        where = f", in {self.module}" if self.module else ""
+        where = f", in {'module ' * self.module[0].isdigit()}{self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
         lines = [f"Step {self.step}: {what}{who} in {self.phase}{where} ({wanted}{use})"]

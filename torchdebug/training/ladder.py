@@ -41,22 +41,22 @@ class Ladder:
         self._has_retried = True
         if is_enough:
             return condition, "after a cache reset"
-        can_split = not self._why_no_split()
+        can_split, step = not self._why_no_split(), self._turn.mark.steps + 1
         if self._can_checkpoint():
             scopes.mode = "all"
             self._run.record.note(
-                f"From step {decision.step} on, everything was checkpointed, as with --checkpoint all."
+                f"From step {step} on, everything was checkpointed, as with --checkpoint all."
             )
             if not (is_last and can_split):
                 return condition, "with more checkpointing"
         if self._can_offload() and not (is_last and can_split):
             scopes.offloads = True
             self._run.record.note(
-                f"From step {decision.step} on, saved tensors were moved to the host, which is slow."
+                f"From step {step} on, saved tensors were moved to the host, which is slow."
             )
             return condition, "with saved tensors moved to the host"
         if can_split:
-            return condition, f"with the batch split into {self._split(decision.step, is_last)} parts"
+            return condition, f"with the batch split into {self._split(step, is_last)} parts"
         return condition, "as it is, in case memory has been freed"
 
     def missing_rungs(self) -> list[Condition]:
@@ -107,7 +107,8 @@ class Ladder:
             "runs once for each part, and Python numbers made there are the last part's."
         )
         if norms := self._batch_norms():
-            note += f" BatchNorm statistics change, as they now come from a part: {listed(norms)}."
+            noun = "module" if len(norms) == 1 else "modules"
+            note += f" BatchNorm statistics now come from a part, in {noun} {listed(norms)}."
         self._run.record.note(note, topic="split")
         return site.parts
 

@@ -88,7 +88,7 @@ class Recovery:
     def on_success(self) -> None:
         if self._least is not None:
             self._least.finish()
-        steps = [record for record in self.run.steps.history[-1:] if record.step > self.turn.mark.steps]
+        steps = [record for record in self.run.steps.history if record.step > self.turn.mark.steps]
         peak = max([self.run.monitor.meter.read().peak, *(record.peak or 0 for record in steps)])
         self._close("succeeded", f", peak {format_size(peak)}")
 

@@ -16,6 +16,9 @@ MOST_RECORDS = 10_000
 class Mark(NamedTuple):
     steps: int
     has_backward: bool
+    peak: int
+    highest: int
+    phases: tuple[PhaseRecord, ...]
 
 
 class Steps:
@@ -61,11 +64,14 @@ class Steps:
         return record
 
     def mark(self) -> Mark:
-        return Mark(self.count, self.has_backward)
+        return Mark(self.count, self.has_backward, self._monitor.peak, self._highest, self.phases)
 
     def rewind(self, mark: Mark) -> None:
         """The failed attempt leaves no trace, not even in the peak."""
-        self.count, self.has_backward = mark
+        if self.count > mark.steps:
+            self._monitor.peak = min(self._monitor.peak, mark.peak)
+            self._highest, self.phases = mark.highest, mark.phases
+        self.count, self.has_backward = mark.steps, mark.has_backward
         while self.history and self.history[-1].step > self.count:
             self.history.pop()
         self.phase, self.is_complete, self.is_open = BETWEEN, False, True
