@@ -47,4 +47,6 @@ def steady(report):
         each if is_brief(each.message) else replace(each, message="...") for each in report.exceptions
     ]
     text = re.sub(r"\d+ frames? in", "N frames in", str(replace(report, exceptions=exceptions)))
+    # Whether a recursion overflows in the user's frame or in torch's depends on how deep the test began.
+    text = text.replace("more times ...\n    ... N frames in torch ...", "more times ...")
     return re.sub(r"(repeats?) \d+ more", r"\1 N more", text)

@@ -98,4 +98,5 @@ def test_fine_tuning_resnet_18(notebook):
     report = twice(notebook, setup, FIT, holders=HOLDERS)
     assert (report.steps, report.leak) == (2, None)
     assert report.spared > 100 * 2**20
-    assert report.peak < without_checkpointing(notebook, setup, FIT).peak - report.spared / 3
+    # What is left is the stem's backward, with five maps of up to 25 MiB beside every gradient.
+    assert report.peak < 0.9 * without_checkpointing(notebook, setup, FIT).peak
