@@ -91,6 +91,8 @@ def test_the_setting_turns_it_off_even_after_the_failure(notebook):
     notebook.attempt("fail(out_of_memory)")
     notebook.run("pass")
     assert is_held(notebook)
+    notebook.run("%memory --release")  # Later tests set limits from what is allocated.
+    assert not is_held(notebook)
 
 
 def test_a_variable_is_named_not_deleted(notebook):
