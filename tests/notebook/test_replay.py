@@ -1,0 +1,45 @@
+from tests.notebook.test_train_step import both_ways
+from tests.training.faults import LOOPS, SETUP
+
+
+def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(notebook):
+    notebook.run(
+        SETUP
+        + "data[2][0][0, 0] = -1.0\ndata = [(x.abs() if i != 2 else x, y) for i, (x, y) in enumerate(data)]"
+    )
+    loop = """for x, y in data:
+    log.append(1)
+    opt.zero_grad()
+    F.cross_entropy(model(x.log()), y).backward()
+    opt.step()"""
+    failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
+    assert isinstance(failed.error, FloatingPointError)
+    assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
+    replayed = notebook.attempt("%replay")
+    assert isinstance(replayed.error, FloatingPointError)
+    assert (
+        "Replaying step 3" in replayed.text
+        and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
+    )
+    assert len(notebook["log"]) == 3
+
+
+def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):
+    cell = "scaler = torch.amp.GradScaler('cpu', init_scale=3e38)\n" + LOOPS["autocast and scaler"].replace(
+        "log.append", ""
+    )
+    assert both_ways(notebook, cell, "--check-finite").steps == 4
+
+
+def test_replay_with_gradients_that_hold_earlier_steps(notebook):
+    notebook.run(SETUP + "data[2][0][0, 0] = torch.nan")
+    loop = "for x, y in data:\n    F.cross_entropy(model(x), y).backward()\n    opt.step()"
+    notebook.attempt(f"%%train_step --check-finite\n{loop}")
+    assert isinstance(notebook.attempt("%replay").error, FloatingPointError)
+
+
+def test_replay_says_why_it_cannot(notebook):
+    assert "there is no failed step" in notebook.attempt("%replay").text
+    notebook.run(SETUP)
+    notebook.attempt(f"%%train_step\n{LOOPS['plain']}    1 / 0")
+    assert "--snapshot step" in notebook.attempt("%replay").text
