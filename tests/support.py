@@ -64,6 +64,9 @@ class Notebook:
     @staticmethod
     def close(shell):
         atexit.unregister(shell.atexit_operations)
+        # Something in IPython 7 outlives the shell, and its outputs would count in later tests' memory.
+        shell.displayhook.flush()
+        shell.user_ns_hidden.clear()
         shell.user_ns.clear()
         InteractiveShell.clear_instance()
         sys.modules["__main__"] = MAIN

@@ -1,4 +1,5 @@
 import gc
+import re
 import sys
 
 import pytest
@@ -49,7 +50,7 @@ def is_held(notebook):
 def test_frames_stay_for_debugging_commands_and_go_before_the_next_cell(notebook, how):
     notebook.attempt(f"fail({how})")
     notebook.run("%tb")
-    assert "the last traceback 64.0 MiB" in " ".join(notebook.run("# who?\n%memory").text.split())
+    assert re.search(r"the last traceback +64\.\d MiB", notebook.run("# who?\n%memory").text)
     assert is_held(notebook)
     cell = notebook.run("freed = alive() is None")
     assert notebook["freed"]

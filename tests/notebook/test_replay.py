@@ -14,6 +14,7 @@ def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(not
     opt.step()"""
     failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
     assert isinstance(failed.error, FloatingPointError)
+    assert "`%replay` rolls this step back" in failed.text
     assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
     replayed = notebook.attempt("%replay")
     assert isinstance(replayed.error, FloatingPointError)
@@ -22,6 +23,7 @@ def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(not
         and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
     )
     assert len(notebook["log"]) == 3
+    assert "`%replay`" not in replayed.text
 
 
 def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):
@@ -36,6 +38,12 @@ def test_replay_with_gradients_that_hold_earlier_steps(notebook):
     loop = "for x, y in data:\n    F.cross_entropy(model(x), y).backward()\n    opt.step()"
     notebook.attempt(f"%%train_step --check-finite\n{loop}")
     assert isinstance(notebook.attempt("%replay").error, FloatingPointError)
+
+
+def test_replay_is_not_offered_where_it_would_be_refused(notebook):
+    notebook.run(SETUP)
+    failed = notebook.attempt(f"%%train_step\n{LOOPS['plain']}    loss.backward()")
+    assert "second time" in failed.text and "%replay" not in failed.text
 
 
 def test_replay_says_why_it_cannot(notebook):

@@ -103,3 +103,18 @@ def test_post_mortem_of_a_script_whose_output_is_redirected(tmp_path):
         mistake = terminal.wait_for("In [3]: ")
         assert "NameError" in mistake and "RuntimeError" not in mistake
         assert terminal.finish("exit\r")[1] == 1
+
+
+def test_the_shell_of_a_training_run_changes_the_callers_locals(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torchdebug\n"
+        "def main(rate):\n"
+        "    with torchdebug.TrainingRun(shell=True):\n"
+        "        print('rate:', rate)\n"
+        "main(1)"
+    )
+    with Terminal("train.py", home=tmp_path) as terminal:
+        terminal.wait_for_prompt()
+        terminal.type("rate = 2")
+        rest, status = terminal.finish("\x04")
+    assert status == 0 and "rate: 2" in rest

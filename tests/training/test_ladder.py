@@ -91,9 +91,10 @@ def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
 
 
 def test_no_attempt_is_made_when_the_weights_alone_do_not_fit(notebook):
+    width = 200_000 + CpuMeter().read().allocated // 48  # Earlier tests' leftovers raise the limit.
     notebook.run(
         SETUP
-        + "model = nn.Sequential(nn.Linear(8, 200_000), nn.Linear(200_000, 3))\n"
+        + f"model = nn.Sequential(nn.Linear(8, {width}), nn.Linear({width}, 3))\n"
         + "opt = torch.optim.Adam(model.parameters())"
     )
     cell = notebook.attempt(f"%%train_step -o report {limit(12)}\n{LOOPS['function']}")

@@ -154,3 +154,9 @@ def test_a_count_may_be_a_numpy_integer():
         for batch in job.batches:
             run.step(job.step, batch)
     assert run.report.steps == 2
+
+
+def test_a_bad_option_shows_no_frame_but_the_users():
+    with pytest.raises(ValueError, match="takes all, fit or off") as caught:
+        torchdebug.TrainingRun(checkpoint="some")
+    assert "<string>" not in str(torchdebug.explain(caught.value))

@@ -6,6 +6,9 @@ import torch.distributed as dist
 
 from torchdebug._torch_private import private, unavailable
 
+# How gloo and NCCL word a rank's exit to the others.
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
 _MEETING = "Choosing one rank for the debug shell"
 
 _get_default_store = private("torch.distributed.distributed_c10d:_get_default_store", _MEETING)

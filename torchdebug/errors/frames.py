@@ -62,7 +62,7 @@ def library_of(frame: FrameType) -> str | None:
     package = _module_name(frame).partition(".")[0]
     if package == "torch" or is_library_file(filename):
         return package or "a library"
-    is_generated = filename == "<string>" and package in sys.stdlib_module_names
+    is_generated = filename == "<string>" and (package == "torchdebug" or package in sys.stdlib_module_names)
     return package if is_generated else None
 
 

@@ -44,7 +44,7 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     def replay(line: str) -> object:
         if _REPLAY.parse_line(line).help:
             return print(_REPLAY.format_help())
-        from torchdebug.notebook.training import replay_failure
+        from torchdebug.notebook.replay import replay_failure
 
         return replay_failure(shell)
 

@@ -25,7 +25,8 @@ class Leak:
         who = f"`{self.variable}`" + f" in {self.function}()" * bool(self.function)
         cause = {
             "graphs": f"{who} keeps each step's tensors with their autograd graph. "
-            "Store .item() for a number, or .detach() for a tensor.",
+            "Store .item() for a number; .detach() drops the graph, but "
+            + ("not the tensor." if self.device == "cpu" else "only .cpu() frees the device."),
             "nodes": f"{who} keeps each step's autograd graph, whose nodes stay in host memory after "
             "backward. Store .item() for a number, or .detach() for a tensor.",
             "tensors": f"{who} keeps tensors from every step. Store .item() for a number, "

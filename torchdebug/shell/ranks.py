@@ -5,7 +5,6 @@ and a rank that never comes holds no one up for more than a moment.
 """
 
 import os
-import re
 import threading
 import time
 from collections import Counter
@@ -20,14 +19,14 @@ from torch.utils.data import get_worker_info
 from torchdebug._exceptions import PeerFailedError
 from torchdebug._oom import chain
 from torchdebug._text import plain_message
-from torchdebug._torch_private.process_group import collectives_so_far, default_store
+from torchdebug._torch_private.process_group import LOST_PEER, collectives_so_far, default_store
 
 _POLL = 0.05
 _HEARTBEAT = 1.0
 _GIVEN_UP_FOR_DEAD = 120.0
 _WAIT_FOR_OTHERS = 2.0
 _WAIT_FOR_THE_CULPRIT = 15.0
-_LOST_PEER = re.compile(r"Connection (?:closed|reset) by peer|Timed out waiting|remote process exited")
+_ANOTHERS_FAULT = (*LOST_PEER, "Timed out waiting")
 
 # How much a rank wants the prompt; the lowest wins.
 _EAGER, _RELUCTANT, _UNWILLING = range(3)
@@ -101,7 +100,7 @@ def _innocence(error: BaseException, rank: int) -> int:
             return _EAGER if link.rank == rank else _UNWILLING
         message = plain_message(link)
         if isinstance(link, dist.DistError) or (
-            isinstance(link, RuntimeError) and _LOST_PEER.search(message)
+            isinstance(link, RuntimeError) and any(words in message for words in _ANOTHERS_FAULT)
         ):
             return _RELUCTANT
     return _EAGER

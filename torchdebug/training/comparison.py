@@ -32,8 +32,7 @@ class Comparison:
             self.trials[self._mode] = Trial(
                 self._mode, run.monitor.meter.read().peak, _now(turn) - self._started
             )
-        obstacle = "the batch had to be split" if turn.split else turn.obstacle()
-        if obstacle := "the run has several ranks" if run.ranks.rank is not None else obstacle:
+        if obstacle := _obstacle(turn):
             # Every mode gives the same bits, so this attempt can stand as the real one.
             run.record.note(f"--compare could not take the first step back: {obstacle}.")
             self._pending, self._mode, run.scopes.mode = [], None, self._own_mode
@@ -60,3 +59,9 @@ class Comparison:
 def _now(turn: "Turn") -> float:
     turn.run.monitor.synchronize()
     return time.perf_counter()
+
+
+def _obstacle(turn: "Turn") -> str | None:
+    if turn.run.ranks.rank is not None:
+        return "the run has several ranks"
+    return "the batch had to be split" if turn.split else turn.obstacle()

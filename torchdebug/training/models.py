@@ -1,7 +1,7 @@
 """The models of a run, the paths of their modules, and which of them `--modules` selects."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from weakref import WeakKeyDictionary
@@ -94,3 +94,12 @@ def device_of(module: nn.Module) -> torch.device | None:
 def is_plain_layer(module: nn.Module) -> bool:
     """One of torch's own, with no children."""
     return type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+
+
+def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
+    """Those of a batch or of a call's arguments, through at most `depth` containers."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, depth - 1)

@@ -100,7 +100,7 @@ class TrainingRun:
         if self._models:
             run.models.check_globs()
         if self._opens_shell:
-            resolve_name("torchdebug:debug_shell")(caller.f_locals, caller.f_globals)  # It lies above us.
+            resolve_name("torchdebug:debug_shell")(caller)  # It lies above us.
         self._run, self._report, self._sites = run.__enter__(), None, {}
         return self
 

@@ -1,6 +1,6 @@
 """Which checkpoint scope, if any, opens around a module call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,10 +15,11 @@ from torchdebug.recompute.offload import Offloader
 from torchdebug.recompute.planner import Planner
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.scope import open_scope
-from torchdebug.training.models import is_plain_layer
+from torchdebug.training.models import is_plain_layer, tensors_in
 from torchdebug.training.monitor import Monitor
 
 _DEEPEST = 4
+_COMPILED = "Compiled or scripted modules run untouched, with no checkpointing."
 
 
 class Scopes:
@@ -43,7 +44,7 @@ class Scopes:
             return open_scope(self._offloader if self.offloads else self._all)
         weights = (each for each in module.parameters() if each.requires_grad)
         has_gradients = getattr(next(weights, None), "grad", None) is not None
-        sizes = tuple(size for tensor in _tensors((args, kwargs), 0) for size in _sizes(tensor))
+        sizes = tuple(size for tensor in tensors_in((args, kwargs), _DEEPEST) for size in _sizes(tensor))
         if not self._planner.wants_scope(Call((id(module), has_gradients), sizes), lambda: _to_come(module)):
             return nullcontext()
         self._monitor.measure()
@@ -76,7 +77,7 @@ class Scopes:
 
 def _refusal(module: nn.Module) -> str | None:
     if is_compiled(module):
-        return "Compiled or scripted modules run untouched, with no checkpointing."
+        return _COMPILED
     if is_sharded(module):
         return "Sharded models run untouched, with no checkpointing: their weights are gone by backward."
     return why_unavailable()
@@ -85,7 +86,7 @@ def _refusal(module: nn.Module) -> str | None:
 def _hints(module: nn.Module) -> Iterator[str]:
     attributes = [vars(each) for each in module.modules()]
     if any(map(is_compiled, module.modules())):
-        yield "Compiled or scripted modules run untouched, with no checkpointing."
+        yield _COMPILED
     if any(each.get("gradient_checkpointing") is True for each in attributes):
         yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
     elif any(_keeps_cache(each.get("config")) for each in attributes):
@@ -103,11 +104,3 @@ def _to_come(module: nn.Module) -> int:
 
 def _sizes(tensor: Tensor) -> tuple[int, ...]:
     return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
-
-
-def _tensors(value: object, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth < _DEEPEST and isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item, depth + 1)

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchdebug._interpreter import is_function, read_locals
 from torchdebug._torch_private.sharing import DATA
 from torchdebug._torch_private.training import Backward
 from torchdebug.errors.frames import is_users
+from torchdebug.training.models import tensors_in
 
 _DEEPEST = 8
 
 
 def rows_in(batch: Mapping[str, object]) -> int:
     """The length of dimension 0 that most of the batch's tensors have; 0 if it holds none."""
-    lengths = [len(tensor) for tensor in _tensors(batch, 0) if tensor.dim()]
+    lengths = [len(tensor) for tensor in tensors_in(batch, _DEEPEST) if tensor.dim()]
     return max(lengths, key=lengths.count, default=0)
 
 
@@ -105,7 +107,7 @@ def _users_variables() -> Mapping[str, Any]:
     frame = sys._getframe()
     while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
-    return frame.f_locals
+    return read_locals(frame) if is_function(frame.f_code) else frame.f_locals
 
 
 def _is_loss(value: object) -> bool:
@@ -115,13 +117,6 @@ def _is_loss(value: object) -> bool:
 def _is_rows(value: object) -> bool:
     """A column of file names or labels, as a DataLoader collates strings."""
     return type(value) in (tuple, list) and all(isinstance(item, str | int | float) for item in value)  # type: ignore[attr-defined]
-
-
-def _tensors(value: object, depth: int) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return [tensor for item in items for tensor in _tensors(item, depth + 1)] if depth < _DEEPEST else []
 
 
 def _cut(value: Any, start: int, stop: int, rows: int, depth: int) -> Any:
@@ -135,7 +130,7 @@ def _cut(value: Any, start: int, stop: int, rows: int, depth: int) -> Any:
 def _map(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
     if isinstance(value, Tensor):
         return function(value)
-    if depth >= _DEEPEST or not _tensors(value, depth):
+    if depth >= _DEEPEST or not list(tensors_in(value, _DEEPEST - depth)):
         return value
     return _inside(lambda item: _map(function, item, depth + 1), value)
 

@@ -12,17 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torchdebug._exceptions import PeerFailedError
 from torchdebug._torch_private import distributed as fence
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.process_group import default_store
+from torchdebug._torch_private.process_group import LOST_PEER, default_store
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
 from torchdebug.training.distributed.board import Board
-from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
+from torchdebug.training.distributed.votes import DIED, END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
 
 # A failed rank waits this long for the others to raise too, since torchrun ends them all once one exits.
 _PARTING_SECONDS = 5
 _DECISION_SECONDS = 60
 _MOST_WORKS = 1024
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
 class PeerOutOfMemory(BaseException):
@@ -155,7 +154,7 @@ class Ranks:
             self._votes.close()
         if error is not None or fault is not None:
             board.post("left", True)
-            silent = fault.rank if fault is not None and "died" in str(fault) else None
+            silent = fault.rank if fault and str(fault) == f"rank {fault.rank} {DIED}" else None
             board.collect(
                 "left", [rank for rank in board.peers if rank != silent], _PARTING_SECONDS * (silent is None)
             )
@@ -171,7 +170,7 @@ class Ranks:
             if error is None:
                 self.vote(END_OF_RUN)
                 return None
-            if isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER):
+            if isinstance(error, RuntimeError) and any(words in str(error) for words in LOST_PEER):
                 if self._votes is not None and board.fault() is None:
                     self._votes.cast(END_OF_RUN)  # To learn who is gone.
                 return board.fault()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchdebug._interpreter import read_locals
 from torchdebug._sizes import KIB
 from torchdebug._torch_private.sharing import NoDispatch, base_of
 from torchdebug.errors.frames import is_users
@@ -77,7 +78,7 @@ class Savepoint:
     def obstacles(self, frames: Iterable[FrameType]) -> Iterator[str]:
         """Why a rollback would not be exact. `frames` are those that were running inside the unit."""
         for frame in frames if self.reach.trainers else ():
-            if not is_users(frame) and (label := self.reach.trainers.get(id(frame.f_locals.get("self")))):
+            if not is_users(frame) and (label := self.reach.trainers.get(id(read_locals(frame).get("self")))):
                 yield f"{spell(label)}.{frame.f_code.co_name}() runs its own loop, which cannot be rewound"
                 break
         if self._not_replayable:
