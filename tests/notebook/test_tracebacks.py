@@ -1,5 +1,6 @@
 """The error report's manners towards IPython and other extensions."""
 
+import ast
 import re
 import sys
 
@@ -58,6 +59,12 @@ def test_other_errors_look_the_same_under_the_training_magic(notebook, model, so
     assert "torchdebug" not in under
     assert "run_cell_magic" not in under
     assert re.findall(r"-+> \d.*", under) == re.findall(r"-+> \d.*", plain)
+
+
+def test_rewriting_a_cell_leaves_the_nodes_that_all_syntax_trees_share(notebook):
+    notebook.run("%%train_step\nfor i in range(2):\n    try: x = next(iter([i + 1]))\n    except: pass")
+    shared = [node for node in ast.walk(ast.parse("x = y + 1")) if not node._fields]
+    assert len(shared) == 3 and not any(hasattr(node, "lineno") for node in shared)
 
 
 def test_a_traced_and_checked_run_names_the_operation(notebook, model):

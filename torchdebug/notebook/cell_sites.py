@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from torchdebug.errors.source import called_name
 from torchdebug.training.rollback.usage import next_calls, usage_of_statements
 from torchdebug.training.sites import Role, Site
 
@@ -86,7 +87,7 @@ class CellSites:
 
 def calls_backward_but_no_step(statements: Sequence[ast.stmt]) -> bool:
     """A sign that each backward is a step, even if an optimizer from another cell is around."""
-    names = (_called_name(node).lower() for node in _walk(statements))
+    names = ((called_name(node) or "").lower() for node in _walk(statements))
     return bool(_backwards(statements)) and not any("step" in name or "optim" in name for name in names)
 
 
@@ -135,10 +136,11 @@ def _in_magics(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:
-    nodes: Iterator[Any] = ast.walk(tree)
-    for node in nodes:
-        node.lineno = node.end_lineno = where.lineno
-        node.col_offset = node.end_col_offset = where.col_offset
+    for node in ast.walk(tree):
+        # All trees share one `ast.Load`. With a line on it, IPython would lose the source of other errors.
+        if isinstance(node, ast.stmt | ast.expr | ast.excepthandler | ast.keyword):
+            node.lineno = node.end_lineno = where.lineno
+            node.col_offset = node.end_col_offset = where.col_offset
     return tree
 
 
@@ -166,12 +168,5 @@ def _inner_unit(loop: _Loop) -> bool:
 
 def _backwards(statements: Sequence[ast.stmt]) -> list[ast.Call]:
     return [
-        node for node in _walk(statements) if isinstance(node, ast.Call) and _called_name(node) == "backward"
+        node for node in _walk(statements) if isinstance(node, ast.Call) and called_name(node) == "backward"
     ]
-
-
-def _called_name(node: ast.AST) -> str:
-    match node:
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
-            return name
-    return ""
