@@ -154,10 +154,18 @@ def test_training_on_the_cpu_starts_no_context(notebook):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "line", ["kept['all'].append(x)", "kept[step] = x", "kept.pop('none', 0)", "kept['steps'] += 1"]
+    "line",
+    [
+        "kept['all'].append(x)",
+        "kept[step] = x",
+        "kept.pop('none', 0)",
+        "kept['steps'] += 1",
+        "ema[0].mul_(0.9)",
+    ],
 )
-def test_changing_a_container_does_not_copy_the_tensors_in_it(notebook, line):
+def test_changing_a_container_does_not_copy_many_tensors(notebook, line):
     notebook.run(MODEL + "kept = {'steps': 0, 'all': [x.clone() for _ in range(8)]}" + LOOP)
+    notebook.run("ema = [x.clone() for _ in range(17)]")
     notebook.run(f"%%train_step -o plain{LOOP}")
     notebook.run(f"%%train_step -o report{LOOP}    {line}")
     assert notebook["report"].peak == pytest.approx(notebook["plain"].peak, abs=MIB)

@@ -1,6 +1,6 @@
 """Finding the state that a unit can reach through its names, and entering it in a journal."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -17,7 +17,7 @@ from torchdebug.training.rollback import containers, kinds
 from torchdebug.training.rollback.journal import Journal, Unrestorable, progress_of
 from torchdebug.training.rollback.kinds import ATOMS, Kind
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
-from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, put_gradient, spell
+from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, path_of, put_gradient, spell
 from torchdebug.training.rollback.usage import growth_of, items_of, usage_of_function
 
 MOST_OBJECTS = 50_000
@@ -52,11 +52,19 @@ class Reach:
         self._drain()
         # Only now is it known what all the reachable code changes in place.
         for label, name, value, _ in self._sized:  # It may grow meanwhile.
-            if isinstance(value, dict | list | deque) and self._changes(items_of(_path(label, name))):
+            if isinstance(value, dict | list | deque) and self._changes(items_of(path_of(label, name))):
                 self._items(label, name, value, 0)
                 self._drain()
+        self._save_sized()
+
+    def _save_sized(self) -> None:
+        totals: Counter[str] = Counter()  # A running average of the weights is as large as the model.
+        for label, name, value, _ in () if self.snapshot else self._sized:
+            totals[path_of(label, name)] += value.nbytes if isinstance(value, Tensor) else 0
         for label, name, value, most in self._sized:
-            self._save(label, name, value, _MUTATED if _path(label, name) in self._mutated else most)
+            is_changed = (path := path_of(label, name)) in self._mutated
+            is_too_much = isinstance(value, Tensor) and totals[path] > _MUTATED
+            self._save(label, name, value, _MUTATED if is_changed and not is_too_much else most)
         self._sized.clear()
 
     def _changes(self, path: str) -> bool:
@@ -209,7 +217,7 @@ class Reach:
             self._attributes(label, attributes)
             self._later(label, "", type(value))
         elif kinds.is_consumable(value, depth) or (
-            not depth and self._changes(_path(label, name)) and kinds.is_collection(value)
+            not depth and self._changes(path_of(label, name)) and kinds.is_collection(value)
         ):
             self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
         elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
@@ -240,8 +248,3 @@ class Reach:
                     self.journal.tensors.copy((label, key), item, to_host=True)
                 else:
                     self._later((label, key), key, item)
-
-
-def _path(label: Label, name: str) -> str:
-    """As `Usage.mutated` spells it. Changing a container is no reason to copy the tensors in it."""
-    return items_of(_path(label[0], name)) if isinstance(label, tuple) and type(label[1]) is list else name

@@ -11,6 +11,7 @@ from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.sharing import DATA, version
 from torchdebug._torch_private.training import hooks_of
 from torchdebug.training.rollback.containers import refill_dict
+from torchdebug.training.rollback.usage import items_of
 
 # A name, or a parent's label with an attribute (a string) or a key (in a list). Spelt out only when needed.
 Label: TypeAlias = "str | tuple[Label, Any]"
@@ -21,6 +22,11 @@ def spell(label: Label) -> str:
         return label
     parent, step = label
     return f"{spell(parent)}.{step}" if isinstance(step, str) else f"{spell(parent)}[{step[0]!r}]"
+
+
+def path_of(label: Label, name: str) -> str:
+    """As `Usage.mutated` spells it. Changing a container is no reason to copy the tensors in it."""
+    return items_of(path_of(label[0], name)) if isinstance(label, tuple) and type(label[1]) is list else name
 
 
 class Tensors:
