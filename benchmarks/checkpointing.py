@@ -119,8 +119,8 @@ def draw(results: dict[str, dict[str, tuple[int, float]]]) -> None:
                     colour = GREY if label == "plain" else ORANGE if "checkpoint" in label else BLUE
                     point = peak / MIB, ratio
                     axes.plot(*point, "o", color=colour)
-                    offset = (6, 4) if "checkpoint" in label or label == "plain" else (-8, -14)
-                    axes.annotate(label, point, offset, textcoords="offset points", color=colour)
+                    offset, side = ((-4, -12), "right") if colour == BLUE else ((6, 4), "left")
+                    axes.annotate(label, point, offset, textcoords="offset points", color=colour, ha=side)
             axes.set(title=name, xlabel="peak, MiB", ylabel="time over plain", ymargin=0.15)
             axes.set_xlim(0, 1.2 * rows["plain"][0] / MIB)
     PICTURE.parent.mkdir(exist_ok=True)

@@ -14,7 +14,7 @@ import torchdebug
 from benchmarks import models
 from benchmarks.timing import verdict
 
-ROUNDS, STEPS = 5, 12
+ROUNDS, STEPS = 9, 12
 
 
 def median_seconds(step: Callable[[], object]) -> float:
@@ -30,7 +30,7 @@ def rank_main(rank: int, meeting: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
     model = DistributedDataParallel(models.mlp(layers=16, width=512).model, bucket_cap_mb=5)
-    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(384, 512)
+    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.randn(640, 512)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -69,7 +69,8 @@ def recording() -> None:
     table = [{name: seconds(function) for name, function in contenders.items()} for _ in range(40)]
     micros = {name: statistics.median(row[name] for row in table) / OPERATIONS * 1e6 for name in contenders}
     print("One small operation: " + ", ".join(f"{name} {value:.1f} us" for name, value in micros.items()))
-    verdict("recording", micros["gradient_checkpoint_scope"], 20, " us")
+    # The target is 20 us on a machine where torch.utils.checkpoint takes 9.
+    verdict("recording", micros["gradient_checkpoint_scope"] / micros["torch.utils.checkpoint"], 2.2)
 
 
 def small_workload() -> models.Workload:
