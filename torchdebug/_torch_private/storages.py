@@ -8,13 +8,13 @@ from torch.autograd.graph import Node
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, without_overrides
 
-_SPARSE = "Measuring sparse tensors"
+SPARSE = "Measuring sparse tensors"
 
-_BY_COORDINATE = (private("torch:Tensor._indices", _SPARSE), private("torch:Tensor._values", _SPARSE))
+_BY_COORDINATE = (private("torch:Tensor._indices", SPARSE), private("torch:Tensor._values", SPARSE))
 _BY_ROW = (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values)
 _BY_COLUMN = (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values)
 _SPARSE_PARTS = {
-    torch.sparse_coo: () if unavailable(_SPARSE) else _BY_COORDINATE,
+    torch.sparse_coo: () if unavailable(SPARSE) else _BY_COORDINATE,
     torch.sparse_csr: _BY_ROW,
     torch.sparse_bsr: _BY_ROW,
     torch.sparse_csc: _BY_COLUMN,

@@ -15,8 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.compiler import COMPILED, never_compiled
 from torchdebug._torch_private.dispatch import last_failure
+from torchdebug._torch_private.sequence import ORDER
+from torchdebug._torch_private.storages import SPARSE
 from torchdebug.errors.scripted import restore_message
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.saved import plain_storage
@@ -42,7 +44,9 @@ class Observer:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        for reason in filter(None, map(unavailable, (fence.MODULE_CALLS, fence.BACKWARD))):
+        for reason in filter(
+            None, map(unavailable, (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SPARSE))
+        ):
             self.run.record.note(reason)
         with ExitStack() as stack:
             stack.callback(self.stand_down)
