@@ -152,9 +152,11 @@ class FailAt(TorchDispatchMode):
         self.number, self.count = number, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += 1
-        if self.count == self.number:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+        # A detach allocates nothing, and the CPU's meter makes one for each graph that earlier tests left.
+        if func is not torch.ops.aten.detach.default:
+            self.count += 1
+            if self.count == self.number:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
         return func(*args, **(kwargs or {}))
 
 
