@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.storages import field_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.peek import is_a
 from torchdebug.errors.routes import ROOT, class_name, forward_code, modules_along, modules_in
@@ -47,11 +48,9 @@ class Nearby:
 
 
 def node_of(tensor: torch.Tensor) -> Node | None:
-    try:
-        with without_overrides():
-            return tensor.grad_fn
-    except RuntimeError:  # A view whose base was changed in a way that autograd forbids.
-        return None
+    with without_overrides():
+        node: Node | None = field_of(tensor, "grad_fn")
+    return node
 
 
 def age_of(node: Node) -> int:

@@ -2,19 +2,20 @@
 
 import base64
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle
 
+from torchdebug.errors.wrapping import wrapped
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.parts import Part, Preformatted, Text
 from torchdebug.reports.run import RunReport
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.progress import progress_line
-from torchdebug.training.watching import watching
 
 _FIRST_PLOT_SECONDS = 1.0
 _TEXT_SECONDS = 0.5
@@ -41,7 +42,7 @@ class LiveListener(Listener):
         self._plot_due, self._text_due = time.monotonic() + _FIRST_PLOT_SECONDS, 0.0
 
     def started(self, run: Run) -> None:
-        self._undo.enter_context(watching(self._shell.display_pub, "clear_output", self._note_clearing))
+        self._undo.enter_context(wrapped(self._shell.display_pub, "clear_output", self._note_clearing))
 
     def stepped(self, run: Run) -> None:
         if time.monotonic() >= self._text_due:
@@ -89,8 +90,9 @@ class LiveListener(Listener):
             for handle in (self._plot, self._text):
                 handle.display(_BLANK, raw=True)
 
-    def _note_clearing(self, *_: object, **__: object) -> None:
+    def _note_clearing(self, clear: Callable[..., None], *args: object, **kwargs: object) -> None:
         self._was_cleared = self._is_shown
+        clear(*args, **kwargs)
 
     def _give_up_places(self) -> None:
         for handle in (self._plot, self._text):  # They are still there if it was a widget that was cleared.

@@ -47,15 +47,17 @@ def replay_failure(shell: InteractiveShell) -> object:
     assert turn.savepoint is not None
     turn.savepoint.roll_back()
     failed.failed = None
-    fresh = {
-        "repeat": 1,
-        "max_steps": None,
-        "retries": 0,
-        "compare": False,
-        "snapshot_dir": None,
-        "reset": "never",
-    }
-    run = Run(replace(failed.options, trace=True, **fresh), shell.user_ns, Listener())  # type: ignore[arg-type]
+    options = replace(
+        failed.options,
+        trace=True,
+        repeat=1,
+        max_steps=None,
+        retries=0,
+        compare=False,
+        snapshot_dir=None,
+        reset="never",
+    )
+    run = Run(options, shell.user_ns, Listener())
     run.steps.count, run.expects_updates = turn.mark.steps, failed.expects_updates
     unit = cell.unit(cell.found.sites.index(turn.site))
     unit.prepare(run)

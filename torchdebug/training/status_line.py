@@ -2,9 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from torchdebug.training.watching import watching
+from torchdebug.errors.wrapping import wrapped
 
 
 class StatusLine:
@@ -17,9 +18,9 @@ class StatusLine:
         """By text with no line end, such as a progress bar of the user's."""
         self._undo = ExitStack()
         for stream in (sys.stdout, sys.stderr):
-            with suppress(AttributeError):  # Not every stream can be given a new method.
+            with suppress(AttributeError, TypeError):  # Not every stream can be given a new method.
                 if stream.isatty():
-                    self._undo.enter_context(watching(stream, "write", self._make_way))
+                    self._undo.enter_context(wrapped(stream, "write", self._make_way))
         self._undo.callback(self._erase)
 
     def show(self, text: str) -> None:
@@ -39,10 +40,11 @@ class StatusLine:
         self._undo.close()
         self.start_fresh_line()
 
-    def _make_way(self, text: str) -> None:
+    def _make_way(self, write: Callable[[str], int], text: str) -> int:
         if text:
             self._erase()
             self._is_line_taken = not text.endswith("\n")
+        return write(text)
 
     def _erase(self) -> None:
         width, self._width_shown = self._width_shown, 0
