@@ -1,6 +1,7 @@
 """What a module holds, and what torch's frames of a module call hold. Runs no code of a subclass."""
 
-from types import FrameType
+from functools import partial
+from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeGuard
 
 import torch
@@ -57,6 +58,20 @@ def call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return frame.f_locals.get("args", ()), frame.f_locals.get("kwargs", {})
 
 
+def arguments_before_hooks(frame: FrameType) -> tuple[Any, ...] | None:
+    """If `frame` began a module call: the positional arguments that its caller gave."""
+    is_entry = frame.f_code.co_name == "_wrapped_call_impl" and frame.f_globals.get("__name__") == _MODULE
+    return frame.f_locals.get("args") if is_entry else None
+
+
+def forward_hooks(module: nn.Module, *, before: bool) -> list[str]:
+    """`forward hook NAME` for each that runs after `forward`, or before it. Global ones count."""
+    table = "_forward_pre_hooks" if before else "_forward_hooks"
+    everyones = vars(nn.modules.module).get(f"_global{table}", {})
+    hooks = (*everyones.values(), *_table(module, table).values())
+    return [_hook_in_words(_name_of(hook), is_before=before) for hook in hooks]
+
+
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
     """`forward hook NAME`, if that is what `frame` called to get to `following`."""
     if not runs_hooks(frame):
@@ -64,12 +79,24 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
         return None
-    return f"forward {'pre-' * is_before}hook {short_name(following.f_code)}"
+    return _hook_in_words(short_name(following.f_code), is_before=is_before)
 
 
 def runs_hooks(frame: FrameType) -> bool:
     """True for the frame that a call has only if the module has hooks."""
     return frame.f_code.co_name == "inner" and frame.f_globals.get("__name__") == _MODULE
+
+
+def _hook_in_words(name: str, *, is_before: bool) -> str:
+    return f"forward {'pre-' * is_before}hook {name}"
+
+
+def _name_of(hook: object) -> str:
+    if type(hook) is partial:
+        return _name_of(hook.func)
+    if type(hook) is MethodType:
+        return _name_of(hook.__func__)
+    return short_name(hook.__code__) if type(hook) is FunctionType else type(hook).__name__
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

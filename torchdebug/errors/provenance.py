@@ -4,8 +4,14 @@ import ast
 
 from torch import nn
 
-from torchdebug._describe import is_tensor
-from torchdebug._torch_private.module_calls import children_of, is_module
+from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._text import listed
+from torchdebug._torch_private.module_calls import (
+    arguments_before_hooks,
+    children_of,
+    forward_hooks,
+    is_module,
+)
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
@@ -14,26 +20,67 @@ from torchdebug.errors.routes import Route, class_name, forward_code, in_words, 
 from torchdebug.errors.source import Place, place_of, quoted
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
+_MOST_HOOKS = 2
 
 
 def source_of_input(failure: Failure) -> str:
     """` from head.0 (Flatten)`, or an empty string if it is not known."""
     calls = failure.calls
-    tensor = calls[-1].first_argument
-    index = len(calls) - 1
-    # A module that hands its own input on says nothing about where that came from.
-    while index and not _before(calls[index], calls[index - 1]) and _hands_on(calls[index - 1], tensor):
-        index -= 1
-    call, parent = calls[index], calls[index - 1] if index else None
-    source = (parent and _before(call, parent)) or _in_source(call, parent)
-    if not source and is_tensor(tensor) and (node := node_of(tensor)):
-        nearby = last_with_parameters(node, failure.variables)
-        return (
-            f" after {in_words(nearby.path)} ({class_name(nearby.modules[-1][1])})"
-            if nearby and nearby.path
-            else ""
-        )
-    return f" from {source}" if source else ""
+    value = calls[-1].first_argument
+    for call, parent in zip(reversed(calls), [*reversed(calls[:-1]), None], strict=True):
+        position = _position_of(value, call)
+        if hooks := forward_hooks(call.module, before=True):
+            given = _given_to(call)
+            if position is None or position >= len(given):
+                break
+            if _form(given[position]) != _form(value):
+                return _from_hooks(hooks, call, is_failing=call is calls[-1])
+            value = given[position]
+        source = _before(call, parent) if parent and position == 0 else None
+        # A module that hands its own input on says nothing about where that came from.
+        if not source and parent and _hands_on(parent, value):
+            value = parent.first_argument if _is_chain(parent.module) else value
+            continue
+        if source := source or (None if position is None else _in_source(call, parent, position)):
+            return f" from {source}"
+        break
+    return _nearest_layer(calls[-1].first_argument, failure)
+
+
+def _nearest_layer(value: object, failure: Failure) -> str:
+    node = node_of(value) if is_tensor(value) else None
+    nearby = last_with_parameters(node, failure.variables) if node else None
+    return f" after {_titled(nearby.path, nearby.modules[-1][1])}" if nearby and nearby.path else ""
+
+
+def _titled(path: str, module: nn.Module) -> str:
+    return f"{in_words(path)} ({class_name(module)})"
+
+
+def _position_of(value: object, call: ModuleCall) -> int | None:
+    return next((index for index, each in enumerate(call.arguments.values()) if each is value), None)
+
+
+def _given_to(call: ModuleCall) -> tuple[object, ...]:
+    return next(filter(None, (arguments_before_hooks(frame.live) for frame in call.frames)), ())
+
+
+def _form(value: object) -> object:
+    """What a layer can object to."""
+    if not is_tensor(value):
+        return type(value)
+    described = describe_tensor(value)
+    return described.dtype, described.shape, described.device
+
+
+def _from_hooks(hooks: list[str], call: ModuleCall, *, is_failing: bool) -> str:
+    named = " or ".join(hooks[:_MOST_HOOKS]) + " or another" * (len(hooks) > _MOST_HOOKS)
+    return f" from its {named}" if is_failing else f" from the {named} of {in_words(call.path)}"
+
+
+def _by_way_of(hooks: list[str]) -> str:
+    """Whether a hook that has finished changed anything is not known, so this says only that it ran."""
+    return f", by way of {listed(list(dict.fromkeys(hooks)), _MOST_HOOKS)}" if hooks else ""
 
 
 def _is_chain(module: nn.Module) -> bool:
@@ -41,20 +88,24 @@ def _is_chain(module: nn.Module) -> bool:
     return forward_code(module) is nn.Sequential.forward.__code__
 
 
-def _hands_on(call: ModuleCall, tensor: object) -> bool:
-    return _is_chain(call.module) or any(value is tensor for value in call.arguments.values())
+def _hands_on(parent: ModuleCall, value: object) -> bool:
+    is_passed = _position_of(value, parent) is not None
+    return is_passed or (_is_chain(parent.module) and _form(parent.first_argument) == _form(value))
 
 
 def _before(call: ModuleCall, parent: ModuleCall) -> str | None:
     """In a `Sequential`: the last module before the call that can have changed the shape or the dtype."""
     if not _is_chain(parent.module) or call.other_paths:
         return None
-    source = None
+    source, hooks = None, list[str]()
     for name, child in children_of(parent.module).items():
         if (path := parent.route.then(Route(name)).path) == call.route.path:
-            return source
+            return source and source + _by_way_of(hooks)
         if type(child).__module__ not in _CHANGE_NOTHING or is_a(child, nn.GLU):
-            source = f"{in_words(path)} ({class_name(child)})"
+            source, hooks = _titled(path, child), []
+        else:
+            hooks += forward_hooks(child, before=True)
+        hooks += forward_hooks(child, before=False)
     return None
 
 
@@ -89,23 +140,23 @@ def _value_of(name: str, binding: ast.Assign) -> ast.expr:
     return binding.value
 
 
-def _in_source(call: ModuleCall, parent: ModuleCall | None) -> str | None:
+def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> str | None:
     """What the calling line passes, or what that variable was last set to."""
     if call.caller is None or call.caller.library == "torch":
         return None
     place, scope = place_of(call.caller), scope_of(call.caller)
-    if not (
-        isinstance(place.node, ast.Call) and place.node.args and peek(place.node.func, scope) is call.module
-    ):
+    if not (isinstance(place.node, ast.Call) and peek(place.node.func, scope) is call.module):
         return None
-    node: ast.expr = place.node.args[0]
-    if isinstance(node, ast.Starred):
+    passed = place.node.args[: position + 1]
+    if len(passed) <= position or any(isinstance(each, ast.Starred) for each in passed):
         return None
+    node = passed[position]
     if isinstance(node, ast.Name):
         if (binding := _certain_binding(node, place)) is None:
             return None
         node = _value_of(node.id, binding)
     maker = peek(node.func, scope) if isinstance(node, ast.Call) else None
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
-        return f"{in_words(parent.route.then(routes[0]).path)} ({class_name(maker)})"
+        source = _titled(parent.route.then(routes[0]).path, maker)
+        return source + _by_way_of(forward_hooks(maker, before=False))
     return quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else "")

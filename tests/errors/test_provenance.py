@@ -1,0 +1,105 @@
+"""Where a layer's input is said to come from, when something on the way may have changed it."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from tests.errors.test_explain import error_of
+from torchdebug import explain
+
+
+def cut_input(module, inputs):
+    return inputs[0][:, :5]
+
+
+def scale_input(module, inputs, factor=2):
+    return inputs[0] * factor
+
+
+def cut_output(module, inputs, output):
+    return output[:, :5]
+
+
+def cause(model, *inputs):
+    return explain(error_of(model, *(inputs or [torch.ones(2, 4)]))).causes[0]
+
+
+def chain(width=8):
+    return nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Sequential(nn.Linear(8, 2)))
+
+
+@pytest.mark.parametrize(
+    ("path", "hook", "source"),
+    [
+        ("2.0", cut_input, "its forward pre-hook cut_input"),
+        ("2", cut_input, "the forward pre-hook cut_input of module 2"),
+        ("1", cut_input, "module 0 (Linear), by way of forward pre-hook cut_input"),
+        ("1", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
+        ("0", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
+    ],
+)
+def test_a_hook_that_changed_the_input_is_named(path, hook, source):
+    model = chain()
+    module = model.get_submodule(path)
+    (module.register_forward_hook if hook is cut_output else module.register_forward_pre_hook)(hook)
+    assert f"got 5 features from {source}." in cause(model)
+
+
+@pytest.mark.parametrize("hook", [scale_input, partial(scale_input, factor=3), lambda *_: None])
+def test_a_pre_hook_that_kept_the_shape_is_not_blamed(hook):
+    model = chain(width=7)
+    model[2][0].register_forward_pre_hook(hook)
+    assert "got 7 features from module 0 (Linear)." in cause(model)
+
+
+def test_a_pre_hook_that_changed_the_dtype_is_named():
+    model = chain()
+    model[2][0].register_forward_pre_hook(lambda module, inputs: inputs[0].double())
+    assert "from its forward pre-hook <lambda>" in cause(model)
+
+
+def test_global_hooks_count():
+    model = chain()
+    with register_module_forward_pre_hook(
+        lambda each, x: cut_input(each, x) if each is model[2][0] else None
+    ):
+        assert "got 5 features from its forward pre-hook <lambda>." in cause(model)
+    with register_module_forward_hook(cut_output):
+        assert "by way of forward hook cut_output." in cause(model)
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 2)
+
+    def forward(self, left, right):
+        return left, self.project(right)
+
+
+class Towers(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.text, self.image, self.pair = nn.Linear(4, 8), nn.Linear(4, width), Pair()
+
+    def forward(self, x):
+        return self.pair(self.text(x), self.image(x))
+
+
+def test_a_second_argument_is_followed_to_its_own_source():
+    assert "got 7 features from image (Linear)." in cause(Towers(7))
+
+
+def test_a_hook_on_a_module_in_the_calling_line_is_named():
+    model = Towers(8)
+    model.image.register_forward_hook(cut_output)
+    assert "got 5 features from image (Linear), by way of forward hook cut_output." in cause(model)
+
+
+def test_a_shared_layer_in_a_chain_is_not_said_to_get_the_chains_input():
+    shared = nn.Linear(4, 4)
+    inner = nn.Sequential(shared, nn.Linear(4, 7), shared, shared)
+    assert "from" not in cause(nn.Sequential(nn.Linear(4, 4), inner))
