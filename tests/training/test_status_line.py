@@ -1,5 +1,6 @@
 import io
 import logging
+import re
 import sys
 
 import pytest
@@ -15,12 +16,19 @@ class Terminal(io.StringIO):
 
     def screen(self):
         lines = []
-        for written in self.getvalue().split("\n"):
+        for written in re.sub(r"\x1b\[[\d;]*m", "", self.getvalue()).split("\n"):
             line = ""
             for text in written.split("\r"):
                 line = text + line[len(text) :]
             lines.append(line.rstrip())
         return lines
+
+
+def draw_on(terminal, monkeypatch):
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, terminal)
+    for name in ("_FIRST_SECONDS", "_TERMINAL_SECONDS"):
+        monkeypatch.setattr(progress, name, 0)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +44,7 @@ class Terminal(io.StringIO):
 def test_the_progress_line_leaves_the_users_output_as_it_is(monkeypatch, say, expected):
     terminal, job, log = Terminal(), Job(), logging.Logger("user")
     log.addHandler(logging.StreamHandler(terminal))
-    for name in ("stdout", "stderr"):
-        monkeypatch.setattr(sys, name, terminal)
-    for name in ("_FIRST_SECONDS", "_TERMINAL_SECONDS"):
-        monkeypatch.setattr(progress, name, 0)
+    draw_on(terminal, monkeypatch)
     monkeypatch.setattr("torchdebug.training.run._log", lambda *_: print("the summary"))
     with torchdebug.TrainingRun(job.model, job.optimizer) as run:
         for number, batch in enumerate(job.batches):
@@ -48,3 +53,17 @@ def test_the_progress_line_leaves_the_users_output_as_it_is(monkeypatch, say, ex
     assert "steps/s, peak" in terminal.getvalue()
     assert terminal.screen() == [*expected, "the summary", ""]
     assert "write" not in vars(terminal)
+
+
+def test_the_bar_fills_towards_max_steps_on_one_line(monkeypatch):
+    terminal, job, shown = Terminal(), Job(), []
+    draw_on(terminal, monkeypatch)
+    monkeypatch.setenv("NO_COLOR", "1")  # Then only the part that is done is drawn.
+    with torchdebug.TrainingRun(job.model, job.optimizer, max_steps=4) as run:
+        for batch in job.batches:
+            run.step(job.step, batch)
+            [line] = terminal.screen()
+            shown.append(line)
+    assert shown[-1].startswith("step 3 of 4") and max(map(len, shown)) < 80
+    first, second, third = (line.count("━") for line in shown)
+    assert 0 < first < second < third

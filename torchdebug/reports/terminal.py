@@ -4,10 +4,11 @@ import random
 
 _state = random.getstate()
 try:
-    from rich.console import Console
+    from rich import progress
+    from rich.console import Console, RenderableType
     from rich.table import Table as Grid
     from rich.text import Text as Verbatim
 finally:
     random.setstate(_state)
 
-__all__ = ["Console", "Grid", "Verbatim"]
+__all__ = ["Console", "Grid", "RenderableType", "Verbatim", "progress"]

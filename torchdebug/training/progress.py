@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torchdebug._sizes import format_size
 from torchdebug._text import printable
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.terminal import Console, RenderableType, progress
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.status_line import StatusLine
@@ -23,8 +24,24 @@ def progress_line(run: Run) -> str:
     )
 
 
+class _Bar:
+    """With `max_steps` it fills and tells the time left; without, it pulses and tells the time so far."""
+
+    def __init__(self, total: int | None) -> None:
+        clock = progress.TimeElapsedColumn() if total is None else progress.TimeRemainingColumn()
+        text = progress.TextColumn("{task.description}", markup=False)
+        columns = text, progress.BarColumn(bar_width=None), clock
+        # It is never started, and only lays the line out. Given no console, it would make rich's global one.
+        self._progress = progress.Progress(*columns, console=Console(), expand=True)
+        self._task = self._progress.add_task("", total=total)
+
+    def of(self, run: Run) -> RenderableType:
+        self._progress.update(self._task, description=progress_line(run), completed=run.steps.count)
+        return self._progress.get_renderable()
+
+
 class TextListener(Listener):
-    """A terminal gets one line that is redrawn and then removed; a file gets a plain line now and then.
+    """A terminal gets a bar that is redrawn and then removed; a file gets a plain line now and then.
 
     Of several ranks only the first speaks.
     """
@@ -33,16 +50,22 @@ class TextListener(Listener):
         self._say, self._warn = say, warn
         self._due = time.monotonic() + _FILE_SECONDS
         self._line: StatusLine | None = None
+        self._bar: _Bar | None = None
 
     def started(self, run: Run) -> None:
         if sys.stderr is not None and sys.stderr.isatty() and not run.ranks.rank:
-            self._line, self._due = StatusLine(), time.monotonic() + _FIRST_SECONDS
+            self._line, self._bar = StatusLine(), _Bar(run.options.max_steps)
+            self._due = time.monotonic() + _FIRST_SECONDS
 
     def stepped(self, run: Run) -> None:
         if (now := time.monotonic()) < self._due or run.ranks.rank:
             return
-        self._due = now + (_TERMINAL_SECONDS if self._line else _FILE_SECONDS)
-        (self._line.show if self._line else self._say)(progress_line(run))
+        if self._line and self._bar:
+            self._due = now + _TERMINAL_SECONDS
+            self._line.show(self._bar.of(run))
+        else:
+            self._due = now + _FILE_SECONDS
+            self._say(progress_line(run))
 
     def decided(self, run: Run, decision: Decision) -> None:
         text = printable(str(decision))

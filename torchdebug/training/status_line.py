@@ -6,13 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from torchdebug.errors.wrapping import wrapped
+from torchdebug.reports.terminal import Console, RenderableType
 
 
 class StatusLine:
-    """It watches the streams and does not replace them, since log handlers keep the ones they were given."""
+    """It watches the streams. Rich's `Live` replaces them, but log handlers and tqdm keep the old ones."""
 
     def __init__(self) -> None:
         self._terminal, self._write = sys.stderr, sys.stderr.write
+        self._console = Console(file=sys.stderr, force_jupyter=False)
+        if self._console.legacy_windows:  # It would print colour codes as they are.
+            self._console = Console(file=sys.stderr, force_jupyter=False, color_system=None)
         self._width_shown = 0
         self._is_line_taken = False
         """By text with no line end, such as a progress bar of the user's."""
@@ -23,11 +27,13 @@ class StatusLine:
                     self._undo.enter_context(wrapped(stream, "write", self._make_way))
         self._undo.callback(self._erase)
 
-    def show(self, text: str) -> None:
+    def show(self, line: RenderableType) -> None:
+        """`line` must fill the width that it is given, so that it covers the one before."""
         if not self._is_line_taken:
-            text = text.ljust(self._width_shown)[: self._columns() - 1]
-            self._width_shown = len(text)
-            self._draw(f"\r{text}")
+            self._console.width = self._width_shown = self._columns() - 1
+            with self._console.capture() as captured:
+                self._console.print(line)
+            self._draw("\r" + captured.get().partition("\n")[0])
 
     def start_fresh_line(self) -> None:
         if self._is_line_taken:
