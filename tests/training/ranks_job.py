@@ -30,7 +30,7 @@ class Trap(nn.Module):
             self.calls += 1
             if self.calls == self.call or self.call == "always":
                 if self.error is None:
-                    os._exit(0)  # With any other status torchrun would end the rest before they could speak.
+                    os._exit(0)  # With this status torchrun sends the others no signal.
                 raise self.error(
                     "CUDA out of memory. Tried to allocate 2.00 MiB." * (self.error is not ValueError)
                 )

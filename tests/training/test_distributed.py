@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -96,6 +97,23 @@ def test_a_dead_rank_is_named(job):
         None,
         "rank 1 died without a word",
     ]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
+@pytest.mark.parametrize(
+    ("job", "told"),
+    [
+        ("1 SIGKILL 3 0", ["rank 1 died without a word"]),
+        ("0 SIGKILL 0 100", ["rank 0 died without a word"]),
+        ("1 SIGTERM 3 0", ["rank 1 was ended by SIGTERM"]),
+        ("launcher SIGTERM 3 0", []),
+    ],
+)
+def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
+    finished = torchrun(2, "tests/training/ended_job.py", *job.split())
+    assert finished.returncode and "step 3" in finished.stdout and "step 4" not in finished.stdout
+    assert re.findall("PeerFailedError: (.*)", finished.stderr) == told
+    assert "forcefully exiting" not in finished.stderr
 
 
 def test_the_example_recovers_on_two_ranks():

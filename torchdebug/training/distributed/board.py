@@ -12,6 +12,7 @@ from torchdebug._exceptions import PeerFailedError
 from torchdebug.reports.decision import Condition, Decision
 
 _POLL_SECONDS = 0.01
+_DIED, _TERMINATED = "died without a word", "was ended by SIGTERM"
 
 
 class Board:
@@ -21,6 +22,7 @@ class Board:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
         self.store = dist.PrefixStore(f"torchdebug/run/{run}", store)
+        self.knows_fault = False
 
     @property
     def peers(self) -> list[int]:
@@ -46,11 +48,14 @@ class Board:
         fault = json.dumps([rank, what])
         with suppress(RuntimeError):
             fault = self.store.compare_set("fault", "", fault).decode()
-        return _error(fault)
+        return self._error(fault)
+
+    def blame_gone(self, rank: int) -> PeerFailedError:
+        return self.blame(rank, _TERMINATED if self.collect("terminated", [rank], 0) else _DIED)
 
     def fault(self) -> PeerFailedError | None:
         with suppress(RuntimeError):
-            return _error(self.store.get("fault").decode()) if self.store.check(["fault"]) else None
+            return self._error(self.store.get("fault").decode()) if self.store.check(["fault"]) else None
         return None
 
     def post_decision(self, topic: str, decision: Decision) -> None:
@@ -62,7 +67,11 @@ class Board:
             for fields in self.collect(topic, ranks, seconds).values()
         ]
 
+    def _error(self, fault: str) -> PeerFailedError:
+        self.knows_fault = True
+        rank, what = json.loads(fault)
+        return PeerFailedError(f"rank {rank} {what}", rank)
 
-def _error(fault: str) -> PeerFailedError:
-    rank, what = json.loads(fault)
-    return PeerFailedError(f"rank {rank} {what}", rank)
+
+def is_gone(fault: PeerFailedError) -> bool:
+    return str(fault) in (f"rank {fault.rank} {what}" for what in (_DIED, _TERMINATED))

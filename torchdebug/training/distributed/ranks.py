@@ -15,12 +15,15 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.process_group import LOST_PEER, default_store
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
-from torchdebug.training.distributed.board import Board
-from torchdebug.training.distributed.votes import DIED, END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
+from torchdebug.training.distributed.board import Board, is_gone
+from torchdebug.training.distributed.termination import Termination
+from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
 
 # A failed rank waits this long for the others to raise too, since torchrun ends them all once one exits.
 _PARTING_SECONDS = 5
 _DECISION_SECONDS = 60
+# When a whole job is stopped, its ranks get their signals within this time.
+_SIGNAL_SECONDS = 0.5
 _MOST_WORKS = 1024
 
 
@@ -34,6 +37,7 @@ class Ranks:
         self._wants_votes = retries and not unavailable(fence.RETRYING_TOGETHER)
         self._board: Board | None = None
         self._votes: Votes | None = None
+        self._termination: Termination | None = None
         self._undo = ExitStack()
         self._is_watching = self._has_side_channels = self._is_sharded = False
         self._models: WeakSet[DistributedDataParallel] = WeakSet()
@@ -54,8 +58,9 @@ class Ranks:
             self._undo.enter_context(fence.watching_collectives(self._before_collective, self._works.append))
 
     def stop(self) -> None:
-        self._undo.close()
-        self._works.clear()
+        self._stop_watching()
+        if self._termination is not None:
+            self._termination.close()
 
     def meet(self, model: nn.Module) -> None:
         if not _is_distributed():
@@ -145,25 +150,41 @@ class Ranks:
 
     def leave(self, error: BaseException | None, step: int, peak: int) -> PeerFailedError | None:
         """Returns the error to raise in place of `error`, if another rank is at fault."""
-        self.stop()
-        if (board := self._board) is None:
+        self._stop_watching()
+        if (board := self._board) is None or (termination := self._termination) is None:
             return None
+        termination.hold()
         board.post("peak", peak)
-        fault = self._fault(board, error, step)
+        fault = self._fault(board, termination, error, step)
         if self._votes is not None:
             self._votes.close()
-        if error is not None or fault is not None:
-            board.post("left", True)
-            silent = fault.rank if fault and str(fault) == f"rank {fault.rank} {DIED}" else None
-            board.collect(
-                "left", [rank for rank in board.peers if rank != silent], _PARTING_SECONDS * (silent is None)
-            )
+        board.post("left", True)
+        if fault is not None and is_gone(fault):
+            termination.await_launcher()
+        elif error is not None or fault is not None:
+            board.collect("left", board.peers, _PARTING_SECONDS)
         else:
             peaks = board.collect("peak", list(range(board.size)), _PARTING_SECONDS * (board.rank == 0))
             self.peaks = tuple((f"rank {rank}", size) for rank, size in peaks.items())
         return fault
 
-    def _fault(self, board: Board, error: BaseException | None, step: int) -> PeerFailedError | None:
+    def _stop_watching(self) -> None:
+        self._undo.close()
+        self._works.clear()
+
+    def _part(self) -> None:
+        """SIGTERM is about to end this rank. Peers that were not sent one get the time to name it."""
+        assert self._board is not None
+        self._board.post("terminated", True)
+        self._board.post("left", True)
+        if self._votes is not None:
+            self._board.collect("left", self._board.peers, _SIGNAL_SECONDS)
+            self._votes.close()
+            self._board.collect("left", self._board.peers, _PARTING_SECONDS)
+
+    def _fault(
+        self, board: Board, termination: Termination, error: BaseException | None, step: int
+    ) -> PeerFailedError | None:
         if isinstance(error, PeerFailedError):
             return error
         try:
@@ -173,7 +194,8 @@ class Ranks:
             if isinstance(error, RuntimeError) and any(words in str(error) for words in LOST_PEER):
                 if self._votes is not None and board.fault() is None:
                     self._votes.cast(END_OF_RUN)  # To learn who is gone.
-                return board.fault()
+                termination.await_launcher()
+                return termination.fault()
         except PeerFailedError as found:
             return found
         except PeerOutOfMemory as unwinding:
@@ -192,6 +214,7 @@ class Ranks:
     def _join(self) -> None:
         if self._board is None and (store := default_store()) is not None:
             self._board = Board(store)
+            self._termination = Termination(self._board, self._part)
             self._votes = Votes(self._board) if self._wants_votes else None
 
     def _before_collective(self, name: str, involves_all: bool, tensors: object) -> None:

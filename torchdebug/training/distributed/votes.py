@@ -17,7 +17,6 @@ from torchdebug._torch_private.distributed import COLLECTIVES, group_timeout
 from torchdebug.training.distributed.board import Board
 
 OUT_OF_MEMORY, READY_TO_RETRY = "out of memory", "a retry"
-DIED = "died without a word"
 UPDATE, END_OF_STEP, END_OF_RUN = "the optimizer's update", "the end of a step", "the end of the run"
 
 _PLACES = (OUT_OF_MEMORY, READY_TO_RETRY, UPDATE, END_OF_STEP, END_OF_RUN, *COLLECTIVES)
@@ -78,7 +77,7 @@ class Votes:
         pending.clear()
         peer, reason = lost[0]
         # A rank that leaves on purpose has posted the fault first, so that one stands.
-        raise board.blame(peer, "did not answer in time" if "Timed out" in reason else DIED)
+        raise board.blame(peer, "did not answer in time") if "Timed out" in reason else board.blame_gone(peer)
 
     def _out_of_step(self, ballots: list[Ballot]) -> PeerFailedError:
         (usual, count), *_ = Counter(ballots).most_common()
