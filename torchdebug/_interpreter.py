@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
@@ -34,6 +34,11 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
     variables = dict(frame.f_locals)
     drop_copied_locals(frame)
     return variables
+
+
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    """A function's are copied: it may go on running, and must not be left holding what it deletes."""
+    return read_locals(frame) if is_function(frame.f_code) else frame.f_locals
 
 
 def drop_copied_locals(frame: FrameType) -> None:

@@ -2,16 +2,17 @@
 
 Each is looked up through `private`, under the name of the feature that needs it. A torch that lacks one
 still imports: the feature asks `unavailable` and steps aside with that sentence.
+This file imports no torch, as the extension needs `module_names` when it is loaded.
 """
 
+import logging
 from pkgutil import resolve_name
 from typing import Any, NoReturn
-
-import torch
 
 from torchdebug._exceptions import UnavailableError
 
 _missing: dict[str, str] = {}
+_told: set[str] = set()
 
 
 def private(path: str, feature: str) -> Any:
@@ -19,7 +20,8 @@ def private(path: str, feature: str) -> Any:
     try:
         return resolve_name(path)
     except (ImportError, AttributeError):
-        sentence = f"{feature} is off: torch {torch.__version__} has no {path.replace(':', '.')}."
+        version = resolve_name("torch:__version__")
+        sentence = f"{feature} is off: torch {version} has no {path.replace(':', '.')}."
         _missing.setdefault(feature, sentence)
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
@@ -31,3 +33,11 @@ def private(path: str, feature: str) -> Any:
 def unavailable(feature: str) -> str | None:
     """Return the sentence that says why `feature` cannot work on this torch, or None if it can."""
     return _missing.get(feature)
+
+
+def goes_without(feature: str, consequence: str) -> bool:
+    """Whether `feature` is unavailable, for one that has no report to say so in. The log is told once."""
+    if (sentence := unavailable(feature)) and feature not in _told:
+        _told.add(feature)
+        logging.getLogger("torchdebug").warning("%s %s", sentence, consequence)
+    return sentence is not None

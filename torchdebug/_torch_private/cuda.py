@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import goes_without, private
 
 _CONTEXTS = "Telling which CUDA devices are in use"
 _SETTINGS = "Changing allocator settings after import"
@@ -19,7 +19,8 @@ def has_context(index: int) -> bool:
     if not torch.cuda.is_initialized():
         return False
     has_primary_context = private("torch._C:_cuda_hasPrimaryContext", _CONTEXTS)
-    if not unavailable(_CONTEXTS) and has_primary_context(index):
+    instead = "A device counts once it has held a tensor."
+    if not goes_without(_CONTEXTS, instead) and has_primary_context(index):
         return True
     return torch.cuda.max_memory_reserved(index) > 0
 
@@ -27,7 +28,8 @@ def has_context(index: int) -> bool:
 def allocator_settings() -> str | None:
     """The settings in force, or None on a torch that cannot say."""
     read = private("torch._C:_accelerator_getAllocatorSettings", _READING_SETTINGS)
-    return None if unavailable(_READING_SETTINGS) else str(read())
+    instead = "Those in PYTORCH_CUDA_ALLOC_CONF are kept; any given to torch's own setter may be lost."
+    return None if goes_without(_READING_SETTINGS, instead) else str(read())
 
 
 def set_allocator_settings(settings: str) -> None:
@@ -58,5 +60,5 @@ def release_workspaces() -> None:
     clear = private("torch._C:_cuda_clearCublasWorkspaces", _WORKSPACES)
     # A captured CUDA graph, known by its pool, has the address of a workspace built in.
     pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
-    if not unavailable(_WORKSPACES) and pools <= {_NO_PRIVATE_POOL}:
+    if not goes_without(_WORKSPACES, "They stay allocated.") and pools <= {_NO_PRIVATE_POOL}:
         clear()

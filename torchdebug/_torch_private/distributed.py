@@ -32,6 +32,8 @@ _BACKEND_SELECT = private("torch._C:DispatchKey.BackendSelect", RETRYING_TOGETHE
 private("torch.library:Library._destroy", RETRYING_TOGETHER)
 private("torch.distributed:ProcessGroupGloo", RETRYING_TOGETHER)
 private("torch.distributed:ProcessGroup.unbox", RETRYING_TOGETHER)
+private("torch.distributed:ProcessGroup._get_backend", RETRYING_TOGETHER)
+private("torch.distributed:ProcessGroup._device_types", RETRYING_TOGETHER)
 private("torch.distributed:Reducer._reset_state", RETRYING_TOGETHER)
 private("torch.distributed:Reducer._rebuild_buckets", RETRYING_TOGETHER)
 
@@ -70,7 +72,7 @@ def _kernel(
 def group_timeout() -> timedelta:
     """How long the user's own collectives wait."""
     world: Any = dist.group.WORLD
-    with suppress(AttributeError, RuntimeError, IndexError):
+    with suppress(AttributeError, RuntimeError, IndexError):  # Not every backend has options.
         timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
         return timeout
     return _DEFAULT_TIMEOUT

@@ -18,6 +18,7 @@ if unavailable(CHECKPOINTING):  # Rollback uses it too, and can do without.
 _use_count = private("torch._C:_storage_Use_Count", CHECKPOINTING)
 _ExcludeKey = private("torch._C:_SetExcludeDispatchKeyGuard", CHECKPOINTING)
 _VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
+private("torch:UntypedStorage._cdata", CHECKPOINTING)
 
 # A lazy clone that is dropped at once leaves its source marked copy-on-write. Any writable access clears the
 # mark, a raw pointer's and NumPy's included, and copies nothing as the storage has one owner again.

@@ -20,7 +20,7 @@ from torchdebug.errors.operands import operands_of, same_shaped, statement_value
 from torchdebug.errors.peek import peek, scope_of
 from torchdebug.errors.routes import class_name, in_words
 from torchdebug.errors.source import Place, called_name, is_raising, place_of, quoted
-from torchdebug.errors.variables import Variables, tensors_in
+from torchdebug.errors.variables import Variables, first_tensors_in
 from torchdebug.reports.run_context import RunContext
 
 _MOST_READ = 8
@@ -112,7 +112,9 @@ class Failure:
         found: list[tuple[str, torch.Tensor]] = []
         for node in operands_of(self.operation):
             value = peek(same_shaped(node, self.scope) if by_shape else node, self.scope)
-            found += [(f"`{name}`", tensor) for name, tensor in tensors_in(quoted(node)[1:-1], value, 1)]
+            found += [
+                (f"`{name}`", tensor) for name, tensor in first_tensors_in(quoted(node)[1:-1], value, 1)
+            ]
         return found
 
     def places_outside_torch(self) -> Iterator[tuple[Frame, Place]]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 
-from torchdebug._interpreter import is_function, read_locals, short_name
+from torchdebug._interpreter import locals_of, short_name
 from torchdebug._libraries import PACKAGE, is_library_file
+from torchdebug._torch_private.module_names import OPERATORS
 
 _RUNNERS = ("IPython", "runpy")
 # What torchdebug goes through to run an operator that it watches, or to enter a block of its own.
-_PLUMBING = ("torch._ops", "contextlib")
+_PLUMBING = (OPERATORS, "contextlib")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class Frame:
 
     @cached_property
     def locals(self) -> Mapping[str, object]:
-        # The frame that caught the exception goes on running, and must not be left holding it.
-        return read_locals(self.live) if is_function(self.code) else self.live.f_locals
+        return locals_of(self.live)
 
     @property
     def receiver(self) -> object:

@@ -12,6 +12,7 @@ from torchdebug._text import plain_message
 from torchdebug._torch_private import module_calls as torch_calls
 from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
 from torchdebug._torch_private.module_calls import children_of, is_module
+from torchdebug._torch_private.module_names import COMPILER
 from torchdebug.errors.backward import Backward
 from torchdebug.errors.frames import Frame, frames_of, shown_chain
 from torchdebug.errors.peek import is_a
@@ -130,7 +131,7 @@ def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
     has_begun = is_compiled = False
     for index, frame in enumerate(frames):
         module = frame.receiver
-        is_compiled = is_compiled or frame.runs("torch._dynamo")
+        is_compiled = is_compiled or frame.runs(COMPILER)
         if not is_module(module) or frame.code.co_name in _NOT_CALLS or (is_compiled and is_graph(module)):
             continue
         is_plumbing = torch_calls.is_plumbing(frame.live)

@@ -10,7 +10,7 @@ from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.peek import UNKNOWN, peek, scope_of
 from torchdebug.errors.source import Place, called_name, statements_of, targets_of
-from torchdebug.errors.variables import is_hidden, tensors_in
+from torchdebug.errors.variables import first_tensors_in, is_hidden
 
 _LONGEST_STRING = 40
 _KEEP_SHAPE = frozenset(
@@ -46,7 +46,7 @@ def values_in(nodes: Sequence[ast.AST], scope: Mapping[str, object]) -> dict[str
 
 
 def tensors_among(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return dict(pair for name, value in values.items() for pair in tensors_in(name, value))
+    return dict(pair for name, value in values.items() for pair in first_tensors_in(name, value))
 
 
 def statement_values(frame: Frame, place: Place) -> dict[str, object]:

@@ -7,6 +7,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from torchdebug._exceptions import OptionError
 from torchdebug._oom import is_sticky, out_of_memory
 from torchdebug._torch_private.module_calls import is_module
+from torchdebug._torch_private.module_names import DECORATORS
 from torchdebug.errors.frames import Frame, frames_of, shown_chain
 from torchdebug.errors.operands import tensors_among, values_in
 from torchdebug.errors.peek import is_a, scope_of
@@ -33,7 +34,7 @@ def _is_torchs(error: BaseException) -> bool:
 def _passes_through_torch(error: BaseException) -> bool:
     frames = frames_of(error.__traceback__)
     # A decorator such as `torch.no_grad()` has no part in what its function does.
-    inside = (frame for frame in frames if not frame.runs("torch.utils._contextlib"))
+    inside = (frame for frame in frames if not frame.runs(DECORATORS))
     if any(frame.library == "torch" or is_module(frame.receiver) for frame in inside):
         return True
     return bool(frames) and _works_on_tensors(error, frames)

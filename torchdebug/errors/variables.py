@@ -24,14 +24,14 @@ def is_hidden(name: str) -> bool:
     return bool(_HIDDEN.fullmatch(name))
 
 
-def tensors_in(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
+def first_tensors_in(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
     """`value` if it is a tensor; else the first few in its lists, tuples and dictionaries."""
     if is_tensor(value):
         yield name, value
     elif depth:
         for key, item in islice(entries(value), _MOST_ENTRIES):
             if type(key) in (int, str):
-                yield from tensors_in(f"{name}[{key!r}]", item, depth - 1)
+                yield from first_tensors_in(f"{name}[{key!r}]", item, depth - 1)
 
 
 class Variables:
@@ -80,7 +80,7 @@ class Variables:
 
     @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [pair for name, value in self.named for pair in tensors_in(name, value)]
+        return [pair for name, value in self.named for pair in first_tensors_in(name, value)]
 
     def parameters(self) -> Iterator[torch.Tensor]:
         tensors = (tensor for *_, module in self.modules for tensor in tensors_of(module).values())
@@ -91,7 +91,7 @@ class Variables:
         for model, path, module in self.modules:
             for name, value in (plain_attributes_of(module) | tensors_of(module)).items():
                 if is_a(value, torch.Tensor, list, tuple, dict):
-                    for _, tensor in tensors_in(name, value):
+                    for _, tensor in first_tensors_in(name, value):
                         yield model, path, module, name, tensor
 
     def parameter_name(self, tensor: object) -> str | None:

@@ -12,7 +12,7 @@ from torchdebug.reports.frames import FrameInfo
 from torchdebug.reports.html import to_html
 from torchdebug.reports.parts import Part, Picture, Text
 from torchdebug.reports.tensor_plot import TensorPlot
-from torchdebug.reports.variables import Findings
+from torchdebug.reports.variables import PlainReport
 from torchdebug.shell.helpers import reachable_tensors
 from torchdebug.shell.plots import plot_tensor
 from torchdebug.shell.session import Session
@@ -57,9 +57,9 @@ class Inspector:
         self._tensors.observe(self._pick_tensor, "value")
         session.on_letting_go.append(self._let_go)
 
-    def _report(self) -> Findings:
+    def _report(self) -> PlainReport:
         report = self._session.frame_report(self._frames.value)
-        return Findings([*report.parts(), *[Text(_HINT, "muted")] * (not report.released)])
+        return PlainReport([*report.parts(), *[Text(_HINT, "muted")] * (not report.released)])
 
     def _pick_frame(self, change: Any) -> None:
         if self._session.is_closed or self._frames.value is None:

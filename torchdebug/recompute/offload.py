@@ -11,7 +11,7 @@ from torchdebug._torch_private.autograd import top_hooks
 from torchdebug.recompute.hooks import may_push, packing
 from torchdebug.recompute.kept import Kept
 from torchdebug.recompute.policy import Policy
-from torchdebug.recompute.saved import Saved, is_weight
+from torchdebug.recompute.saved import Saved, lies_in_parameter
 
 # Autograd saves some tensors before their kernel has filled them, so each waits for a few more.
 _DELAY = 6
@@ -23,7 +23,7 @@ class Offloader(Policy):
         self._waiting: deque[weakref.ref[Saved | Kept]] = deque()
 
     def stored(self, holder: object, tensor: Tensor) -> None:
-        if isinstance(holder, Saved | Kept) and not tensor.is_cpu and not is_weight(tensor):
+        if isinstance(holder, Saved | Kept) and not tensor.is_cpu and not lies_in_parameter(tensor):
             self._waiting.append(weakref.ref(holder))
             self._move(keep=_DELAY)
 

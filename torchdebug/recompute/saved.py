@@ -107,7 +107,7 @@ class Saved(Packed):
         if isinstance(self.source, Slot):
             return id(self.source), self.source.nbytes
         storage = plain_storage(self.witness) if self.source is None else self.source.storage
-        return id(storage), 0 if storage is None or is_weight(self.witness) else storage.nbytes()
+        return id(storage), 0 if storage is None or lies_in_parameter(self.witness) else storage.nbytes()
 
     def problem(self) -> str | None:
         if (now := version(self.witness)) == self.version:
@@ -125,7 +125,7 @@ class Saved(Packed):
         )
 
 
-def is_weight(tensor: Tensor) -> bool:
+def lies_in_parameter(tensor: Tensor) -> bool:
     return isinstance(base_of(tensor), torch.nn.Parameter)
 
 

@@ -57,7 +57,7 @@ class VariablesReport(Report):
 
 
 @dataclass(frozen=True)
-class Findings(Report):
+class PlainReport(Report):
     """A report that is no more than its parts."""
 
     content: Sequence[Part] = field(repr=False)

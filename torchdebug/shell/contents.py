@@ -23,7 +23,7 @@ _PLAIN = {id(kind) for kind in (*_SCALARS, np.float32, np.float64, np.int32, np.
 _LEAVES = _PLAIN | {id(int), id(str), id(bytes)}
 
 
-def tensors_in(value: object, most_items: int) -> tuple[list[tuple[str, torch.Tensor]], bool]:
+def tensors_by_path(value: object, most_items: int) -> tuple[list[tuple[str, torch.Tensor]], bool]:
     """The tensors in nested containers, each with its path such as `['x'][0]`, and whether that is all."""
     found: list[tuple[str, torch.Tensor]] = []
     pending, seen, complete = deque([("", value, 0)]), {id(value)}, True

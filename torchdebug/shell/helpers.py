@@ -14,8 +14,8 @@ from torchdebug._torch_private.storages import gradient_of
 from torchdebug.errors.peek import is_a
 from torchdebug.memory.report import memory_report
 from torchdebug.reports.parts import Part, Report, Table, Text
-from torchdebug.reports.variables import Findings
-from torchdebug.shell.contents import brief, tensors_in
+from torchdebug.reports.variables import PlainReport
+from torchdebug.shell.contents import brief, tensors_by_path
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.plots import plot_tensor
 
@@ -46,14 +46,14 @@ class Helpers(Report):
 
     def variables(self) -> Report:
         """The typed table of the variables as they are now."""
-        return Findings(Namespace(self._variables()).parts())
+        return PlainReport(Namespace(self._variables()).parts())
 
     def describe(self, value: object) -> Report:
         """A tensor's row of the table, with its mean and standard deviation. Any other value gets its row."""
         parts = list(Namespace({self._name_of(value): value}).parts())
         if is_tensor(value) and _can_read(value) and (moments := _moments(value)):
             parts.append(Text("Of the finite values: mean {:.4g}, std {:.4g}.".format(*moments)))
-        return Findings(parts)
+        return PlainReport(parts)
 
     def plot(self, tensor: torch.Tensor) -> Report:
         """A histogram, and a heat map of the last two dimensions. A terminal gets the histogram as text."""
@@ -81,12 +81,12 @@ class Helpers(Report):
             if grad is not None:
                 known.append(sum(float(chunk.square().sum()) for chunk in _on_host(grad)))
         if not any(squares.values()):
-            return Findings(
+            return PlainReport(
                 _left_out(unread) or [Text("No parameter has a gradient: pass a model, after backward.")]
             )
         squares["(all)"] = [square for own in squares.values() for square in own]
         rows = [(path, _norm(own)) for path, own in squares.items()]
-        return Findings([Table(("module", "gradient norm"), rows, ("gradient norm",)), *_left_out(unread)])
+        return PlainReport([Table(("module", "gradient norm"), rows, ("gradient norm",)), *_left_out(unread)])
 
     def nonfinite(self, *values: object) -> Report:
         """Search tensors, gradients, modules, optimizers and containers. By default, every variable."""
@@ -104,10 +104,10 @@ class Helpers(Report):
                 rows.append((path, str(describe_tensor(tensor)), f"{nans:,}", f"{infinities:,}"))
         searched = counted(len(tensors) - len(unread), "tensor")
         if not rows:
-            return Findings([Text(f"No NaN or infinity in {searched}."), *_left_out(unread)])
+            return PlainReport([Text(f"No NaN or infinity in {searched}."), *_left_out(unread)])
         table = Table(("name", "tensor", "NaN", "inf"), rows[:_MOST_ROWS], ("NaN", "inf"))
         summary = Text(f"NaN or infinity in {len(rows):,} of {searched}.", "warning")
-        return Findings([table, summary, *_left_out(unread)])
+        return PlainReport([table, summary, *_left_out(unread)])
 
     def memory(self) -> Report:
         """The same as `torchdebug.memory_report()`."""
@@ -124,10 +124,10 @@ def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor
     elif is_a(value, torch.nn.Module):
         found = [(f".{path}", each) for path, each in (*value.named_parameters(), *value.named_buffers())]
     elif is_a(value, torch.optim.Optimizer):
-        found = tensors_in(list(vars(value)["state"].values()), _MOST_ITEMS)[0]
+        found = tensors_by_path(list(vars(value)["state"].values()), _MOST_ITEMS)[0]
         name += ".state"
     else:
-        found = tensors_in(value, _MOST_ITEMS)[0]
+        found = tensors_by_path(value, _MOST_ITEMS)[0]
     for path, tensor in found:
         yield name + path, tensor
         if (grad := gradient_of(tensor)) is not None:

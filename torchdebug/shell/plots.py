@@ -10,7 +10,7 @@ from torchdebug._describe import describe_tensor, sample_of, stored_values
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug.reports.parts import Report, Text
 from torchdebug.reports.tensor_plot import TensorPlot
-from torchdebug.reports.variables import Findings
+from torchdebug.reports.variables import PlainReport
 
 _MOST_SAMPLED = 2**18
 _LONGEST_SIDE = 256
@@ -22,7 +22,7 @@ def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
     info = describe_tensor(tensor, values=True)
     title = f"{name}: {info}" if name else str(info)
     if info.values is None:
-        return Findings([Text(f"{title} has no values that can be read.")])
+        return PlainReport([Text(f"{title} has no values that can be read.")])
     with unobserved():
         if tensor.layout is not torch.strided:
             tensor = stored_values(tensor).flatten()

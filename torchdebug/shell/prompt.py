@@ -13,7 +13,7 @@ from torchdebug.errors.frames import shown_chain
 from torchdebug.errors.host import current_host, hosted_by
 from torchdebug.errors.uncaught import print_report
 from torchdebug.reports.parts import Part, Text
-from torchdebug.reports.variables import Findings
+from torchdebug.reports.variables import PlainReport
 from torchdebug.shell.helpers import usage
 from torchdebug.shell.ipython_private.prompts import accepts_input
 from torchdebug.shell.scope import Scope
@@ -74,9 +74,9 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 def show(*parts: Part) -> None:
     if in_kernel():
-        display(Findings(parts))
+        display(PlainReport(parts))
     else:
-        print(Findings(parts), flush=True)
+        print(PlainReport(parts), flush=True)
 
 
 def _in_foreground() -> bool:

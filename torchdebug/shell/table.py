@@ -20,7 +20,7 @@ from torchdebug.errors.routes import modules_in
 from torchdebug.reports.parts import Text
 from torchdebug.reports.variables import Group, Kind, Variable, VariablesReport
 from torchdebug.shell.annotations import contradictions
-from torchdebug.shell.contents import brief, length_of, tensors_in
+from torchdebug.shell.contents import brief, length_of, tensors_by_path
 from torchdebug.shell.sources import type_name
 
 Cells = tuple[str | Text, ...]
@@ -114,7 +114,7 @@ class Lister:
         return str(info), format_size(info.nbytes), gradient, values
 
     def _container(self, container: object) -> Cells:
-        tensors, complete = tensors_in(container, _MOST_ITEMS_OF_ONE)
+        tensors, complete = tensors_by_path(container, _MOST_ITEMS_OF_ONE)
         infos = [(path, self._describe(tensor)) for path, tensor in tensors]
         size = "" if complete else "at least "
         size += format_size(sum(info.nbytes for _, info in infos))
@@ -138,7 +138,7 @@ def _kind_of(value: object, most_items: int) -> Kind:
         if type.__subclasscheck__(base, type(value)):
             return kind
     try:
-        return "Containers of tensors" if tensors_in(value, most_items)[0] else "Other"
+        return "Containers of tensors" if tensors_by_path(value, most_items)[0] else "Other"
     except Exception:
         return "Other"
 

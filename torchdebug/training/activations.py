@@ -15,7 +15,7 @@ from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, 
 from torchdebug._torch_private.sequence import next_number, number_of
 from torchdebug.errors.routes import ROOT
 from torchdebug.recompute.hooks import why_unavailable
-from torchdebug.recompute.saved import is_weight, plain_storage, unpack
+from torchdebug.recompute.saved import lies_in_parameter, plain_storage, unpack
 from torchdebug.reports.run import Activations
 from torchdebug.training.models import Place
 
@@ -77,5 +77,5 @@ class ActivationSurvey:
 def _storages(value: SavedValue) -> list[tuple[int, int]]:
     if value.packed is not None:
         return [value.packed.stands_for()]
-    storages = [plain_storage(tensor) for tensor in value.held if not is_weight(tensor)]
+    storages = [plain_storage(tensor) for tensor in value.held if not lies_in_parameter(tensor)]
     return [(id(storage), storage.nbytes()) for storage in storages if storage is not None]

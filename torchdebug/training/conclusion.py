@@ -22,7 +22,7 @@ _NO_SCOPE = (
 )
 
 
-class Findings:
+class Observations:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self.activations: tuple[Activations, ...] = ()
         self.leak: Leak | None = None
@@ -44,7 +44,7 @@ class Findings:
 
 def conclude(run: "Run", error: BaseException | None) -> None:
     """Raises `PeerFailedError` if the fault is another rank's."""
-    run.findings.seconds = time.perf_counter() - run.started
+    run.observations.seconds = time.perf_counter() - run.started
     step, phase = run.steps.count + 1, run.steps.phase
     run.guard.abandon(step)
     fault = run.ranks.leave(
@@ -64,7 +64,7 @@ def conclude(run: "Run", error: BaseException | None) -> None:
     if cause is not None:
         is_memory = out_of_memory(cause) is not None
         decisions = [each for each in run.record.decisions if each.step == step and is_memory]
-        leaks = [str(run.findings.leak)] if run.findings.leak and is_memory else []
+        leaks = [str(run.observations.leak)] if run.observations.leak and is_memory else []
         RunContext(step, phase, tuple(decisions), (*run.record.error_notes.values(), *leaks)).attach(cause)
     if fault is not None and fault is not error:
         raise fault from None
@@ -82,7 +82,7 @@ def _settle(run: "Run", error: BaseException | None) -> None:
         return
     run.monitor.read()
     run.epochs.end_run(is_whole=error is None)
-    run.findings.judge_leak(run.monitor.limit, error)
+    run.observations.judge_leak(run.monitor.limit, error)
     if (
         run.options.checkpoint == "all"
         and run.steps.count
@@ -92,7 +92,7 @@ def _settle(run: "Run", error: BaseException | None) -> None:
 
 
 def report_of(run: "Run") -> RunReport:
-    monitor, findings = run.monitor, run.findings
+    monitor, observations = run.monitor, run.observations
     return RunReport(
         ending=run.ending,
         device=monitor.meter.name,
@@ -101,7 +101,7 @@ def report_of(run: "Run") -> RunReport:
         checkpoint=run.options.checkpoint,
         steps=run.steps.count,
         epochs=run.epochs.count,
-        seconds=time.perf_counter() - run.started if findings.seconds is None else findings.seconds,
+        seconds=time.perf_counter() - run.started if observations.seconds is None else observations.seconds,
         peak=monitor.peak,
         reserved=monitor.reserved,
         spared=run.scopes.spared,
@@ -110,10 +110,10 @@ def report_of(run: "Run") -> RunReport:
         history=tuple(run.steps.history),
         phases=run.steps.phases,
         reset_history=tuple(monitor.resets),
-        activations=findings.activations,
+        activations=observations.activations,
         decisions=tuple(run.record.decisions),
         comparison=tuple(run.comparison.trials.values()),
         other_peaks=(*run.ranks.peaks, *monitor.other_peaks()),
-        leak=findings.leak,
+        leak=observations.leak,
         notes=tuple(run.record.notes.values()),
     )

@@ -22,7 +22,7 @@ from torchdebug.memory.meter import meters
 from torchdebug.reports.run import Ending, RunReport
 from torchdebug.training.appetite import parameters_of
 from torchdebug.training.comparison import Comparison
-from torchdebug.training.conclusion import Findings, conclude, report_of
+from torchdebug.training.conclusion import Observations, conclude, report_of
 from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.epochs import Epochs
 from torchdebug.training.guard import UpdateGuard
@@ -57,7 +57,7 @@ class Run:
         """The ids of what the first backward reached: the weights, where there is no module."""
         self.record = Record(partial(listener.decided, self))
         self.monitor = Monitor(options.limit)
-        self.findings = Findings(namespace)
+        self.observations = Observations(namespace)
         self.steps = Steps(self.monitor, measures_all=options.log)
         self.models = Models(options.modules)
         self.scopes = Scopes(options.checkpoint, self.monitor, self.record.note)
@@ -170,7 +170,7 @@ class Run:
         self.scopes.is_planning = False
         if self._tracer:
             self._tracer.next_step()
-        self.findings.add_step(record, self.monitor.meter)
+        self.observations.add_step(record, self.monitor.meter)
         if self.options.log:
             figures = (("allocated", record.allocated), ("peak", record.peak), ("reserved", record.reserved))
             sizes = ", ".join(f"{name} {format_size(size or 0)}" for name, size in figures)

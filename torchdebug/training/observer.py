@@ -123,7 +123,7 @@ class Observer:
         if backward.accumulates and (survey := self._survey) is not None:
             self._survey = None
             self.run.models.check_globs()
-            self.run.findings.activations = survey.read(backward.roots)
+            self.run.observations.activations = survey.read(backward.roots)
         wanted = self.wants_calls
         with events.around_backward(self.run, backward, is_inside_call=self._in_call):
             try:

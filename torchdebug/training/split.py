@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdebug._interpreter import is_function, read_locals
+from torchdebug._interpreter import locals_of
 from torchdebug._torch_private.sharing import DATA
 from torchdebug._torch_private.training import Backward
 from torchdebug.errors.frames import is_users
@@ -107,7 +107,7 @@ def _users_variables() -> Mapping[str, Any]:
     frame = sys._getframe()
     while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
-    return read_locals(frame) if is_function(frame.f_code) else frame.f_locals
+    return locals_of(frame)
 
 
 def _is_loss(value: object) -> bool:

@@ -9,6 +9,7 @@ import numpy
 
 from torchdebug._describe import is_tensor
 from torchdebug._torch_private.loader_frames import awaited_indices, fetched_indices
+from torchdebug._torch_private.module_names import COLLATION
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.peek import entries, is_a
 
@@ -17,7 +18,7 @@ _ADVICE = "Make them alike in the dataset, or pad them in a collate_fn."
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
-    if failure.inside("torch.utils.data._utils.collate"):
+    if failure.inside(COLLATION):
         yield from _in_this_process(failure)
     elif "DataLoader worker" in failure.message and "collate" in failure.message:
         yield from _in_a_worker(failure)

@@ -51,11 +51,11 @@ def is_trainer(value: object) -> bool:
 
 
 def users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if is_users(base.__module__)]
+    return [base for base in kind.__mro__ if is_users_module(base.__module__)]
 
 
 @lru_cache(maxsize=2048)
-def is_users(module_name: object) -> bool:
+def is_users_module(module_name: object) -> bool:
     if not isinstance(module_name, str):
         return False
     package = module_name.partition(".")[0]
@@ -95,13 +95,17 @@ def is_collection(value: object) -> bool:
 
 @lru_cache(maxsize=2048)
 def _classify(kind: Any) -> tuple[Kind, bool]:
-    foreign = [base for base in kind.__mro__ if not is_users(base.__module__)]
+    foreign = [base for base in kind.__mro__ if not is_users_module(base.__module__)]
     has_loop = any(callable(vars(base).get(name)) for base in foreign for name in ("fit", "train"))
     home = f"{kind.__module__}."
     package = home.partition(".")[0]
     if package in _OUTPUT or issubclass(kind, io.IOBase | Enum):
         return Kind.IGNORED, False
-    if is_users(kind.__module__) or issubclass(kind, _DATA_HOLDERS) or home.startswith(_TRAINING_STATE):
+    if (
+        is_users_module(kind.__module__)
+        or issubclass(kind, _DATA_HOLDERS)
+        or home.startswith(_TRAINING_STATE)
+    ):
         return Kind.OWNED, has_loop
     if package in sys.stdlib_module_names:
         return Kind.IGNORED, False

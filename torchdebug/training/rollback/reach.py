@@ -102,7 +102,7 @@ class Reach:
             self._class(value)
         elif not issubclass(kind, ModuleType):
             self._instance(label, name, value, depth)
-        elif kinds.is_users(value.__name__) and value.__name__ != "__main__":
+        elif kinds.is_users_module(value.__name__) and value.__name__ != "__main__":
             self._table(vars(value))
             self._attributes(label, kinds.without_specials(vars(value)))
 
@@ -180,7 +180,7 @@ class Reach:
 
     def _function(self, label: Label, own_name: str, function: FunctionType) -> None:
         self._later(label, own_name, getattr(function, "__wrapped__", None))
-        if not kinds.is_users(function.__globals__.get("__name__", "__main__")):
+        if not kinds.is_users_module(function.__globals__.get("__name__", "__main__")):
             return
         usage, namespace, undo = usage_of_function(function.__code__), function.__globals__, self.journal.undo
         self._mutated |= usage.mutated

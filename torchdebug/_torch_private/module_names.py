@@ -1,0 +1,7 @@
+"""The private modules of torch whose frames a traceback is read by. Needs no torch."""
+
+OPERATORS = "torch._ops"
+COMPILER = "torch._dynamo"
+COLLATION = "torch.utils.data._utils.collate"
+DECORATORS = "torch.utils._contextlib"
+"""Where `@torch.no_grad()` and its like call their function."""
