@@ -10,6 +10,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from tests.errors.test_explain import error_of
 from torchdebug import explain
 
+EIGHT = ", which got float32[2, 8] cpu from module 0 (Linear)"
+
 
 def cut_input(module, inputs):
     return inputs[0][:, :5]
@@ -34,8 +36,8 @@ def chain(width=8):
 @pytest.mark.parametrize(
     ("path", "hook", "source"),
     [
-        ("2.0", cut_input, "its forward pre-hook cut_input"),
-        ("2", cut_input, "the forward pre-hook cut_input of module 2"),
+        ("2.0", cut_input, f"its forward pre-hook cut_input{EIGHT}"),
+        ("2", cut_input, f"the forward pre-hook cut_input of module 2{EIGHT}"),
         ("1", cut_input, "module 0 (Linear), by way of forward pre-hook cut_input"),
         ("1", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
         ("0", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
@@ -61,12 +63,25 @@ def test_a_pre_hook_that_changed_the_dtype_is_named():
     assert "from its forward pre-hook <lambda>" in cause(model)
 
 
+def test_a_pre_hook_that_only_cast_the_input_does_not_hide_where_its_shape_came_from():
+    model = chain(width=7)
+    model[2][0].double().register_forward_pre_hook(lambda module, inputs: inputs[0].double())
+    assert "which got float32[2, 7] cpu from module 0 (Linear)." in cause(model)
+
+
+def test_a_pre_hook_that_has_been_removed_since_still_counts():
+    model = chain()
+    with model[2][0].register_forward_pre_hook(cut_input):
+        error = error_of(model, torch.ones(2, 4))
+    assert f"got 5 features from its forward pre-hook{EIGHT}." in explain(error).causes[0]
+
+
 def test_global_hooks_count():
     model = chain()
     with register_module_forward_pre_hook(
         lambda each, x: cut_input(each, x) if each is model[2][0] else None
     ):
-        assert "got 5 features from its forward pre-hook <lambda>." in cause(model)
+        assert f"got 5 features from its forward pre-hook <lambda>{EIGHT}" in cause(model)
     with register_module_forward_hook(cut_output):
         assert "by way of forward hook cut_output." in cause(model)
 

@@ -1,6 +1,7 @@
 """A job in which a process is sent a signal: `python ended_job.py WHOM SIGNAL RETRIES PAUSE`.
 
 WHOM is a rank, or `launcher`. The other ranks spend PAUSE seconds outside any collective at that step.
+With a pause they also catch the error, and try to stay.
 """
 
 import multiprocessing
@@ -9,9 +10,11 @@ import signal
 import sys
 import time
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchdebug
 
@@ -26,7 +29,9 @@ def step(number):
     if number == 3 and whom == str(dist.get_rank()):
         os.kill(os.getpid(), signal.Signals[name])
     elif number == 3 and whom == "launcher" and dist.get_rank() == 1:
-        os.kill(os.getppid(), signal.Signals[name])
+        launcher = psutil.Process().parent()
+        for process in (launcher, *launcher.children()):  # As a scheduler does.
+            process.send_signal(signal.Signals[name])
         time.sleep(100)
     elif number == 3:
         time.sleep(float(pause))
@@ -40,11 +45,18 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
     worker.join()
 assert worker.exitcode == -signal.SIGTERM and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
-signal.signal(signal.SIGTERM, print)
+with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
+    assert signal.getsignal(signal.SIGTERM) is signal.signal(signal.SIGTERM, print) is signal.SIG_DFL
 with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
     assert signal.getsignal(signal.SIGTERM) is print
 assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is print
 
 with torchdebug.TrainingRun(model, optimizer, reset="never", retries=int(retries)) as run:
-    for number in range(5):
-        run.step(step, number)
+    for number in DataLoader(range(100), batch_size=None, num_workers=1, multiprocessing_context="fork"):
+        try:
+            run.step(step, number)
+        except RuntimeError as error:
+            if not float(pause):
+                raise
+            print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            time.sleep(100)

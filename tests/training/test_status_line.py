@@ -1,5 +1,6 @@
 import io
 import logging
+import os
 import re
 import sys
 
@@ -67,3 +68,22 @@ def test_the_bar_fills_towards_max_steps_on_one_line(monkeypatch):
     assert shown[-1].startswith("step 3 of 4") and max(map(len, shown)) < 80
     first, second, third = (line.count("━") for line in shown)
     assert 0 < first < second < third
+
+
+@pytest.mark.parametrize("kind", ["xterm-256color", "dumb"])
+@pytest.mark.parametrize("columns", [12, 40, 60])
+def test_the_bar_never_wraps_and_needs_no_more_than_ascii(monkeypatch, kind, columns):
+    class Narrow(Terminal):
+        encoding = "ascii"
+
+        def fileno(self):
+            return 2
+
+    terminal, job = Narrow(), Job()
+    draw_on(terminal, monkeypatch)
+    monkeypatch.setenv("TERM", kind)
+    monkeypatch.setattr(os, "get_terminal_size", lambda _: os.terminal_size((columns, 24)))
+    with torchdebug.TrainingRun(job.model, job.optimizer, max_steps=10_000) as run:
+        run.step(job.step, job.batches[0])
+        [line] = terminal.screen()
+    assert line.startswith("step") and line.isascii() and len(line) < columns

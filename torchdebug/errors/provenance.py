@@ -11,6 +11,7 @@ from torchdebug._torch_private.module_calls import (
     children_of,
     forward_hooks,
     is_module,
+    runs_hooks,
 )
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
@@ -26,15 +27,16 @@ _MOST_HOOKS = 2
 def source_of_input(failure: Failure) -> str:
     """` from head.0 (Flatten)`, or an empty string if it is not known."""
     calls = failure.calls
-    value = calls[-1].first_argument
+    value, through = calls[-1].first_argument, ""
     for call, parent in zip(reversed(calls), [*reversed(calls[:-1]), None], strict=True):
         position = _position_of(value, call)
-        if hooks := forward_hooks(call.module, before=True):
+        if any(runs_hooks(frame.live) for frame in call.frames):
             given = _given_to(call)
             if position is None or position >= len(given):
                 break
             if _form(given[position]) != _form(value):
-                return _from_hooks(hooks, call, is_failing=call is calls[-1])
+                hook = _pre_hook_of(call, is_failing=call is calls[-1])
+                through += f" from {hook}, which got {_described(given[position])}"
             value = given[position]
         source = _before(call, parent) if parent and position == 0 else None
         # A module that hands its own input on says nothing about where that came from.
@@ -42,9 +44,9 @@ def source_of_input(failure: Failure) -> str:
             value = parent.first_argument if _is_chain(parent.module) else value
             continue
         if source := source or (None if position is None else _in_source(call, parent, position)):
-            return f" from {source}"
+            return f"{through} from {source}"
         break
-    return _nearest_layer(calls[-1].first_argument, failure)
+    return through + _nearest_layer(value if through else calls[-1].first_argument, failure)
 
 
 def _nearest_layer(value: object, failure: Failure) -> str:
@@ -73,9 +75,15 @@ def _form(value: object) -> object:
     return described.dtype, described.shape, described.device
 
 
-def _from_hooks(hooks: list[str], call: ModuleCall, *, is_failing: bool) -> str:
-    named = " or ".join(hooks[:_MOST_HOOKS]) + " or another" * (len(hooks) > _MOST_HOOKS)
-    return f" from its {named}" if is_failing else f" from the {named} of {in_words(call.path)}"
+def _described(value: object) -> str:
+    return str(describe_tensor(value)) if is_tensor(value) else f"a {type(value).__name__}"
+
+
+def _pre_hook_of(call: ModuleCall, *, is_failing: bool) -> str:
+    """A hook may have been removed since it ran."""
+    hooks = forward_hooks(call.module, before=True)
+    name = hooks[0] if len(hooks) == 1 else "forward pre-hook" + "s" * bool(hooks)
+    return f"its {name}" if is_failing else f"the {name} of {in_words(call.path)}"
 
 
 def _by_way_of(hooks: list[str]) -> str:

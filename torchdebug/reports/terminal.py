@@ -6,9 +6,10 @@ _state = random.getstate()
 try:
     from rich import progress
     from rich.console import Console, RenderableType
+    from rich.table import Column
     from rich.table import Table as Grid
     from rich.text import Text as Verbatim
 finally:
     random.setstate(_state)
 
-__all__ = ["Console", "Grid", "RenderableType", "Verbatim", "progress"]
+__all__ = ["Column", "Console", "Grid", "RenderableType", "Verbatim", "progress"]

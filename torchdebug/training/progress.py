@@ -7,12 +7,13 @@ from collections.abc import Callable
 from torchdebug._sizes import format_size
 from torchdebug._text import printable
 from torchdebug.reports.decision import Decision
-from torchdebug.reports.terminal import Console, RenderableType, progress
+from torchdebug.reports.terminal import Column, Console, RenderableType, progress
 from torchdebug.training.engine import Run
 from torchdebug.training.listener import Listener
 from torchdebug.training.status_line import StatusLine
 
 _FIRST_SECONDS, _TERMINAL_SECONDS, _FILE_SECONDS = 1, 0.2, 30
+_BAR_WIDTH = 20
 
 
 def progress_line(run: Run) -> str:
@@ -28,11 +29,15 @@ class _Bar:
     """With `max_steps` it fills and tells the time left; without, it pulses and tells the time so far."""
 
     def __init__(self, total: int | None) -> None:
-        clock = progress.TimeElapsedColumn() if total is None else progress.TimeRemainingColumn()
-        text = progress.TextColumn("{task.description}", markup=False)
-        columns = text, progress.BarColumn(bar_width=None), clock
+        cropped = Column(no_wrap=True, overflow="crop")  # Not every encoding has an ellipsis.
+        clock = progress.TimeElapsedColumn if total is None else progress.TimeRemainingColumn
+        columns = (
+            progress.TextColumn("{task.description}", markup=False, table_column=cropped),
+            progress.BarColumn(_BAR_WIDTH),
+            clock(table_column=cropped),
+        )
         # It is never started, and only lays the line out. Given no console, it would make rich's global one.
-        self._progress = progress.Progress(*columns, console=Console(), expand=True)
+        self._progress = progress.Progress(*columns, console=Console())
         self._task = self._progress.add_task("", total=total)
 
     def of(self, run: Run) -> RenderableType:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from torchdebug.errors.wrapping import wrapped
-from torchdebug.reports.terminal import Console, RenderableType
+from torchdebug.reports.terminal import Console, RenderableType, Verbatim
 
 
 class StatusLine:
@@ -28,12 +28,13 @@ class StatusLine:
         self._undo.callback(self._erase)
 
     def show(self, line: RenderableType) -> None:
-        """`line` must fill the width that it is given, so that it covers the one before."""
         if not self._is_line_taken:
-            self._console.width = self._width_shown = self._columns() - 1
+            self._console.size = self._columns() - 1, 1  # A dumb terminal ignores a width alone.
             with self._console.capture() as captured:
                 self._console.print(line)
-            self._draw("\r" + captured.get().partition("\n")[0])
+            text, blank = captured.get().partition("\n")[0], " " * self._width_shown
+            self._width_shown = Verbatim.from_ansi(text).cell_len
+            self._draw(f"\r{blank}\r{text}")
 
     def start_fresh_line(self) -> None:
         if self._is_line_taken:
