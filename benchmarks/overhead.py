@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchdebug
 from benchmarks import models
@@ -60,9 +60,13 @@ def recording() -> None:
         with context():
             return chain(start)
 
+    def selective() -> Any:
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
     contenders = {
         "plain": lambda: chain(start),
         "torch.utils.checkpoint": lambda: checkpoint(chain, start, use_reentrant=False),
+        "the same, selective": lambda: checkpoint(chain, start, use_reentrant=False, context_fn=selective),
         "a dispatch mode that does nothing": lambda: inside(Idle),
         "gradient_checkpoint_scope": lambda: inside(torchdebug.gradient_checkpoint_scope),
     }

@@ -15,8 +15,10 @@ from torchdebug.reports.reset import DeviceReset
 from torchdebug.reports.run import ResetRecord
 
 _MOST_RESETS_KEPT = 1000
-# Tracking CPU tensors costs this much an operation, and may take this share of a run's time.
-_SECONDS_PER_OPERATION = 12e-6
+# What tracking CPU tensors costs an operation. A large one leaves Python with cold caches, so between
+# these two bounds the cost is a share of the step.
+_SECONDS_WARM, _SECONDS_COLD, _SHARE_OF_STEP = 12e-6, 100e-6, 0.04
+# It may take this share of a run's time.
 _TRACKING_SHARE = 0.01
 _STEPS_ALWAYS_TRACKED = 4
 _GROWTH_OF_TENSORS, _GROWTH_OF_PROCESS = KIB, 32 * MIB
@@ -168,7 +170,8 @@ class _Sampler:
         self._operations = meter.operations
 
     def is_still_needed(self, meter: TrackingMeter, seconds: float) -> bool:
-        cost = (meter.operations - self._operations) * _SECONDS_PER_OPERATION
+        operations = meter.operations - self._operations
+        cost = min(max(operations * _SECONDS_WARM, seconds * _SHARE_OF_STEP), operations * _SECONDS_COLD)
         is_growing = meter.allocated >= self._allocated + _GROWTH_OF_TENSORS
         self._steps += 1
         self._allocated, self._resident = meter.allocated, max(self._resident, meter.resident_size())
