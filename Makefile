@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test lint test-models test-slow test-stacks benchmark
+.PHONY: demo lab test lint test-long test-models test-slow test-stacks benchmark
 
 demo: .venv/.demo
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb --page build/quickstart.html
@@ -18,6 +18,9 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-long: .venv/.test
+	$(BIN)/python -m pytest -n 2 -m long
+
 test-models: .venv/.test
 	$(BIN)/python -m pytest -m download
 
@@ -25,7 +28,7 @@ test-models: .venv/.test
 test-slow: .venv/.test .venv/.browser
 	$(BIN)/python -m pytest -m "browser or install"
 
-test-stacks: test
+test-stacks: test test-long
 	.ci/test-stack colab
 	.ci/test-stack newest
 

@@ -99,6 +99,7 @@ def test_a_dead_rank_is_named(job):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
 @pytest.mark.parametrize(
     ("job", "told"),
@@ -116,6 +117,7 @@ def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
     assert "forcefully exiting" not in finished.stderr
 
 
+@pytest.mark.long
 def test_the_example_recovers_on_two_ranks():
     finished = torchrun(2, "examples/distributed.py")
     assert finished.returncode == 0, finished.stderr[-5000:]
