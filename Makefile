@@ -19,7 +19,7 @@ lint: .venv/.lint
 	$(BIN)/lint-imports
 
 test-long: .venv/.test
-	$(BIN)/python -m pytest -n 2 -m long
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 
 test-models: .venv/.test
 	$(BIN)/python -m pytest -m download

@@ -12,6 +12,8 @@ import pytest
 
 from tests.training.ranks_job import FAULTY, SCENARIOS
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 RECOVERED = ["forward 1", "forward 3", "backward 1", "backward 2", "backward 4", "clipped 2", "snapshot"]
 
@@ -99,7 +101,6 @@ def test_a_dead_rank_is_named(job):
     ]
 
 
-@pytest.mark.long
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
 @pytest.mark.parametrize(
     ("job", "told"),
@@ -117,7 +118,6 @@ def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
     assert "forcefully exiting" not in finished.stderr
 
 
-@pytest.mark.long
 def test_the_example_recovers_on_two_ranks():
     finished = torchrun(2, "examples/distributed.py")
     assert finished.returncode == 0, finished.stderr[-5000:]
