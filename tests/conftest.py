@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from IPython.core.interactiveshell import InteractiveShell
+from torch.nn.modules import module
 from traitlets.config import Config
 
 from tests import gpu
@@ -39,6 +40,10 @@ def no_hook_left_behind():
     before = torch_hooks()
     yield
     assert torch_hooks() == before
+    # Reports tell a table that was emptied from one that was never used.
+    for table in (module._global_forward_hooks, module._global_forward_pre_hooks):
+        if not table:
+            table.clear()
 
 
 @pytest.fixture

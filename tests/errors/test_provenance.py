@@ -81,9 +81,113 @@ def test_global_hooks_count():
     with register_module_forward_pre_hook(
         lambda each, x: cut_input(each, x) if each is model[2][0] else None
     ):
-        assert f"got 5 features from its forward pre-hook <lambda>{EIGHT}" in cause(model)
-    with register_module_forward_hook(cut_output):
-        assert "by way of forward hook cut_output." in cause(model)
+        assert cause(model).endswith(
+            f"got 5 features from its forward pre-hook <lambda>{EIGHT}, by way of forward pre-hook <lambda>."
+        )
+
+
+@pytest.mark.parametrize("path", ["0", "1", "everywhere"])
+def test_a_hook_that_has_been_removed_since_leaves_the_source_in_doubt(path):
+    model = chain()
+    is_global = path == "everywhere"
+    with (register_module_forward_hook if is_global else model[int(path)].register_forward_hook)(cut_output):
+        error = error_of(model, torch.ones(2, 4))
+        assert "from module 0 (Linear), by way of forward hook cut_output." in explain(error).causes[0]
+    assert explain(error).causes[0].endswith("got 5 features after module 0 (Linear).")
+
+
+@pytest.mark.parametrize("path", ["2", "2.0", "2.1"])
+def test_a_pre_hook_that_reshapes_in_place_leaves_the_source_in_doubt(path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 2)))
+    model.get_submodule(path).register_forward_pre_hook(lambda module, inputs: inputs[0].t_())
+    assert "got 2 features after module 0 (Linear)." in cause(model)
+
+
+def test_an_activation_whose_forward_was_replaced_is_a_source():
+    model = chain()
+    model[1].forward = lambda x: x[:, :5]
+    assert "got 5 features from module 1 (ReLU)." in cause(model)
+
+
+def cut_data(tensor):
+    tensor.data = tensor.data[:, :5]
+
+
+class Stages(nn.Module):
+    def __init__(self, how, width=8):
+        super().__init__()
+        self.stem, self.act, self.head = nn.Linear(4, width), nn.ReLU(inplace=True), nn.Linear(8, 2)
+        self.how = how
+
+    def forward(self, x):
+        return getattr(self, self.how)(x)
+
+    def transposed(self, x):
+        h = self.stem(x)
+        h.t_()
+        return self.head(h)
+
+    def through_an_alias(self, x):
+        h = self.stem(x)
+        self.kept = [h]
+        self.kept[0].unsqueeze_(-1)
+        return self.head(h)
+
+    def in_an_earlier_turn(self, x):
+        h = self.stem(x)
+        for _ in range(2):
+            self.head(h)
+            h.t_()
+
+    def by_its_data(self, x):
+        h = self.stem(x)
+        h.data = h.data[:, :5]
+        return self.head(h)
+
+    def by_a_function(self, x):
+        h = self.stem(x)
+        cut_data(h)
+        return self.head(h)
+
+    def only_read(self, x):
+        h = self.stem(x)
+        self.size = h.shape, h.mean()
+        return self.head(h)
+
+    def written_by_its_source(self, x):
+        h = self.stem(x)
+        h = self.act(h)
+        return self.head(h)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "how", ["transposed", "through_an_alias", "in_an_earlier_turn", "by_its_data", "by_a_function"]
+)
+def test_an_input_that_was_changed_in_place_is_not_said_to_be_from_its_layer(how, mode):
+    with mode():
+        assert "features after stem (Linear)." in cause(Stages(how))
+
+
+@pytest.mark.parametrize(
+    ("how", "source"), [("only_read", "stem (Linear)"), ("written_by_its_source", "act")]
+)
+def test_other_uses_leave_no_doubt(how, source):
+    assert f"got 7 features from {source}" in cause(Stages(how, width=7))
+
+
+class Transposing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 2)
+
+    def forward(self, x):
+        x.t_()
+        return self.project(x)
+
+
+def test_a_module_that_changes_its_input_in_place_does_not_just_hand_it_on():
+    assert "got 2 features after module 0 (Linear)." in cause(nn.Sequential(nn.Linear(4, 8), Transposing()))
 
 
 class Pair(nn.Module):

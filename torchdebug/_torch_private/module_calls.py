@@ -1,5 +1,7 @@
 """What a module holds, and what torch's frames of a module call hold. Runs no code of a subclass."""
 
+import sys
+from collections import OrderedDict
 from functools import partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeGuard
@@ -66,10 +68,14 @@ def arguments_before_hooks(frame: FrameType) -> tuple[Any, ...] | None:
 
 def forward_hooks(module: nn.Module, *, before: bool) -> list[str]:
     """`forward hook NAME` for each that runs after `forward`, or before it. Global ones count."""
-    table = "_forward_pre_hooks" if before else "_forward_hooks"
-    everyones = vars(nn.modules.module).get(f"_global{table}", {})
-    hooks = (*everyones.values(), *_table(module, table).values())
+    hooks = [hook for table in _hook_tables(module, before=before) for hook in table.values()]
     return [_hook_in_words(_name_of(hook), is_before=before) for hook in hooks]
+
+
+def has_lost_hooks(module: nn.Module) -> bool:
+    """Whether it once had forward hooks or pre-hooks, and has none now. An emptied table keeps its size."""
+    tables = (*_hook_tables(module, before=True), *_hook_tables(module, before=False))
+    return any(not table and sys.getsizeof(table) > sys.getsizeof(OrderedDict()) for table in tables)
 
 
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
@@ -85,6 +91,11 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
 def runs_hooks(frame: FrameType) -> bool:
     """True for the frame that a call has only if the module has hooks."""
     return frame.f_code.co_name == "inner" and frame.f_globals.get("__name__") == _MODULE
+
+
+def _hook_tables(module: nn.Module, *, before: bool) -> tuple[dict[int, object], ...]:
+    name = "_forward_pre_hooks" if before else "_forward_hooks"
+    return vars(nn.modules.module).get(f"_global{name}", {}), _attributes(module).get(name, {})
 
 
 def _hook_in_words(name: str, *, is_before: bool) -> str:

@@ -60,6 +60,12 @@ def graph_of(tensor: torch.Tensor) -> Node | None:
     return node
 
 
+def may_be_written(tensor: torch.Tensor) -> bool:
+    """False only if no operation has ever changed it in place."""
+    with without_overrides():
+        return torch.Tensor.is_inference(tensor) or field_of(tensor, "_version") != 0
+
+
 def field_of(tensor: torch.Tensor, name: str) -> Any:
     """An attribute read through the base class, past a subclass's properties and `__getattribute__`.
 

@@ -1,6 +1,7 @@
 """Where the input of the failing layer came from."""
 
 import ast
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,24 +11,37 @@ from torchdebug._torch_private.module_calls import (
     arguments_before_hooks,
     children_of,
     forward_hooks,
+    has_lost_hooks,
     is_module,
+    plain_attributes_of,
     runs_hooks,
 )
+from torchdebug._torch_private.storages import may_be_written
+from torchdebug.errors.bindings import last_set_to, may_have_changed
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.frames import Frame
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
 from torchdebug.errors.peek import is_a, peek, scope_of
 from torchdebug.errors.routes import Route, class_name, forward_code, in_words, routes_to
-from torchdebug.errors.source import Place, place_of, quoted
+from torchdebug.errors.source import place_of, quoted
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
 _MOST_HOOKS = 2
 
 
+class _Source(NamedTuple):
+    words: str
+    is_unchanged: bool = True
+    """Whether nothing but what `words` names can have shaped the value."""
+
+
 def source_of_input(failure: Failure) -> str:
-    """` from head.0 (Flatten)`, or an empty string if it is not known."""
+    """` from head.0 (Flatten)`; ` after` it, if something unseen can have come between; or nothing."""
     calls = failure.calls
     value, through = calls[-1].first_argument, ""
+    holders: list[Frame] = []
+    is_unchanged = True
     for call, parent in zip(reversed(calls), [*reversed(calls[:-1]), None], strict=True):
         position = _position_of(value, call)
         if any(runs_hooks(frame.live) for frame in call.frames):
@@ -38,15 +52,31 @@ def source_of_input(failure: Failure) -> str:
                 hook = _pre_hook_of(call, is_failing=call is calls[-1])
                 through += f" from {hook}, which got {_described(given[position])}"
             value = given[position]
+            is_unchanged &= not _may_be_hooked_in_place(value, call.module)
+        holders += parent.frames if parent else filter(None, [call.caller])
         source = _before(call, parent) if parent and position == 0 else None
         # A module that hands its own input on says nothing about where that came from.
         if not source and parent and _hands_on(parent, value):
-            value = parent.first_argument if _is_chain(parent.module) else value
+            if _is_chain(parent.module):
+                value = parent.first_argument
+                is_unchanged &= not _may_be_hooked_in_place(value, *children_of(parent.module).values())
             continue
         if source := source or (None if position is None else _in_source(call, parent, position)):
-            return f"{through} from {source}"
+            is_unchanged &= source.is_unchanged and not _may_be_changed_in(holders, value)
+            return f"{through} {'from' if is_unchanged else 'after'} {source.words}"
         break
     return through + _nearest_layer(value if through else calls[-1].first_argument, failure)
+
+
+def _may_be_hooked_in_place(value: object, *modules: nn.Module) -> bool:
+    hooks = (forward_hooks(each, before=before) for each in modules for before in (True, False))
+    return is_tensor(value) and may_be_written(value) and (any(hooks) or any(map(has_lost_hooks, modules)))
+
+
+def _may_be_changed_in(frames: list[Frame], value: object) -> bool:
+    # A recursion has thousands of frames, and few places.
+    places = {(frame.code, frame.instruction): frame for frame in frames if frame.library != "torch"}
+    return any(may_have_changed(value, frame) for frame in places.values())
 
 
 def _nearest_layer(value: object, failure: Failure) -> str:
@@ -86,9 +116,13 @@ def _pre_hook_of(call: ModuleCall, *, is_failing: bool) -> str:
     return f"its {name}" if is_failing else f"the {name} of {in_words(call.path)}"
 
 
-def _by_way_of(hooks: list[str]) -> str:
+def _from_module(path: str, module: nn.Module, passed: list[nn.Module]) -> _Source:
     """Whether a hook that has finished changed anything is not known, so this says only that it ran."""
-    return f", by way of {listed(list(dict.fromkeys(hooks)), _MOST_HOOKS)}" if hooks else ""
+    hooks = forward_hooks(module, before=False)
+    for each in passed:
+        hooks += forward_hooks(each, before=True) + forward_hooks(each, before=False)
+    by_way_of = f", by way of {listed(list(dict.fromkeys(hooks)), _MOST_HOOKS)}" if hooks else ""
+    return _Source(_titled(path, module) + by_way_of, not any(map(has_lost_hooks, (module, *passed))))
 
 
 def _is_chain(module: nn.Module) -> bool:
@@ -101,54 +135,27 @@ def _hands_on(parent: ModuleCall, value: object) -> bool:
     return is_passed or (_is_chain(parent.module) and _form(parent.first_argument) == _form(value))
 
 
-def _before(call: ModuleCall, parent: ModuleCall) -> str | None:
+def _before(call: ModuleCall, parent: ModuleCall) -> _Source | None:
     """In a `Sequential`: the last module before the call that can have changed the shape or the dtype."""
     if not _is_chain(parent.module) or call.other_paths:
         return None
-    source, hooks = None, list[str]()
+    source, passed = None, list[nn.Module]()
     for name, child in children_of(parent.module).items():
         if (path := parent.route.then(Route(name)).path) == call.route.path:
-            return source and source + _by_way_of(hooks)
-        if type(child).__module__ not in _CHANGE_NOTHING or is_a(child, nn.GLU):
-            source, hooks = _titled(path, child), []
+            return source and _from_module(*source, passed)
+        if _changes_nothing(child):
+            passed.append(child)
         else:
-            hooks += forward_hooks(child, before=True)
-        hooks += forward_hooks(child, before=False)
+            source, passed = (path, child), []
     return None
 
 
-def _certain_binding(name: ast.Name, place: Place) -> ast.Assign | None:
-    """The assignment that gave `name` its value, if no other can have."""
-    stores = [
-        (node.lineno, node.col_offset, node)
-        for node in (ast.walk(place.scope) if place.scope else ())
-        if isinstance(node, ast.Name) and node.id == name.id and isinstance(node.ctx, ast.Store)
-    ]
-    start = (place.statement.lineno, place.statement.col_offset) if place.statement else (0, 0)
-    last = max((store for store in stores if store[:2] < start), key=lambda store: store[:2], default=None)
-    if last is None:
-        return None
-    for loop in place.loops:
-        if last[0] < loop.lineno and any(
-            loop.lineno <= line <= (loop.end_lineno or 0) for line, *_ in stores
-        ):
-            return None  # An earlier turn may have replaced it.
-    # One under an `if` of its own may not have run.
-    around = (each for block in (place.scope, *place.blocks) for each in getattr(block, "body", ()))
-    assignments = (each for each in around if isinstance(each, ast.Assign))
-    return next((each for each in assignments if any(last[2] in ast.walk(to) for to in each.targets)), None)
+def _changes_nothing(module: nn.Module) -> bool:
+    is_plain = type(module).__module__ in _CHANGE_NOTHING and "forward" not in plain_attributes_of(module)
+    return is_plain and not is_a(module, nn.GLU)
 
 
-def _value_of(name: str, binding: ast.Assign) -> ast.expr:
-    """`b` for `y` in `x, y = a, b`."""
-    match binding:
-        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-            pairs = zip(targets, values, strict=True)
-            return next((value for target, value in pairs if ast.unparse(target) == name), binding.value)
-    return binding.value
-
-
-def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> str | None:
+def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> _Source | None:
     """What the calling line passes, or what that variable was last set to."""
     if call.caller is None or call.caller.library == "torch":
         return None
@@ -158,13 +165,10 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> st
     passed = place.node.args[: position + 1]
     if len(passed) <= position or any(isinstance(each, ast.Starred) for each in passed):
         return None
-    node = passed[position]
-    if isinstance(node, ast.Name):
-        if (binding := _certain_binding(node, place)) is None:
-            return None
-        node = _value_of(node.id, binding)
+    argument = passed[position]
+    if (node := last_set_to(argument.id, place) if isinstance(argument, ast.Name) else argument) is None:
+        return None
     maker = peek(node.func, scope) if isinstance(node, ast.Call) else None
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
-        source = _titled(parent.route.then(routes[0]).path, maker)
-        return source + _by_way_of(forward_hooks(maker, before=False))
-    return quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else "")
+        return _from_module(parent.route.then(routes[0]).path, maker, [])
+    return _Source(quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else ""))
