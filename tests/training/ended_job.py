@@ -1,14 +1,17 @@
 """A job in which a process is sent a signal: `python ended_job.py WHOM SIGNAL RETRIES PAUSE`.
 
 WHOM is a rank, or `launcher`. The other ranks spend PAUSE seconds outside any collective at that step.
-With a pause they also catch the error, and try to stay.
+With a pause they also catch the error, and try to stay. With `stuck` they spend it where no handler can run.
 """
 
+import asyncio
+import ctypes
 import multiprocessing
 import os
 import signal
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import torch
@@ -27,12 +30,18 @@ optimizer = torch.optim.SGD(model.parameters())
 def step(number):
     print(f"step {number}", flush=True)
     if number == 3 and whom == str(dist.get_rank()):
+        time.sleep(1)  # For the others to be waiting.
         os.kill(os.getpid(), signal.Signals[name])
     elif number == 3 and whom == "launcher" and dist.get_rank() == 1:
+        time.sleep(1)
         launcher = psutil.Process().parent()
         for process in (launcher, *launcher.children()):  # As a scheduler does.
             process.send_signal(signal.Signals[name])
         time.sleep(100)
+    elif number == 3 and pause == "stuck":
+        lock = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(lock)
     elif number == 3:
         time.sleep(float(pause))
     model(torch.ones(2, 4)).sum().backward()
@@ -44,6 +53,14 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
     worker.start()
     worker.join()
 assert worker.exitcode == -signal.SIGTERM and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+assert signal.set_wakeup_fd(-1) == -1
+
+with closing(asyncio.new_event_loop()) as loop:
+    heard = loop.create_future()
+    loop.add_signal_handler(signal.SIGUSR1, heard.set_result, True)
+    with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
+        signal.raise_signal(signal.SIGUSR1)
+        assert loop.run_until_complete(asyncio.wait_for(heard, 30))
 
 with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
     assert signal.getsignal(signal.SIGTERM) is signal.signal(signal.SIGTERM, print) is signal.SIG_DFL
@@ -56,7 +73,7 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=int(retries
         try:
             run.step(step, number)
         except RuntimeError as error:
-            if not float(pause):
+            if pause == "0":
                 raise
             print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
             time.sleep(100)

@@ -15,6 +15,7 @@ from tests.training.ranks_job import FAULTY, SCENARIOS
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a rank in C++ hears no signal")
 RECOVERED = ["forward 1", "forward 3", "backward 1", "backward 2", "backward 4", "clipped 2", "snapshot"]
 
 
@@ -108,13 +109,17 @@ def test_a_dead_rank_is_named(job):
         ("1 SIGKILL 3 0", ["rank 1 died without a word"]),
         ("0 SIGKILL 0 100", ["rank 0 died without a word"]),
         ("1 SIGTERM 3 0", ["rank 1 was ended by SIGTERM"]),
+        ("1 SIGTERM 0 0", ["rank 1 was ended by SIGTERM"]),
+        ("1 SIGTERM 3 100", ["rank 1 was ended by SIGTERM"]),
         ("launcher SIGTERM 3 0", []),
+        pytest.param("launcher SIGTERM 0 0", [], marks=ON_LINUX),
+        pytest.param("1 SIGKILL 3 stuck", ["rank 1 died without a word."], marks=ON_LINUX),
     ],
 )
 def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
     finished = torchrun(2, "tests/training/ended_job.py", *job.split())
     assert finished.returncode and "step 3" in finished.stdout and "step 4" not in finished.stdout
-    assert re.findall("PeerFailedError: (.*)", finished.stderr) == told
+    assert re.findall("(?:PeerFailedError:|Rank 0 is stuck .*, and) (.*)", finished.stderr) == told
     assert "forcefully exiting" not in finished.stderr
 
 

@@ -2,9 +2,10 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -13,6 +14,8 @@ from torchdebug.reports.decision import Condition, Decision
 
 _POLL_SECONDS = 0.01
 _DIED, _TERMINATED = "died without a word", "was ended by SIGTERM"
+
+T = TypeVar("T")
 
 
 class Board:
@@ -34,10 +37,9 @@ class Board:
 
     def collect(self, topic: str, ranks: list[int], seconds: float) -> dict[int, Any]:
         """What these ranks have posted, once all have or the time is up."""
-        keys, deadline = {rank: f"{topic}/{rank}" for rank in ranks}, time.monotonic() + seconds
+        keys = {rank: f"{topic}/{rank}" for rank in ranks}
         with suppress(RuntimeError):
-            while keys and not self.store.check(list(keys.values())) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+            wait_for(lambda: not keys or self.store.check(list(keys.values())), seconds)
             return {
                 rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])
             }
@@ -74,4 +76,12 @@ class Board:
 
 
 def is_gone(fault: PeerFailedError) -> bool:
-    return str(fault) in (f"rank {fault.rank} {what}" for what in (_DIED, _TERMINATED))
+    return str(fault).split(maxsplit=2)[-1] in (_DIED, _TERMINATED)
+
+
+def wait_for(find: Callable[[], T], seconds: float) -> T:
+    """It polls, and so holds no lock that a signal's handler could want."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return found

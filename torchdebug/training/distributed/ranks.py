@@ -23,7 +23,7 @@ from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, REA
 _PARTING_SECONDS = 5
 _DECISION_SECONDS = 60
 # When a whole job is stopped, its ranks get their signals within this time.
-_SIGNAL_SECONDS = 0.5
+_SIGNAL_SECONDS = 2
 _MOST_WORKS = 1024
 
 
@@ -173,14 +173,16 @@ class Ranks:
         self._works.clear()
 
     def _part(self) -> None:
-        """SIGTERM is about to end this rank. Peers that were not sent one get the time to name it."""
-        assert self._board is not None
-        self._board.post("terminated", True)
-        self._board.post("left", True)
-        if self._votes is not None:
-            self._board.collect("left", self._board.peers, _SIGNAL_SECONDS)
-            self._votes.close()
-            self._board.collect("left", self._board.peers, _PARTING_SECONDS)
+        """SIGTERM is about to end this rank. If the others were not sent one too, they are to name it."""
+        board = self._board
+        assert board is not None
+        board.post("terminated", True)
+        board.post("left", True)
+        if len(board.collect("left", board.peers, _SIGNAL_SECONDS)) < len(board.peers):
+            board.blame_gone(board.rank)
+            if self._votes is not None:  # They can read the board only while the rank that hosts it lives.
+                self._votes.close()
+                board.collect("left", board.peers, _PARTING_SECONDS)
 
     def _fault(
         self, board: Board, termination: Termination, error: BaseException | None, step: int
@@ -194,8 +196,7 @@ class Ranks:
             if isinstance(error, RuntimeError) and any(words in str(error) for words in LOST_PEER):
                 if self._votes is not None and board.fault() is None:
                     self._votes.cast(END_OF_RUN)  # To learn who is gone.
-                termination.await_launcher()
-                return termination.fault()
+                return termination.await_fault()
         except PeerFailedError as found:
             return found
         except PeerOutOfMemory as unwinding:

@@ -1,11 +1,12 @@
 """Torchrun answers one rank's death with SIGTERM to the rest, before they could say who died."""
 
+import ctypes
+import logging
 import multiprocessing
 import os
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,13 +16,13 @@ import psutil
 
 from torchdebug._exceptions import PeerFailedError
 from torchdebug.errors.wrapping import wrapped
-from torchdebug.training.distributed.board import Board
+from torchdebug.training.distributed.arrival import on_arrival
+from torchdebug.training.distributed.board import Board, wait_for
 
 # Torchrun looks at its ranks ten times a second.
 _LAUNCHER_SECONDS = 2
 # From the signal to the end of the process, even if the user's code catches the error.
 _GRACE_SECONDS = 10
-_POLL_SECONDS = 0.01
 
 _handler = partial(signal.getsignal, signal.SIGTERM)
 """Bound before any disguise, so it tells the truth."""
@@ -37,33 +38,37 @@ class Termination:
         """`part` is called before this rank is ended for no other's fault."""
         self._board, self._part = board, part
         self._pid, self._launcher = os.getpid(), [socket.gethostname(), os.getppid()]
-        self._is_held = self._has_come = self._is_overdue = False
-        self._disguise = ExitStack()
+        self._is_held = self._has_come = False
+        self._responding = threading.RLock()
+        self._untold: PeerFailedError | None = None
+        """Another rank's fault, until the main thread has heard of it."""
+        self._undo = ExitStack()
         board.post("process", {"launcher": self._launcher, "pid": self._pid})
         if os.name == "posix" and _is_main_thread() and _handler() is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
             for name in ("signal", "getsignal"):
-                self._disguise.enter_context(wrapped(signal, name, self._as_default))
+                self._undo.enter_context(wrapped(signal, name, self._as_default))
+            self._undo.enter_context(on_arrival(signal.SIGTERM, self._respond))
 
     def hold(self) -> None:
-        """Until `close`, the signal is only noted."""
+        """Until `close`, the signal raises nothing."""
         self._is_held = True
 
     def await_launcher(self) -> None:
         """After a rank's death the signal is on its way. Taking it now leaves time to show the error."""
-        deadline = time.monotonic() + _LAUNCHER_SECONDS
-        while _handler() == self._handle and not self._has_come and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        wait_for(lambda: self._has_come or _handler() != self._handle, _LAUNCHER_SECONDS)
+
+    def await_fault(self) -> PeerFailedError | None:
+        """A dying process loses its connections a moment before it is seen to be gone."""
+        return wait_for(self._fault, _LAUNCHER_SECONDS)
 
     def close(self) -> None:
-        self._disguise.close()
-        self._is_held = False
-        if _handler() == self._handle and _is_main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if self._has_come and not self._board.knows_fault:
-                _die()
+        if _is_main_thread():
+            self._undo.close()
+            if _handler() == self._handle:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def fault(self) -> PeerFailedError | None:
+    def _fault(self) -> PeerFailedError | None:
         """The one that has been posted, or else that of a rank whose process is gone."""
         board = self._board
         if (posted := board.fault()) is not None:
@@ -79,33 +84,47 @@ class Termination:
         return signal.SIG_DFL if found == self._handle else found
 
     def _handle(self, *_: object) -> None:
-        if self._is_overdue or os.getpid() != self._pid:  # A forked worker inherits the handler.
+        if os.getpid() != self._pid:  # A forked worker inherits the handler.
             _die()
-        if self._has_come:  # A scheduler signals every process, and torchrun passes its own on.
-            return
-        self._has_come = True
         # A DataLoader's workers got the signal too, and it would raise over them in the middle of this.
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        timer = threading.Timer(_GRACE_SECONDS, self._end_grace)
-        timer.daemon = True
-        timer.start()
-        if self._is_held or self._board.knows_fault:  # This rank is raising already.
-            return
-        if (fault := self.fault()) is not None:
+        self._respond()
+        fault, self._untold = self._untold, None
+        if fault is not None and not self._is_held:
             raise fault
-        for worker in multiprocessing.active_children():
-            if worker.daemon:  # Forked, it keeps this rank's connections open.
-                worker.terminate()
-        self._part()
-        _die()
+
+    def _respond(self) -> None:
+        """Returns only if another rank is at fault. The thread that hears second waits for the first."""
+        with self._responding:
+            # A scheduler signals every process, and torchrun passes its own on.
+            if self._has_come or _handler() != self._handle:
+                return
+            self._has_come = True
+            timer = threading.Timer(_GRACE_SECONDS, self._end_grace)
+            timer.daemon = True
+            timer.start()
+            if self._board.knows_fault:  # This rank is raising already.
+                return
+            if (fault := self._fault()) is not None:
+                self._untold = fault
+                return
+            for worker in multiprocessing.active_children():
+                if worker.daemon:  # Forked, it keeps this rank's connections open.
+                    worker.terminate()
+            self._part()
+            _die()
 
     def _end_grace(self) -> None:
-        self._is_overdue = True
-        os.kill(self._pid, signal.SIGTERM)
+        if self._untold is not None:
+            logging.getLogger("torchdebug").error(
+                "Rank %d is stuck in a call of C++ or CUDA, and %s.", self._board.rank, self._untold
+            )
+        _die()
 
 
 def _die() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Unlike `signal.signal`, this works in any thread.
+    ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(signal.SIG_DFL))
     signal.raise_signal(signal.SIGTERM)
 
 
