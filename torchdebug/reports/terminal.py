@@ -5,11 +5,11 @@ import random
 _state = random.getstate()
 try:
     from rich import progress
-    from rich.console import Console, RenderableType
+    from rich.console import Console
     from rich.table import Column
     from rich.table import Table as Grid
     from rich.text import Text as Verbatim
 finally:
     random.setstate(_state)
 
-__all__ = ["Column", "Console", "Grid", "RenderableType", "Verbatim", "progress"]
+__all__ = ["Column", "Console", "Grid", "Verbatim", "progress"]

@@ -1,4 +1,4 @@
-"""A line at the foot of a terminal that makes way for whatever else is written there."""
+"""A progress bar at the foot of a terminal that makes way for whatever else is written there."""
 
 import os
 import sys
@@ -6,17 +6,22 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from torchdebug.errors.wrapping import wrapped
-from torchdebug.reports.terminal import Console, RenderableType, Verbatim
+from torchdebug.reports.terminal import Column, Console, Verbatim, progress
+
+_BAR_WIDTH = 20
 
 
 class StatusLine:
     """It watches the streams. Rich's `Live` replaces them, but log handlers and tqdm keep the old ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, total: int | None) -> None:
+        """With a total it fills and tells the time left; without, it pulses and tells the time so far."""
         self._terminal, self._write = sys.stderr, sys.stderr.write
         self._console = Console(file=sys.stderr, force_jupyter=False)
         if self._console.legacy_windows:  # It would print colour codes as they are.
             self._console = Console(file=sys.stderr, force_jupyter=False, color_system=None)
+        self._bar = _bar(self._console, has_end=total is not None)
+        self._task = self._bar.add_task("", total=total)
         self._width_shown = 0
         self._is_line_taken = False
         """By text with no line end, such as a progress bar of the user's."""
@@ -27,11 +32,12 @@ class StatusLine:
                     self._undo.enter_context(wrapped(stream, "write", self._make_way))
         self._undo.callback(self._erase)
 
-    def show(self, line: RenderableType) -> None:
+    def show(self, words: str, done: int) -> None:
+        self._bar.update(self._task, description=words, completed=done)
         if not self._is_line_taken:
             self._console.size = self._columns() - 1, 1  # A dumb terminal ignores a width alone.
             with self._console.capture() as captured:
-                self._console.print(line)
+                self._console.print(self._bar.get_renderable())
             text, blank = captured.get().partition("\n")[0], " " * self._width_shown
             self._width_shown = Verbatim.from_ansi(text).cell_len
             self._draw(f"\r{blank}\r{text}")
@@ -68,3 +74,13 @@ class StatusLine:
             return os.get_terminal_size(self._terminal.fileno()).columns or 80
         except (OSError, ValueError):
             return 80
+
+
+def _bar(console: Console, *, has_end: bool) -> progress.Progress:
+    """It is never started, and only lays the line out."""
+    cropped = Column(no_wrap=True, overflow="crop")  # Not every encoding has an ellipsis.
+    clock = progress.TimeRemainingColumn if has_end else progress.TimeElapsedColumn
+    words = progress.TextColumn("{task.description}", markup=False, table_column=cropped)
+    return progress.Progress(
+        words, progress.BarColumn(_BAR_WIDTH), clock(table_column=cropped), console=console
+    )
