@@ -1,12 +1,18 @@
+import ast
+import json
+import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
 import torchdebug
+from tests.lacking_torch import PROBES
+from torchdebug import _torch_private
 from torchdebug.memory.release import release
 
 SCRIPT = """
@@ -34,6 +40,36 @@ def test_a_missing_private_api_turns_its_feature_off_with_a_sentence():
     assert "Dating autograd graphs is off" in finished.stdout
 
 
+HIDDEN_FIELDS = """
+import torch, torch._dynamo
+class Gone:
+    def __get__(self, *_):
+        raise AttributeError
+torch.Tensor._version = torch.Tensor._base = Gone()
+import torchdebug
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+optimizer = torch.optim.SGD(model.parameters())
+def step(fails):
+    model(torch.ones(2)).sum().backward()
+    if fails:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    optimizer.step()
+try:
+    with torchdebug.TrainingRun(model, optimizer) as run:
+        run.step(step, False), run.step(step, True)
+except torch.OutOfMemoryError as error:
+    print(run.report, torchdebug.explain(error), torchdebug.memory_report())
+"""
+
+
+def test_without_the_fields_of_a_tensor_a_run_trains_and_refuses_to_retry():
+    finished = subprocess.run([sys.executable, "-c", HIDDEN_FIELDS], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    lack = f"is off: torch {torch.__version__} has no torch.Tensor._version."
+    assert "1 step" in finished.stdout and f"Checkpointing {lack}" in finished.stdout
+    assert f"no   the state can be restored (Rolling a step back {lack})" in finished.stdout
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "use"),
@@ -57,3 +93,53 @@ def test_no_private_name_of_torch_is_outside_the_fence():
     package, private = Path(torchdebug.__file__).parent, re.compile(r"\btorch(?:\.\w+)*\._[a-zA-Z]")
     users = {path.parent.name for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))}
     assert users == {"_torch_private"}
+
+
+ONLY_WITH_RANKS = {"Retrying under torch.distributed", "Agreeing between ranks on a failure or a debug shell"}
+OPTIONAL = {
+    # Only some versions of torch have these, and the others need none.
+    *("_accelerator_setAllocatorSettings", "_fix_weakref", "_maybe_set_eval_frame"),
+    # Each has a fallback beside it that loses nothing.
+    *("_op", "_forward_cls", "_timeout"),
+}
+
+
+def private_names_in(text):
+    return set(re.findall(r"(?<!\w)_[a-zA-Z]\w*", text))
+
+
+def is_operator(text):
+    """The fence knows these by name, and calls none: one that torch lacks is never met."""
+    return text == "_foreach_" or any(hasattr(space, text) for space in (torch.ops.aten, torch.ops.c10d))
+
+
+def test_every_private_name_in_the_fence_is_probed():
+    used, probed = set(), set()
+    for path in Path(_torch_private.__file__).parent.glob("[!_]*.py"):
+        names = vars(import_module(f"{_torch_private.__name__}.{path.stem}"))
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            match node:
+                case ast.Call(ast.Name(probe), arguments) if probe in PROBES:
+                    for part in (part for each in arguments for part in ast.walk(each)):
+                        value = names.get(part.id) if isinstance(part, ast.Name) else None
+                        probed |= private_names_in(f"{value!r} {getattr(part, 'value', '')}")
+                case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
+                    used |= private_names_in(name)
+                case ast.Constant(str(text)) if " " not in text and not is_operator(text):
+                    used |= private_names_in(text)
+    assert {"_version", "_call_impl", "_comm_hooks"} <= used
+    prefixes = {name for name in used if name.endswith("_") and any(name in each for each in probed)}
+    assert used - probed - prefixes == OPTIONAL
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="each feature is tried in a fork")
+def test_every_feature_can_be_done_without():
+    job = [sys.executable, "-m", "tests.lacking_torch"]
+    finished = subprocess.run(job, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr[-5000:]
+    said = json.loads(finished.stdout)
+    assert " is off: " not in said.pop("")
+    assert not [feature for feature, text in said.items() if "could not explain" in text]
+    silent = {feature for feature, text in said.items() if f"{feature} is off: " not in text}
+    assert len(said) > 15 and silent == ONLY_WITH_RANKS

@@ -1,12 +1,16 @@
 """The one fence around torch's private APIs.
 
-Each is looked up through `private`, under the name of the feature that needs it. A torch that lacks one
-still imports: the feature asks `unavailable` and steps aside with that sentence.
+Each is probed by one of the `private` functions, under the name of the feature that needs it.
+A torch that lacks one still imports: the feature asks `unavailable`, and steps aside with that sentence.
 This file imports no torch, as the extension needs `module_names` when it is loaded.
 """
 
+import inspect
 import logging
+from contextlib import suppress
+from importlib.util import find_spec
 from pkgutil import resolve_name
+from types import CodeType
 from typing import Any, NoReturn
 
 from torchdebug._exceptions import UnavailableError
@@ -20,14 +24,36 @@ def private(path: str, feature: str) -> Any:
     try:
         return resolve_name(path)
     except (ImportError, AttributeError):
-        version = resolve_name("torch:__version__")
-        sentence = f"{feature} is off: torch {version} has no {path.replace(':', '.')}."
-        _missing.setdefault(feature, sentence)
+        sentence = _turn_off(feature, path.replace(":", ".").rstrip("."))
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise UnavailableError(sentence)
 
     return refuse
+
+
+def private_fields(instance: object, feature: str, *names: str) -> None:
+    """Probe for attributes that only an instance has."""
+    for name in names:
+        if not hasattr(instance, name):
+            _turn_off(feature, f"{getattr(instance, '__name__', type(instance).__name__)}.{name}")
+
+
+def private_names(path: str, feature: str, *names: str) -> None:
+    """Probe a function whose frames are read: for its variables, and for the attributes that it uses."""
+    code = getattr(inspect.unwrap(private(path, feature)), "__code__", None)
+    # Another library may have put its own function in front of torch's.
+    if code is not None and code.co_name == path.replace(":", ".").rpartition(".")[2]:
+        for name in sorted(set(names) - _names_in(code)):
+            _turn_off(feature, f"`{name}` in {path.replace(':', '.')}")
+
+
+def private_module(name: str, feature: str) -> None:
+    """Probe for a module without importing it."""
+    with suppress(ImportError):
+        if find_spec(name) is not None:
+            return
+    _turn_off(feature, name)
 
 
 def unavailable(feature: str) -> str | None:
@@ -41,3 +67,15 @@ def goes_without(feature: str, consequence: str) -> bool:
         _told.add(feature)
         logging.getLogger("torchdebug").warning("%s %s", sentence, consequence)
     return sentence is not None
+
+
+def _turn_off(feature: str, lacking: str) -> str:
+    sentence = f"{feature} is off: torch {resolve_name('torch:__version__')} has no {lacking}."
+    _missing.setdefault(feature, sentence)
+    return sentence
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    strings = (each for each in code.co_consts if isinstance(each, str))
+    return {*code.co_varnames, *code.co_cellvars, *code.co_names, *strings}.union(*inner)

@@ -10,7 +10,14 @@ import torch
 from torch import fx, nn
 
 from torchdebug._describe import is_tensor
+from torchdebug._torch_private import goes_without, private_module, private_names
 from torchdebug._torch_private.module_calls import children_of
+from torchdebug._torch_private.module_names import COMPILER
+
+_TRACING = "Reading torch.compile's frames"
+_INSTEAD = "An error in compiled code is placed at the compiled module."
+
+private_module(COMPILER, _TRACING)
 
 
 def is_graph(module: object) -> bool:
@@ -37,7 +44,9 @@ def traced_call(frames: Sequence[tuple[FrameType, int]]) -> TracedCall | None:
             arguments = frame.f_locals.get("args")
             arguments = arguments if isinstance(arguments, tuple | list) else found.operands if found else ()
             found = TracedCall(_path(source), kind, tuple(filter(is_tensor, arguments)))
-    return found
+    if found is not None:  # Only now, as it imports the compiler.
+        private_names("torch._dynamo.eval_frame:OptimizedModule.__init__", _TRACING, "_orig_mod")
+    return None if goes_without(_TRACING, _INSTEAD) else found
 
 
 def uncompiled(module: nn.Module) -> tuple[str, nn.Module]:

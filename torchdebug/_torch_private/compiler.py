@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import goes_without, private, unavailable
 
 COMPILED = "Watching compiled code"
+_WRAPPERS = "Recognising compiled modules"
 
 _set_strategy = private("torch._C:_dynamo.eval_frame.set_code_exec_strategy", COMPILED)
 _Strategy = private("torch._C:_dynamo.eval_frame._FrameExecStrategy", COMPILED)
 _Action = private("torch._C:_dynamo.eval_frame._FrameAction", COMPILED)
 _callback = private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", COMPILED)
+private("torch.nn:Module._compiled_call_impl", _WRAPPERS)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,6 +40,12 @@ def transparent(function: Function) -> Function:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `module` went through `torch.compile`, `Module.compile` or TorchScript."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    kinds = (torch.jit.ScriptModule, getattr(frames, "OptimizedModule", torch.jit.ScriptModule))
+    kinds = (torch.jit.ScriptModule, _wrapper() if "torch._dynamo.eval_frame" in sys.modules else ())
     return isinstance(module, kinds) or vars(module).get("_compiled_call_impl") is not None
+
+
+@cache
+def _wrapper() -> Any:
+    """What `torch.compile` returns for a module."""
+    kind = private("torch._dynamo.eval_frame:OptimizedModule", _WRAPPERS)
+    return () if goes_without(_WRAPPERS, "Run one with --checkpoint off.") else kind

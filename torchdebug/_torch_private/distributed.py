@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchdebug._torch_private import private
+from torchdebug._torch_private import private, private_fields, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 
 RETRYING_TOGETHER = "Retrying under torch.distributed"
@@ -81,6 +81,11 @@ def group_timeout() -> timedelta:
 def is_sharded(model: nn.Module) -> bool:
     kinds = {type(each) for each in model.modules()}
     return any(base.__name__ in _SHARDED for kind in kinds for base in kind.__mro__)
+
+
+def why_not_rewindable(model: DistributedDataParallel) -> str | None:
+    private_fields(model, RETRYING_TOGETHER, "_has_rebuilt_buckets", "_join_config", "_comm_hooks")
+    return unavailable(RETRYING_TOGETHER)
 
 
 def settle_buckets(model: DistributedDataParallel) -> None:

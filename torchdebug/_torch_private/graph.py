@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private import unavailable
+from torchdebug._torch_private import goes_without, private, unavailable
 from torchdebug._torch_private.dispatch import WATCHING, OperationMode, has_our_modes, take_out_ours
 
+_SAVED = "Reading what a graph has saved"
 _RAW = "_raw_saved_"
+private(f"torch._C:_functions.MulBackward0.{_RAW}self", _SAVED)
+private("torch._C:_functions.MulBackward0._saved_self", _SAVED)
+
 # Found by running torch's own samples of every differentiable operator with and without a mode.
 _ASK_FOR_MODES = frozenset(
     {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
@@ -101,6 +105,8 @@ def saved_values(node: Node) -> Iterator[SavedValue]:
 
 @cache
 def _saved_names(kind: type) -> tuple[str, ...]:
+    if goes_without(_SAVED, "Reports leave out activations, and may not find where backward failed."):
+        return ()
     return tuple(name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
 
 

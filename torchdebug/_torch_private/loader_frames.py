@@ -5,16 +5,35 @@ from types import FrameType
 
 from torch.utils.data import BatchSampler, SequentialSampler
 
+from torchdebug._torch_private import goes_without, private_module, private_names
+from torchdebug._torch_private.module_names import COLLATION
+
+_BATCHES = "Reading a DataLoader's frames"
+_INSTEAD = "Reports do not say which samples failed."
+
+private_module(COLLATION, _BATCHES)
+private_names("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", _BATCHES, "possibly_batched_index")
+private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", _BATCHES, "_index_sampler")
+private_names(
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data",
+    _BATCHES,
+    "_rcvd_idx",
+    "_in_order",
+)
+
 
 def fetched_indices(frame: FrameType) -> Sequence[object] | None:
     """The dataset indices of the batch, if `frame` was fetching them in this process."""
-    is_fetch = frame.f_code.co_qualname == "_MapDatasetFetcher.fetch"
-    indices = frame.f_locals.get("possibly_batched_index") if is_fetch else None
+    if goes_without(_BATCHES, _INSTEAD) or frame.f_code.co_qualname != "_MapDatasetFetcher.fetch":
+        return None
+    indices = frame.f_locals.get("possibly_batched_index")
     return indices if type(indices) is list else None
 
 
 def awaited_indices(frame: FrameType) -> Sequence[object] | None:
     """The same, if `frame` was waiting for a worker. The loader forgets them, so only if it goes in order."""
+    if goes_without(_BATCHES, _INSTEAD):
+        return None
     if frame.f_code.co_qualname != "_MultiProcessingDataLoaderIter._next_data":
         return None
     loader = vars(frame.f_locals["self"])

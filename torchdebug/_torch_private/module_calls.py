@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from torchdebug._interpreter import short_name
+from torchdebug._torch_private import goes_without, private_fields, private_module, private_names
+from torchdebug._torch_private.module_names import DECORATORS, OPERATORS
 
 PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps what is registered with it."""
@@ -17,6 +19,19 @@ PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE = "torch.nn.modules.module"
 _PLUMBING = frozenset({"_wrapped_call_impl", "_call_impl", "__call__"})
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+_CALLS = "Reading torch's own frames"
+_CONTENTS = "Looking into modules"
+_HOOKS = "Following a tensor through hooks"
+
+private_module(OPERATORS, _CALLS)
+private_module(DECORATORS, _CALLS)
+private_names(f"{_MODULE}:Module._call_impl", _CALLS, "args", "kwargs")
+private_fields(nn.Module(), _CONTENTS, *TABLES)
+private_names(f"{_MODULE}:Module._wrapped_call_impl", _HOOKS, "args")
+private_names(f"{_MODULE}:Module._call_impl", _HOOKS, "inner", "bw_hook", "result")
+private_fields(nn.Module(), _HOOKS, "_forward_pre_hooks", "_forward_hooks")
+private_fields(nn.modules.module, _HOOKS, "_global_forward_pre_hooks", "_global_forward_hooks")
 
 
 def is_module(value: object) -> TypeGuard[nn.Module]:
@@ -47,6 +62,8 @@ def plain_attributes_of(module: nn.Module) -> dict[str, Any]:
 
 def is_call(frame: FrameType) -> bool:
     """True for exactly one frame of each module call."""
+    if goes_without(_CALLS, "Reports may lack the arguments of module calls."):
+        return False
     return frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == _MODULE
 
 
@@ -66,6 +83,10 @@ def arguments_before_hooks(frame: FrameType) -> tuple[Any, ...] | None:
     return frame.f_locals.get("args") if is_entry else None
 
 
+def can_see_hooks() -> bool:
+    return not goes_without(_HOOKS, "Reports do not say where a layer's input came from.")
+
+
 def forward_hooks(module: nn.Module, *, before: bool) -> list[str]:
     """`forward hook NAME` for each that runs after `forward`, or before it. Global ones count."""
     hooks = [hook for table in _hook_tables(module, before=before) for hook in table.values()]
@@ -80,7 +101,7 @@ def has_lost_hooks(module: nn.Module) -> bool:
 
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
     """`forward hook NAME`, if that is what `frame` called to get to `following`."""
-    if not runs_hooks(frame):
+    if not runs_hooks(frame) or not can_see_hooks():
         return None
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
@@ -94,8 +115,12 @@ def runs_hooks(frame: FrameType) -> bool:
 
 
 def _hook_tables(module: nn.Module, *, before: bool) -> tuple[dict[int, object], ...]:
-    name = "_forward_pre_hooks" if before else "_forward_hooks"
-    return vars(nn.modules.module).get(f"_global{name}", {}), _attributes(module).get(name, {})
+    own, everyones = (
+        ("_forward_pre_hooks", "_global_forward_pre_hooks")
+        if before
+        else ("_forward_hooks", "_global_forward_hooks")
+    )
+    return vars(nn.modules.module).get(everyones, {}), _attributes(module).get(own, {})
 
 
 def _hook_in_words(name: str, *, is_before: bool) -> str:
@@ -116,6 +141,8 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _table(module: nn.Module, name: str) -> dict[str, Any]:
+    if goes_without(_CONTENTS, "Their layers and weights go unnamed."):
+        return {}
     # A scripted module's tables are wrappers that offer little more than `items`.
     table = _attributes(module).get(name, {})
     return table if type(table) is dict else dict(table.items())

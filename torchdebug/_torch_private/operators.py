@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from torchdebug._torch_private import private
-from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug._torch_private.dispatch import WATCHING
 
-_OpOverload = private("torch._ops:OpOverload", CHECKPOINTING)
-if not isinstance(_OpOverload, type):  # Every operator then counts as foreign.
-    _OpOverload = ()
+_OpOverload = private("torch._ops:OpOverload", WATCHING)
+private("torch:ops.aten.add.Tensor._schema", WATCHING)
 
 # Batch normalisation updates these without saying so in its schema.
 _UNDECLARED_WRITES = {"running_mean", "running_var"}

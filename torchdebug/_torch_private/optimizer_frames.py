@@ -2,10 +2,21 @@
 
 from types import FrameType
 
+from torchdebug._torch_private import goes_without, private
+
+_STEPS = "Reading an optimizer's frames"
+_INSTEAD = "A step that fails counts as half applied."
+_UPDATES = ("_single_tensor_", "_multi_tensor_", "_fused_")
+
+private("torch.optim:Adam._init_group", _STEPS)
+private("torch.optim.adam:_single_tensor_adam", _STEPS)
+private("torch.optim.adam:_multi_tensor_adam", _STEPS)
+private("torch.optim.adam:_fused_adam", _STEPS)
+
 
 def is_creating_state(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_init_group"
+    return not goes_without(_STEPS, _INSTEAD) and frame.f_code.co_name == "_init_group"
 
 
 def is_updating(frame: FrameType) -> bool:
-    return frame.f_code.co_name.startswith(("_single_tensor_", "_multi_tensor_", "_fused_"))
+    return not goes_without(_STEPS, _INSTEAD) and frame.f_code.co_name.startswith(_UPDATES)

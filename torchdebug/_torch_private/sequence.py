@@ -6,6 +6,7 @@ from torchdebug._torch_private import private, unavailable
 
 ORDER = "Dating autograd graphs"
 _get_sequence_nr = private("torch.autograd:_get_sequence_nr", ORDER)
+private("torch._C:_functions.AddBackward0._sequence_nr", ORDER)
 _OF_A_LEAF = 2**64 - 1
 
 

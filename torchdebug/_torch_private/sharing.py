@@ -11,6 +11,11 @@ from torch import Tensor, UntypedStorage
 from torchdebug._torch_private import private, unavailable
 
 CHECKPOINTING = "Checkpointing"
+ROLLBACK = "Rolling a step back"
+
+for _feature in (CHECKPOINTING, ROLLBACK):
+    private("torch:Tensor._version", _feature)
+    private("torch:Tensor._base", _feature)
 
 NoDispatch: Any = private("torch._C:_DisableTorchDispatch", CHECKPOINTING)
 if unavailable(CHECKPOINTING):  # Rollback uses it too, and can do without.
@@ -52,11 +57,11 @@ def is_in_use(storage: UntypedStorage) -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return getattr(tensor, "_version", 0)
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    base = tensor._base
+    base: Tensor | None = getattr(tensor, "_base", None)
     return tensor if base is None else base
 
 

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import goes_without, private, unavailable
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, without_overrides
 
 SPARSE = "Measuring sparse tensors"
+_VIEWS = "Following a view to its base"
+_WRITES = "Seeing whether a tensor was changed in place"
 
+private("torch:Tensor._base", _VIEWS)
+private("torch:Tensor._version", _WRITES)
 _BY_COORDINATE = (private("torch:Tensor._indices", SPARSE), private("torch:Tensor._values", SPARSE))
 _BY_ROW = (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values)
 _BY_COLUMN = (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values)
@@ -55,13 +59,15 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def graph_of(tensor: torch.Tensor) -> Node | None:
     """The node that `tensor` keeps alive. A view made under `no_grad` keeps that of its base."""
     node: Node | None = field_of(tensor, "grad_fn")
-    if node is None and (base := field_of(tensor, "_base")) is not None:
-        return graph_of(base)
-    return node
+    if node is not None or goes_without(_VIEWS, "A graph that only a view holds is not found."):
+        return node
+    return None if (base := field_of(tensor, "_base")) is None else graph_of(base)
 
 
 def may_be_written(tensor: torch.Tensor) -> bool:
     """False only if no operation has ever changed it in place."""
+    if goes_without(_WRITES, "Any may have been."):
+        return True
     with without_overrides():
         return torch.Tensor.is_inference(tensor) or field_of(tensor, "_version") != 0
 

@@ -1,28 +1,32 @@
 """The places where a run watches torch: module calls, backward and `.data`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from importlib import import_module
-from types import SimpleNamespace
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import goes_without, private, private_fields, private_names, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
 from torchdebug._torch_private.module_calls import TABLES
-from torchdebug._torch_private.sharing import DATA
+from torchdebug._torch_private.sharing import DATA, ROLLBACK
 
 MODULE_CALLS = "Watching module calls"
 BACKWARD = "Watching backward"
+_NORMS = "Finding other libraries' batch norms"
+_TRACING = "Staying out of torch.compile's graphs"
 
 private("torch.nn:Module._call_impl", MODULE_CALLS)
 private("torch.autograd:_engine_run_backward", BACKWARD)
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+private_fields(nn.Module(), ROLLBACK, *TABLES, *_HOOK_TABLES)
+private("torch:Tensor._backward_hooks", ROLLBACK)
+private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", ROLLBACK, "_num_yielded")
+_BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
 
 
 class CallWatcher(Protocol):
@@ -60,9 +64,10 @@ def watching_calls(watcher: CallWatcher) -> Iterator[None]:
     if unavailable(MODULE_CALLS):
         yield
         return
-    tracing: object = SimpleNamespace()
-    with suppress(ImportError):  # Dynamo notes the unpatched method when it is first imported.
-        tracing = import_module("torch._dynamo.variables.nn_module")
+    # Dynamo notes the unpatched method when it is first imported.
+    tracing = private("torch._dynamo.variables.nn_module:", _TRACING)
+    private_fields(tracing, _TRACING, "unpatched_nn_module_call_impl")
+    goes_without(_TRACING, "Compiled code may be compiled again.")
     original = nn.Module._call_impl
 
     @transparent
@@ -145,4 +150,6 @@ def prefers_foreach(parameters: list[Tensor]) -> bool:
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return any(base.__name__ == "_BatchNorm" for base in type(module).__mro__)
+    if goes_without(_NORMS, "Only torch's own layers are known."):
+        return isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm)
+    return isinstance(module, _BatchNorm)

@@ -9,6 +9,7 @@ from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import (
     arguments_before_hooks,
+    can_see_hooks,
     children_of,
     forward_hooks,
     has_lost_hooks,
@@ -38,6 +39,8 @@ class _Source(NamedTuple):
 
 def source_of_input(failure: Failure) -> str:
     """` from head.0 (Flatten)`; ` after` it, if something unseen can have come between; or nothing."""
+    if not can_see_hooks():
+        return ""
     calls = failure.calls
     value, through = calls[-1].first_argument, ""
     holders: list[Frame] = []

@@ -113,5 +113,7 @@ class Ladder:
         return site.parts
 
     def _batch_norms(self) -> list[str]:
-        modules = (pair for model in self._run.models.trained().values() for pair in model.named_modules())
+        # None is seen to train on a torch whose module calls cannot be watched.
+        models = self._run.models.trained().values() or self._run.models.known()
+        modules = (pair for model in models for pair in model.named_modules())
         return [path for path, module in modules if is_batch_norm(module) and module.training]

@@ -97,6 +97,8 @@ class Ranks:
             return None
         if self._votes is None:
             return unavailable(fence.RETRYING_TOGETHER)
+        if reason := next(filter(None, map(fence.why_not_rewindable, self._models)), None):
+            return reason
         if self._is_sharded:
             return "a sharded model, such as FSDP's, cannot be rolled back exactly"
         if self._is_uneven():

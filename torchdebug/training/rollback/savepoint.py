@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchdebug._interpreter import read_locals
 from torchdebug._sizes import KIB
-from torchdebug._torch_private.sharing import NoDispatch, base_of
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.sharing import ROLLBACK, NoDispatch, base_of
 from torchdebug.errors.frames import is_users
 from torchdebug.training.rollback import containers
 from torchdebug.training.rollback.drill import Triggers
@@ -77,6 +78,8 @@ class Savepoint:
 
     def obstacles(self, frames: Iterable[FrameType]) -> Iterator[str]:
         """Why a rollback would not be exact. `frames` are those that were running inside the unit."""
+        if reason := unavailable(ROLLBACK):
+            yield reason
         for frame in frames if self.reach.trainers else ():
             if not is_users(frame) and (label := self.reach.trainers.get(id(read_locals(frame).get("self")))):
                 yield f"{spell(label)}.{frame.f_code.co_name}() runs its own loop, which cannot be rewound"
