@@ -27,6 +27,12 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Ta
 optimizer = torch.optim.SGD(model.parameters())
 
 
+def stick():
+    lock = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(lock)
+
+
 def step(number):
     print(f"step {number}", flush=True)
     if number == 3 and whom == str(dist.get_rank()):
@@ -39,9 +45,7 @@ def step(number):
             process.send_signal(signal.Signals[name])
         time.sleep(100)
     elif number == 3 and pause == "stuck":
-        lock = ctypes.create_string_buffer(64)
-        for _ in range(2):
-            ctypes.CDLL(None).pthread_mutex_lock(lock)
+        dist.new_group()
     elif number == 3:
         time.sleep(float(pause))
     model(torch.ones(2, 4)).sum().backward()
@@ -49,10 +53,14 @@ def step(number):
 
 
 with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
-    worker = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
-    worker.start()
-    worker.join()
-assert worker.exitcode == -signal.SIGTERM and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    for delay in range(10):  # The signal may come while the worker starts, or once it is stuck.
+        worker = multiprocessing.get_context("fork").Process(target=stick)
+        worker.start()
+        time.sleep(delay / 100)
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 assert signal.set_wakeup_fd(-1) == -1
 
 with closing(asyncio.new_event_loop()) as loop:
@@ -69,6 +77,9 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
 assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is print
 
 with torchdebug.TrainingRun(model, optimizer, reset="never", retries=int(retries)) as run:
+    signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+    with closing(asyncio.new_event_loop()) as loop:
+        loop.add_signal_handler(signal.SIGUSR1, print)
     for number in DataLoader(range(100), batch_size=None, num_workers=1, multiprocessing_context="fork"):
         try:
             run.step(step, number)

@@ -15,7 +15,6 @@ from tests.training.ranks_job import FAULTY, SCENARIOS
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
-ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a rank in C++ hears no signal")
 RECOVERED = ["forward 1", "forward 3", "backward 1", "backward 2", "backward 4", "clipped 2", "snapshot"]
 
 
@@ -112,8 +111,8 @@ def test_a_dead_rank_is_named(job):
         ("1 SIGTERM 0 0", ["rank 1 was ended by SIGTERM"]),
         ("1 SIGTERM 3 100", ["rank 1 was ended by SIGTERM"]),
         ("launcher SIGTERM 3 0", []),
-        pytest.param("launcher SIGTERM 0 0", [], marks=ON_LINUX),
-        pytest.param("1 SIGKILL 3 stuck", ["rank 1 died without a word."], marks=ON_LINUX),
+        ("launcher SIGTERM 0 0", []),
+        ("1 SIGKILL 3 stuck", ["rank 1 died without a word."]),
     ],
 )
 def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):

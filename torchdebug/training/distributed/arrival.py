@@ -1,46 +1,42 @@
 """Hearing of a signal at once. Python's handlers wait until the main thread is out of C++ or CUDA."""
 
-import os
 import signal
 import socket
-import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Any
 
-_SENDER = struct.Struct("iII")
-"""Its process, user and group."""
+from torchdebug.errors.wrapping import wrapped
+
+_NOWHERE = -1
 
 
 @contextmanager
 def on_arrival(number: int, call: Callable[[], None]) -> Iterator[None]:
-    """`call` runs in a thread. It never does off Linux, or if asyncio or the like listens for signals."""
-    if not hasattr(socket, "SO_PASSCRED"):
-        yield
-        return
-    receiver, sender = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-    receiver.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    """`call` runs in a thread. It does not while asyncio or the like listens for signals."""
+    receiver, sender = socket.socketpair()
     sender.setblocking(False)
-    if (theirs := signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)) != -1:
-        signal.set_wakeup_fd(theirs)
+    set_wakeup, ours = signal.set_wakeup_fd, sender.fileno()
+
+    def stand_in(original: Callable[..., int], descriptor: int, **options: Any) -> int:
+        """Ours is there whenever no other is."""
+        found = original(ours if descriptor == _NOWHERE else descriptor, **options)
+        return _NOWHERE if found == ours else found
+
+    if (theirs := set_wakeup(ours)) != _NOWHERE:
+        set_wakeup(theirs)
     threading.Thread(target=_listen, args=(receiver, number, call), name="torchdebug", daemon=True).start()
-    with sender:
+    with sender, wrapped(signal, "set_wakeup_fd", stand_in):
         try:
             yield
         finally:
-            if (current := signal.set_wakeup_fd(-1)) != sender.fileno():
-                signal.set_wakeup_fd(current)
-            with suppress(OSError):
-                sender.send(b"")  # Closing would not wake the thread.
+            if (current := set_wakeup(_NOWHERE)) != ours:
+                set_wakeup(current)
 
 
 def _listen(receiver: socket.socket, number: int, call: Callable[[], None]) -> None:
     with receiver:
-        while True:
-            heard, [(*_, credentials)], *_ = receiver.recvmsg(1, socket.CMSG_SPACE(_SENDER.size))
-            if _SENDER.unpack(credentials)[0] != os.getpid():  # A forked worker writes here too.
-                continue
-            if not heard:
-                return
+        while heard := receiver.recv(1):
             if heard[0] == number:
                 call()

@@ -24,7 +24,7 @@ class Board:
     def __init__(self, store: "dist.Store") -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
-        self.store = dist.PrefixStore(f"torchdebug/run/{run}", store)
+        self.store = dist.PrefixStore(f"torchdebug/run/{run}", _own_connection(store))
         self.knows_fault = False
 
     @property
@@ -73,6 +73,14 @@ class Board:
         self.knows_fault = True
         rank, what = json.loads(fault)
         return PeerFailedError(f"rank {rank} {what}", rank)
+
+
+def _own_connection(store: "dist.Store") -> "dist.Store":
+    """The job's own is locked while the main thread waits on it, as it does in `new_group`."""
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return store.clone() if isinstance(inner, dist.TCPStore) else store
 
 
 def is_gone(fault: PeerFailedError) -> bool:

@@ -18,6 +18,7 @@ from torchdebug._exceptions import PeerFailedError
 from torchdebug.errors.wrapping import wrapped
 from torchdebug.training.distributed.arrival import on_arrival
 from torchdebug.training.distributed.board import Board, wait_for
+from torchdebug.training.distributed.forks import undone_in_forks
 
 # Torchrun looks at its ranks ten times a second.
 _LAUNCHER_SECONDS = 2
@@ -37,17 +38,19 @@ class Termination:
     def __init__(self, board: Board, part: Callable[[], None]) -> None:
         """`part` is called before this rank is ended for no other's fault."""
         self._board, self._part = board, part
-        self._pid, self._launcher = os.getpid(), [socket.gethostname(), os.getppid()]
+        self._launcher = [socket.gethostname(), os.getppid()]
         self._is_held = self._has_come = False
         self._responding = threading.RLock()
         self._untold: PeerFailedError | None = None
         """Another rank's fault, until the main thread has heard of it."""
         self._undo = ExitStack()
-        board.post("process", {"launcher": self._launcher, "pid": self._pid})
+        board.post("process", {"launcher": self._launcher, "pid": os.getpid()})
         if os.name == "posix" and _is_main_thread() and _handler() is signal.SIG_DFL:
+            self._undo.enter_context(undone_in_forks(self._undo.close))
+            self._undo.callback(self._stop_handling)
             signal.signal(signal.SIGTERM, self._handle)
-            for name in ("signal", "getsignal"):
-                self._undo.enter_context(wrapped(signal, name, self._as_default))
+            self._undo.enter_context(wrapped(signal, "getsignal", self._as_default))
+            self._undo.enter_context(wrapped(signal, "signal", self._in_place_of_default))
             self._undo.enter_context(on_arrival(signal.SIGTERM, self._respond))
 
     def hold(self) -> None:
@@ -65,8 +68,10 @@ class Termination:
     def close(self) -> None:
         if _is_main_thread():
             self._undo.close()
-            if _handler() == self._handle:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _stop_handling(self) -> None:
+        if _handler() == self._handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _fault(self) -> PeerFailedError | None:
         """The one that has been posted, or else that of a rank whose process is gone."""
@@ -83,9 +88,12 @@ class Termination:
         found = ask(*args, **kwargs)
         return signal.SIG_DFL if found == self._handle else found
 
+    def _in_place_of_default(self, install: Callable[..., Any], signalnum: int, handler: object) -> Any:
+        """Whoever puts back the handler that they found puts back ours."""
+        is_ours = signalnum == signal.SIGTERM and handler is signal.SIG_DFL
+        return self._as_default(install, signalnum, self._handle if is_ours else handler)
+
     def _handle(self, *_: object) -> None:
-        if os.getpid() != self._pid:  # A forked worker inherits the handler.
-            _die()
         # A DataLoader's workers got the signal too, and it would raise over them in the middle of this.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._respond()
