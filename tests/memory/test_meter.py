@@ -88,3 +88,10 @@ def test_a_broken_device_is_reported_not_raised(simulator):
     simulator.cudasim_inject_assert(0)
     assert "cuda:0 could not release its cache" in str(torchdebug.reset_caches())
     assert "cuda:0" in str(torchdebug.memory_report())
+
+
+@pytest.mark.parametrize("name", ["memory_report", "reset_caches"])
+def test_it_can_be_called_from_compiled_code(name):
+    function = getattr(torchdebug, name)
+    result, report = torch.compile(lambda x: (x + 1, function()), backend="eager")(torch.ones(2))
+    assert result.tolist() == [2, 2] and "cpu" in str(report)

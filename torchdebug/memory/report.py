@@ -3,6 +3,9 @@
 import sys
 import traceback
 from collections.abc import Iterable
+from typing import cast
+
+import torch
 
 from torchdebug.memory.census import Deadline, enter, live_storages, undisturbed
 from torchdebug.memory.holders import Holding, Ledger, Who
@@ -20,6 +23,8 @@ def memory_report() -> MemoryReport:
     last traceback. It runs none of the user's code, allocates nothing on a device and starts no CUDA
     context. A search that would take more than about a second stops early, and the report says so.
     """
+    if torch.compiler.is_dynamo_compiling():  # It would trace the search, and fail.
+        return cast(MemoryReport, torch.compiler.disable(memory_report)())
     caller = sys._getframe(1)
     functions = locals_of(frame for frame, _ in traceback.walk_stack(caller))
     scopes = scopes_of(caller.f_globals)

@@ -2,6 +2,9 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from typing import cast
+
+import torch
 
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.reset import DeviceReset, ResetReport
@@ -13,6 +16,8 @@ def reset_caches() -> ResetReport:
     No live tensor is touched and no CUDA context is started. The report has each device's memory before
     and after.
     """
+    if torch.compiler.is_dynamo_compiling():  # It would trace the CPU's census, and fail.
+        return cast(ResetReport, torch.compiler.disable(reset_caches)())
     return reset_devices(meters())
 
 
