@@ -89,6 +89,20 @@ def test_a_feature_with_no_report_tells_the_log_once(name, use, monkeypatch, cap
     assert torch.cuda.memory_allocated() >= held.nbytes
 
 
+def test_a_function_that_another_library_put_in_front_of_torchs_turns_nothing_off(monkeypatch):
+    original = torch.nn.Module._call_impl
+
+    def _call_impl(*everything):
+        return original(*everything)
+
+    monkeypatch.setattr(_torch_private, "_missing", {})
+    _torch_private.private_names("torch.nn.modules.module:Module._call_impl", "Unpatched", "no_such_name")
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", _call_impl)
+    _torch_private.private_names("torch.nn.modules.module:Module._call_impl", "Patched", "kwargs")
+    assert "has no `no_such_name` in" in _torch_private.unavailable("Unpatched")
+    assert _torch_private.unavailable("Patched") is None
+
+
 def test_no_private_name_of_torch_is_outside_the_fence():
     package, private = Path(torchdebug.__file__).parent, re.compile(r"\btorch(?:\.\w+)*\._[a-zA-Z]")
     users = {path.parent.name for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))}
@@ -122,12 +136,14 @@ def test_every_private_name_in_the_fence_is_probed():
                 case ast.Call(ast.Name(probe), arguments) if probe in PROBES:
                     for part in (part for each in arguments for part in ast.walk(each)):
                         value = names.get(part.id) if isinstance(part, ast.Name) else None
-                        probed |= private_names_in(f"{value!r} {getattr(part, 'value', '')}")
+                        probed |= set(re.findall(r"\w+", f"{value!r} {getattr(part, 'value', '')}"))
+                case ast.Call(ast.Attribute(ast.Attribute(_, "f_locals")), [ast.Constant(variable), *_]):
+                    used |= {variable} - {"self"}
                 case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
                     used |= private_names_in(name)
                 case ast.Constant(str(text)) if " " not in text and not is_operator(text):
                     used |= private_names_in(text)
-    assert {"_version", "_call_impl", "_comm_hooks"} <= used
+    assert {"_version", "_call_impl", "_comm_hooks", "t_outputs"} <= used
     prefixes = {name for name in used if name.endswith("_") and any(name in each for each in probed)}
     assert used - probed - prefixes == OPTIONAL
 

@@ -146,12 +146,65 @@ class Stages(nn.Module):
 
     def by_a_function(self, x):
         h = self.stem(x)
-        cut_data(h)
+        cut_data(tensor=h)
         return self.head(h)
+
+    def by_a_closure(self, x):
+        def flip():
+            h.t_()
+
+        h = self.stem(x)
+        flip()
+        return self.head(h)
+
+    def by_another_name(self, x):
+        h = self.stem(x)
+        for each in (h, x):
+            each.data = each.data[:, :3]
+        return self.head(h)
+
+    def in_the_other_branch(self, x):
+        h = x
+        if x is None:
+            h = self.stem(x)
+        else:
+            x = self.head(h)
+        return h, x
+
+    def in_a_handler(self, x):
+        h = x
+        try:
+            h = self.stem(x, no_such_option=True)
+        except TypeError:
+            return self.head(h)
+
+    def in_a_comprehension(self, x):
+        h = self.stem(x)
+        return h, [self.head(h) for h in x.chunk(2)]
+
+    def after_a_walrus(self, x):
+        h = self.stem(x)
+        return h, (h := x), self.head(h)
+
+    def after_a_nonlocal(self, x):
+        def reset():
+            nonlocal h
+            h = x
+
+        h = self.stem(x)
+        reset()
+        return self.head(h)
+
+    def by_a_rebound_name(self, x):
+        layer = self.stem
+        h = layer(x)
+        layer = self.head
+        return layer(h)
 
     def only_read(self, x):
         h = self.stem(x)
-        self.size = h.shape, h.mean()
+        h.relu_()
+        self.size = h.shape, h.mean(), nn.functional.softmax(h, -1), self.act(h)
         return self.head(h)
 
     def written_by_its_source(self, x):
@@ -162,7 +215,16 @@ class Stages(nn.Module):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(
-    "how", ["transposed", "through_an_alias", "in_an_earlier_turn", "by_its_data", "by_a_function"]
+    "how",
+    [
+        "transposed",
+        "through_an_alias",
+        "in_an_earlier_turn",
+        "by_its_data",
+        "by_a_function",
+        "by_a_closure",
+        "by_another_name",
+    ],
 )
 def test_an_input_that_was_changed_in_place_is_not_said_to_be_from_its_layer(how, mode):
     with mode():
@@ -174,6 +236,17 @@ def test_an_input_that_was_changed_in_place_is_not_said_to_be_from_its_layer(how
 )
 def test_other_uses_leave_no_doubt(how, source):
     assert f"got 7 features from {source}" in cause(Stages(how, width=7))
+
+
+@pytest.mark.parametrize(
+    "how", ["in_the_other_branch", "in_a_handler", "in_a_comprehension", "after_a_walrus", "after_a_nonlocal"]
+)
+def test_an_assignment_that_did_not_give_the_input_is_no_source(how):
+    assert cause(Stages(how)).endswith("got 4 features.")
+
+
+def test_a_layer_is_not_looked_up_by_a_name_that_has_changed_since():
+    assert "got 7 features from `layer(x)`." in cause(Stages("by_a_rebound_name", width=7))
 
 
 class Transposing(nn.Module):

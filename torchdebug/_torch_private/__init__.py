@@ -41,10 +41,10 @@ def private_fields(instance: object, feature: str, *names: str) -> None:
 
 def private_names(path: str, feature: str, *names: str) -> None:
     """Probe a function whose frames are read: for its variables, and for the attributes that it uses."""
-    code = getattr(inspect.unwrap(private(path, feature)), "__code__", None)
+    function = inspect.unwrap(private(path, feature))
     # Another library may have put its own function in front of torch's.
-    if code is not None and code.co_name == path.replace(":", ".").rpartition(".")[2]:
-        for name in sorted(set(names) - _names_in(code)):
+    if getattr(function, "__globals__", {}).get("__name__") == path.partition(":")[0]:
+        for name in sorted(set(names) - _names_in(function.__code__)):
             _turn_off(feature, f"`{name}` in {path.replace(':', '.')}")
 
 

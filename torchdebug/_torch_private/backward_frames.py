@@ -11,6 +11,7 @@ _RECOMPUTING = "Reading the frames of torch.utils.checkpoint"
 
 private_names("torch.autograd.graph:_engine_run_backward", _BACKWARD, "t_outputs", "args")
 private_names("torch.utils.checkpoint:_checkpoint_hook.__init__", _RECOMPUTING, "frame", "recompute_fn")
+private_names("torch.utils.checkpoint:_checkpoint_without_reentrant_generator", _RECOMPUTING, "fn")
 
 
 def backward_in(frame: FrameType) -> tuple[Sequence[Any], bool] | None:

@@ -4,6 +4,7 @@ import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import FrameType
 
 import torch
@@ -44,8 +45,8 @@ def traced_call(frames: Sequence[tuple[FrameType, int]]) -> TracedCall | None:
             arguments = frame.f_locals.get("args")
             arguments = arguments if isinstance(arguments, tuple | list) else found.operands if found else ()
             found = TracedCall(_path(source), kind, tuple(filter(is_tensor, arguments)))
-    if found is not None:  # Only now, as it imports the compiler.
-        private_names("torch._dynamo.eval_frame:OptimizedModule.__init__", _TRACING, "_orig_mod")
+    if any(str(frame.f_globals.get("__name__")).startswith(COMPILER) for frame, _ in frames):
+        _probe()
     return None if goes_without(_TRACING, _INSTEAD) else found
 
 
@@ -55,8 +56,16 @@ def uncompiled(module: nn.Module) -> tuple[str, nn.Module]:
     return ("", module) if inner is None else ("_orig_mod", inner)
 
 
+@cache
+def _probe() -> None:
+    """Only once the compiler is in use, as this would import it."""
+    private_names("torch._dynamo.eval_frame:OptimizedModule.__init__", _TRACING, "_orig_mod")
+    private_names("torch._dynamo.utils:run_node", _TRACING, "node", "args")
+    private_names("torch.fx.graph_module:_EvalCacheLoader._get_key", _TRACING, "<eval_with_key>.")
+
+
 def _node(frame: FrameType, line: int) -> fx.Node | None:
-    if frame.f_code.co_filename.startswith("<eval_with_key>"):
+    if frame.f_code.co_filename.startswith("<eval_with_key>."):
         graph = frame.f_locals.get("self")
         name = re.match(r"\s*(\w*)", linecache.getline(frame.f_code.co_filename, line))
         nodes = graph.graph.nodes if isinstance(graph, fx.GraphModule) and name else ()

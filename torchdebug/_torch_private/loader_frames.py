@@ -5,13 +5,13 @@ from types import FrameType
 
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from torchdebug._torch_private import goes_without, private_module, private_names
+from torchdebug._torch_private import goes_without, private_names
 from torchdebug._torch_private.module_names import COLLATION
 
 _BATCHES = "Reading a DataLoader's frames"
 _INSTEAD = "Reports do not say which samples failed."
 
-private_module(COLLATION, _BATCHES)
+private_names(f"{COLLATION}:collate", _BATCHES, "batch")
 private_names("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", _BATCHES, "possibly_batched_index")
 private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", _BATCHES, "_index_sampler")
 private_names(
@@ -44,3 +44,9 @@ def awaited_indices(frame: FrameType) -> Sequence[object] | None:
         return None
     first = (loader["_rcvd_idx"] - 1) * batches.batch_size
     return range(first, first + batches.batch_size)
+
+
+def collated_samples(frame: FrameType) -> object:
+    """What `frame` was putting into a batch, if that was its work."""
+    is_collating = frame.f_code.co_name == "collate" and frame.f_globals.get("__name__") == COLLATION
+    return frame.f_locals.get("batch") if is_collating and not goes_without(_BATCHES, _INSTEAD) else None

@@ -27,6 +27,7 @@ _HOOKS = "Following a tensor through hooks"
 private_module(OPERATORS, _CALLS)
 private_module(DECORATORS, _CALLS)
 private_names(f"{_MODULE}:Module._call_impl", _CALLS, "args", "kwargs")
+private_names(f"{_MODULE}:Module.__getattr__", _CALLS, "name")
 private_fields(nn.Module(), _CONTENTS, *TABLES)
 private_names(f"{_MODULE}:Module._wrapped_call_impl", _HOOKS, "args")
 private_names(f"{_MODULE}:Module._call_impl", _HOOKS, "inner", "bw_hook", "result")
@@ -93,9 +94,9 @@ def forward_hooks(module: nn.Module, *, before: bool) -> list[str]:
     return [_hook_in_words(_name_of(hook), is_before=before) for hook in hooks]
 
 
-def has_lost_hooks(module: nn.Module) -> bool:
-    """Whether it once had forward hooks or pre-hooks, and has none now. An emptied table keeps its size."""
-    tables = (*_hook_tables(module, before=True), *_hook_tables(module, before=False))
+def has_lost_hooks(module: nn.Module, *, before: bool) -> bool:
+    """Whether it once had such hooks, and has none now. A table that was emptied keeps its size."""
+    tables = _hook_tables(module, before=before)
     return any(not table and sys.getsizeof(table) > sys.getsizeof(OrderedDict()) for table in tables)
 
 

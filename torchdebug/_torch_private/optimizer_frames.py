@@ -2,14 +2,14 @@
 
 from types import FrameType
 
-from torchdebug._torch_private import goes_without, private
+from torchdebug._torch_private import goes_without, private, private_names
 
 _STEPS = "Reading an optimizer's frames"
 _INSTEAD = "A step that fails counts as half applied."
 _UPDATES = ("_single_tensor_", "_multi_tensor_", "_fused_")
 
-private("torch.optim:Adam._init_group", _STEPS)
-private("torch.optim.adam:_single_tensor_adam", _STEPS)
+private_names("torch.optim.adam:Adam._init_group", _STEPS, "group", "p")
+private_names("torch.optim.adam:_single_tensor_adam", _STEPS, "param")
 private("torch.optim.adam:_multi_tensor_adam", _STEPS)
 private("torch.optim.adam:_fused_adam", _STEPS)
 
@@ -20,3 +20,12 @@ def is_creating_state(frame: FrameType) -> bool:
 
 def is_updating(frame: FrameType) -> bool:
     return not goes_without(_STEPS, _INSTEAD) and frame.f_code.co_name.startswith(_UPDATES)
+
+
+def group_in(frame: FrameType) -> object:
+    """The parameter group whose state `frame` was creating."""
+    return frame.f_locals.get("group") if is_creating_state(frame) else None
+
+
+def parameter_in(frame: FrameType) -> object:
+    return frame.f_locals.get("param", frame.f_locals.get("p"))

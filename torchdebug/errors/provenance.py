@@ -1,6 +1,7 @@
 """Where the input of the failing layer came from."""
 
 import ast
+from itertools import product
 from typing import NamedTuple
 
 from torch import nn
@@ -18,7 +19,7 @@ from torchdebug._torch_private.module_calls import (
     runs_hooks,
 )
 from torchdebug._torch_private.storages import may_be_written
-from torchdebug.errors.bindings import last_set_to, may_have_changed
+from torchdebug.errors.bindings import last_set_to, may_have_changed, means_the_same
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.frames import Frame
 from torchdebug.errors.module_stack import ModuleCall
@@ -72,8 +73,10 @@ def source_of_input(failure: Failure) -> str:
 
 
 def _may_be_hooked_in_place(value: object, *modules: nn.Module) -> bool:
-    hooks = (forward_hooks(each, before=before) for each in modules for before in (True, False))
-    return is_tensor(value) and may_be_written(value) and (any(hooks) or any(map(has_lost_hooks, modules)))
+    return (is_tensor(value) and may_be_written(value)) and any(
+        forward_hooks(each, before=before) or has_lost_hooks(each, before=before)
+        for each, before in product(modules, (True, False))
+    )
 
 
 def _may_be_changed_in(frames: list[Frame], value: object) -> bool:
@@ -121,11 +124,11 @@ def _pre_hook_of(call: ModuleCall, *, is_failing: bool) -> str:
 
 def _from_module(path: str, module: nn.Module, passed: list[nn.Module]) -> _Source:
     """Whether a hook that has finished changed anything is not known, so this says only that it ran."""
-    hooks = forward_hooks(module, before=False)
-    for each in passed:
-        hooks += forward_hooks(each, before=True) + forward_hooks(each, before=False)
+    places = [(module, False), *product(passed, (True, False))]
+    hooks = [hook for each, before in places for hook in forward_hooks(each, before=before)]
+    is_known = not any(has_lost_hooks(each, before=before) for each, before in places)
     by_way_of = f", by way of {listed(list(dict.fromkeys(hooks)), _MOST_HOOKS)}" if hooks else ""
-    return _Source(_titled(path, module) + by_way_of, not any(map(has_lost_hooks, (module, *passed))))
+    return _Source(_titled(path, module) + by_way_of, is_known)
 
 
 def _is_chain(module: nn.Module) -> bool:
@@ -171,7 +174,9 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> _S
     argument = passed[position]
     if (node := last_set_to(argument.id, place) if isinstance(argument, ast.Name) else argument) is None:
         return None
-    maker = peek(node.func, scope) if isinstance(node, ast.Call) else None
+    maker = (
+        peek(node.func, scope) if isinstance(node, ast.Call) and means_the_same(node.func, place) else None
+    )
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
         return _from_module(parent.route.then(routes[0]).path, maker, [])
     return _Source(quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else ""))

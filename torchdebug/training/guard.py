@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.optimizer_frames import is_creating_state
+from torchdebug._torch_private.optimizer_frames import group_in
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training import appetite
 from torchdebug.training.monitor import Monitor
@@ -77,8 +77,7 @@ class UpdateGuard:
         optimizer = self.under_way
         if optimizer is None or not self._was_fresh or not appetite.is_known(optimizer):
             return False
-        frames = (frame for frame, _ in walk_tb(error.__traceback__) if is_creating_state(frame))
-        if not any(frame.f_locals.get("group") is optimizer.param_groups[0] for frame in frames):
+        if not any(group_in(frame) is optimizer.param_groups[0] for frame, _ in walk_tb(error.__traceback__)):
             return False
         optimizer.state.clear()
         return True

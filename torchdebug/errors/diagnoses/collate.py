@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy
 
 from torchdebug._describe import is_tensor
-from torchdebug._torch_private.loader_frames import awaited_indices, fetched_indices
+from torchdebug._torch_private.loader_frames import awaited_indices, collated_samples, fetched_indices
 from torchdebug._torch_private.module_names import COLLATION
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.peek import entries, is_a
@@ -25,9 +25,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
 
 
 def _in_this_process(failure: Failure) -> Iterator[str]:
-    batches = [
-        frame.locals.get("batch") for frame in failure.frames if frame.runs("torch.utils.data", "collate")
-    ]
+    batches = [batch for frame in failure.frames if (batch := collated_samples(frame.live)) is not None]
     samples = [sample for _, sample in entries(batches[-1])] if batches else []
     looks = [_look(sample) for sample in samples]
     if set(looks) == {"None"}:

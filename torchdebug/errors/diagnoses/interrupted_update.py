@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
-from torchdebug._torch_private.optimizer_frames import is_creating_state, is_updating
+from torchdebug._torch_private.optimizer_frames import is_creating_state, is_updating, parameter_in
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.peek import attribute, entries, is_a
 
@@ -18,7 +18,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     if optimizer is None or failure.calls or failure.backward:  # The last two are in a closure.
         return
     step = f"{type(optimizer).__name__}.step"
-    parameter = frames[-1].locals.get("param", frames[-1].locals.get("p"))
+    parameter = parameter_in(frames[-1].live)
     name = failure.variables.parameter_name(parameter)
     at = f"{name} ({describe_tensor(parameter)})" if name and is_tensor(parameter) else "a parameter"
     if any(is_updating(frame.live) for frame in frames):
