@@ -63,6 +63,12 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
 assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 assert signal.set_wakeup_fd(-1) == -1
 
+with torchdebug.TrainingRun(model, optimizer, reset="never", retries=0):
+    for _ in range(20):  # A handler that takes one signal, and puts back the one that it found.
+        signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        ctypes.PyDLL(None).kill(os.getpid(), signal.SIGTERM)  # This keeps other threads waiting.
+        time.sleep(0.01)
+
 with closing(asyncio.new_event_loop()) as loop:
     heard = loop.create_future()
     loop.add_signal_handler(signal.SIGUSR1, heard.set_result, True)

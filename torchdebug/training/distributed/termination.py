@@ -43,7 +43,7 @@ class Termination:
         self._responding = threading.RLock()
         self._untold: PeerFailedError | None = None
         """Another rank's fault, until the main thread has heard of it."""
-        self._undo = ExitStack()
+        self._undo, self._listening = ExitStack(), ExitStack()
         board.post("process", {"launcher": self._launcher, "pid": os.getpid()})
         if os.name == "posix" and _is_main_thread() and _handler() is signal.SIG_DFL:
             self._undo.enter_context(undone_in_forks(self._undo.close))
@@ -51,7 +51,8 @@ class Termination:
             signal.signal(signal.SIGTERM, self._handle)
             self._undo.enter_context(wrapped(signal, "getsignal", self._as_default))
             self._undo.enter_context(wrapped(signal, "signal", self._in_place_of_default))
-            self._undo.enter_context(on_arrival(signal.SIGTERM, self._respond))
+            self._undo.push(self._listening)
+            self._listen()
 
     def hold(self) -> None:
         """Until `close`, the signal raises nothing."""
@@ -68,6 +69,12 @@ class Termination:
     def close(self) -> None:
         if _is_main_thread():
             self._undo.close()
+
+    def _listen(self) -> None:
+        """Only under our own handler, or a signal that another took could be heard once ours is back."""
+        self._listening.close()
+        if _handler() == self._handle:
+            self._listening.enter_context(on_arrival(signal.SIGTERM, self._respond))
 
     def _stop_handling(self) -> None:
         if _handler() == self._handle:
@@ -90,8 +97,11 @@ class Termination:
 
     def _in_place_of_default(self, install: Callable[..., Any], signalnum: int, handler: object) -> Any:
         """Whoever puts back the handler that they found puts back ours."""
-        is_ours = signalnum == signal.SIGTERM and handler is signal.SIG_DFL
-        return self._as_default(install, signalnum, self._handle if is_ours else handler)
+        if signalnum != signal.SIGTERM:
+            return install(signalnum, handler)
+        found = self._as_default(install, signalnum, self._handle if handler is signal.SIG_DFL else handler)
+        self._listen()
+        return found
 
     def _handle(self, *_: object) -> None:
         # A DataLoader's workers got the signal too, and it would raise over them in the middle of this.
