@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from torchdebug._torch_private import private
-from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.sharing import CHECKPOINTING
 
-_OpOverload = private("torch._ops:OpOverload", WATCHING)
-private("torch:ops.aten.add.Tensor._schema", WATCHING)
+_OpOverload = private("torch._ops:OpOverload", CHECKPOINTING)
+_sample_schema = private("torch:ops.aten.add.Tensor._schema", CHECKPOINTING)
+if not (isinstance(_OpOverload, type) and isinstance(_sample_schema, torch.FunctionSchema)):
+    _OpOverload = ()  # Every operator then counts as foreign.
 
 # Batch normalisation updates these without saying so in its schema.
 _UNDECLARED_WRITES = {"running_mean", "running_var"}
