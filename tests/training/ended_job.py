@@ -1,7 +1,8 @@
 """A job in which a process is sent a signal: `python ended_job.py WHOM SIGNAL RETRIES PAUSE`.
 
 WHOM is a rank, or `launcher`. The other ranks spend PAUSE seconds outside any collective at that step.
-With a pause they also catch the error, and try to stay. With `stuck` they spend it where no handler can run.
+With a pause they also catch the error, and try to stay. With `stuck` they wait where no handler can run,
+and with `finalizer` where Python swallows errors.
 """
 
 import asyncio
@@ -27,6 +28,11 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Ta
 optimizer = torch.optim.SGD(model.parameters())
 
 
+class SlowToGo:
+    def __del__(self):
+        time.sleep(100)
+
+
 def stick():
     lock = ctypes.create_string_buffer(64)
     for _ in range(2):
@@ -46,6 +52,10 @@ def step(number):
         time.sleep(100)
     elif number == 3 and pause == "stuck":
         dist.new_group()
+    elif number == 3 and pause == "finalizer":
+        SlowToGo()
+        for _ in range(1000):
+            time.sleep(0.1)
     elif number == 3:
         time.sleep(float(pause))
     model(torch.ones(2, 4)).sum().backward()
@@ -90,7 +100,7 @@ with torchdebug.TrainingRun(model, optimizer, reset="never", retries=int(retries
         try:
             run.step(step, number)
         except RuntimeError as error:
-            if pause == "0":
+            if pause in ("0", "finalizer"):
                 raise
             print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
             time.sleep(100)

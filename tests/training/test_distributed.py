@@ -108,6 +108,7 @@ def test_a_dead_rank_is_named(job):
         ("1 SIGKILL 3 0", ["rank 1 died without a word"]),
         ("0 SIGKILL 0 100", ["rank 0 died without a word"]),
         ("1 SIGTERM 3 0", ["rank 1 was ended by SIGTERM"]),
+        ("1 SIGKILL 3 finalizer", ["rank 1 died without a word"]),
         ("1 SIGTERM 0 0", ["rank 1 was ended by SIGTERM"]),
         ("1 SIGTERM 3 100", ["rank 1 was ended by SIGTERM"]),
         ("launcher SIGTERM 3 0", []),
@@ -119,7 +120,7 @@ def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
     finished = torchrun(2, "tests/training/ended_job.py", *job.split())
     assert finished.returncode and "step 3" in finished.stdout and "step 4" not in finished.stdout
     assert re.findall("(?:PeerFailedError:|Rank 0 is stuck .*, and) (.*)", finished.stderr) == told
-    assert "forcefully exiting" not in finished.stderr
+    assert "forcefully exiting" not in finished.stderr and "Exception ignored" not in finished.stderr
 
 
 def test_the_example_recovers_on_two_ranks():

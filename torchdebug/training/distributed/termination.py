@@ -1,11 +1,13 @@
 """Torchrun answers one rank's death with SIGTERM to the rest, before they could say who died."""
 
+import _thread
 import ctypes
 import logging
 import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -24,6 +26,7 @@ from torchdebug.training.distributed.forks import undone_in_forks
 _LAUNCHER_SECONDS = 2
 # From the signal to the end of the process, even if the user's code catches the error.
 _GRACE_SECONDS = 10
+_AGAIN_SECONDS = 0.05
 
 _handler = partial(signal.getsignal, signal.SIGTERM)
 """Bound before any disguise, so it tells the truth."""
@@ -51,12 +54,13 @@ class Termination:
             signal.signal(signal.SIGTERM, self._handle)
             self._undo.enter_context(wrapped(signal, "getsignal", self._as_default))
             self._undo.enter_context(wrapped(signal, "signal", self._in_place_of_default))
+            self._undo.enter_context(wrapped(sys, "unraisablehook", self._raise_again))
             self._undo.push(self._listening)
             self._listen()
 
     def hold(self) -> None:
         """Until `close`, the signal raises nothing."""
-        self._is_held = True
+        self._is_held, self._untold = True, None
 
     def await_launcher(self) -> None:
         """After a rank's death the signal is on its way. Taking it now leaves time to show the error."""
@@ -111,6 +115,15 @@ class Termination:
         if fault is not None and not self._is_held:
             raise fault
 
+    def _raise_again(self, report: Callable[[Any], None], swallowed: Any) -> None:
+        """The handler may have run in a finalizer, which no error can leave."""
+        if not (self._has_come and isinstance(swallowed.exc_value, PeerFailedError)):
+            report(swallowed)
+            return
+        self._untold = swallowed.exc_value.with_traceback(None)
+        # Unlike a signal, this does nothing once the run is over.
+        _later(_AGAIN_SECONDS, partial(_thread.interrupt_main, signal.SIGTERM))
+
     def _respond(self) -> None:
         """Returns only if another rank is at fault. The thread that hears second waits for the first."""
         with self._responding:
@@ -118,9 +131,7 @@ class Termination:
             if self._has_come or _handler() != self._handle:
                 return
             self._has_come = True
-            timer = threading.Timer(_GRACE_SECONDS, self._end_grace)
-            timer.daemon = True
-            timer.start()
+            _later(_GRACE_SECONDS, self._end_grace)
             if self._board.knows_fault:  # This rank is raising already.
                 return
             if (fault := self._fault()) is not None:
@@ -138,6 +149,12 @@ class Termination:
                 "Rank %d is stuck in a call of C++ or CUDA, and %s.", self._board.rank, self._untold
             )
         _die()
+
+
+def _later(seconds: float, call: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, call)
+    timer.daemon = True
+    timer.start()
 
 
 def _die() -> None:
