@@ -10,14 +10,14 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import BackwardHook
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._oom import is_sticky
 from torchdebug._text import plain_message
 from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
 from torchdebug.errors.findings import Findings, Location
-from torchdebug.errors.frames import Frame
 from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_name, node_of
-from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.variables import Variables
 
 OVERWRITTEN = "modified by an inplace operation"

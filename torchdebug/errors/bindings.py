@@ -7,12 +7,12 @@ from types import CodeType, FunctionType, MethodType
 from typing import TypeAlias
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import forward_code
+from torchdebug._introspect.peek import peek, scope_of
+from torchdebug._introspect.source import Place, called_name, place_of
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._torch_private.storages import may_be_written
-from torchdebug.errors.frames import Frame
-from torchdebug.errors.peek import peek, scope_of
-from torchdebug.errors.routes import forward_code
-from torchdebug.errors.source import Place, called_name, place_of
 
 Position: TypeAlias = tuple[int, int]
 

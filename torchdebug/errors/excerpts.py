@@ -5,12 +5,12 @@ import linecache
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torchdebug._introspect.frames import Frame, frames_of, is_top_level, shown_chain
+from torchdebug._introspect.source import Place, place_of, span_of
 from torchdebug._torch_private.module_calls import is_plumbing
 from torchdebug.errors.failure import Failure, message_of
 from torchdebug.errors.folding import folded, folded_message, shortened
-from torchdebug.errors.frames import Frame, frames_of, is_top_level, shown_chain
 from torchdebug.errors.operands import is_simple, loop_counters, statement_values, tensors_among
-from torchdebug.errors.source import Place, place_of, span_of
 from torchdebug.reports.error import Gap, Raised, ShownFrame, SourceLine, Variable
 
 _MOST_EXCEPTIONS = 5

@@ -8,18 +8,18 @@ from itertools import islice
 import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import class_name, in_words
+from torchdebug._introspect.peek import peek, scope_of
+from torchdebug._introspect.source import Place, called_name, is_raising, place_of, quoted
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug._tensor_info import TensorInfo, Values
 from torchdebug.errors.backward import Backward
 from torchdebug.errors.findings import Findings, Location, NonFinite
-from torchdebug.errors.frames import Frame
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
 from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
 from torchdebug.errors.operands import operands_of, same_shaped, statement_values, tensors_among
-from torchdebug.errors.peek import peek, scope_of
-from torchdebug.errors.routes import class_name, in_words
-from torchdebug.errors.source import Place, called_name, is_raising, place_of, quoted
 from torchdebug.errors.variables import Variables, first_tensors_in
 from torchdebug.reports.run_context import RunContext
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+from torchdebug._introspect.frames import Frame
 from torchdebug._text import counted, listed
-from torchdebug.errors.frames import Frame
 from torchdebug.reports.error import Gap
 
 _Item = TypeVar("_Item")

@@ -12,14 +12,14 @@ from typing import TypeAlias
 from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import modules_in
+from torchdebug._introspect.peek import attribute, is_a, peek, scope_of
+from torchdebug._introspect.source import Place, called_name, definition_of, last_binding, statements_of
 from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
 from torchdebug.errors.findings import Location
-from torchdebug.errors.frames import Frame
 from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import operands_of
-from torchdebug.errors.peek import attribute, is_a, peek, scope_of
-from torchdebug.errors.routes import modules_in
-from torchdebug.errors.source import Place, called_name, definition_of, last_binding, statements_of
 from torchdebug.errors.variables import Variables
 
 _MOST_STEPS = 2000

@@ -8,15 +8,8 @@ from types import CodeType, FrameType
 
 from torch import nn
 
-from torchdebug._text import plain_message
-from torchdebug._torch_private import module_calls as torch_calls
-from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
-from torchdebug._torch_private.module_calls import children_of, is_module
-from torchdebug._torch_private.module_names import COMPILER
-from torchdebug.errors.backward import Backward
-from torchdebug.errors.frames import Frame, frames_of, shown_chain
-from torchdebug.errors.peek import is_a
-from torchdebug.errors.routes import (
+from torchdebug._introspect.frames import Frame, frames_of, shown_chain
+from torchdebug._introspect.module_paths import (
     ROOT,
     Route,
     class_name,
@@ -26,8 +19,15 @@ from torchdebug.errors.routes import (
     routes_to,
     words_of_call,
 )
-from torchdebug.errors.scripted import is_scripted, scripted_path
-from torchdebug.errors.source import is_raising
+from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.scripted import is_scripted, scripted_path
+from torchdebug._introspect.source import is_raising
+from torchdebug._text import plain_message
+from torchdebug._torch_private import module_calls as torch_calls
+from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
+from torchdebug._torch_private.module_calls import children_of, is_module
+from torchdebug._torch_private.module_names import COMPILER
+from torchdebug.errors.backward import Backward
 from torchdebug.errors.variables import Variables
 
 _NOT_CALLS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__getitem__", "__delattr__"})

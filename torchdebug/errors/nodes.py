@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from torchdebug._introspect.module_paths import ROOT, class_name, forward_code, modules_along, modules_in
+from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.source import definition_of
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug._torch_private.sequence import number_of
 from torchdebug._torch_private.storages import field_of
 from torchdebug.errors.findings import Location
-from torchdebug.errors.peek import is_a
-from torchdebug.errors.routes import ROOT, class_name, forward_code, modules_along, modules_in
-from torchdebug.errors.source import definition_of
 from torchdebug.errors.variables import Variables
 
 _OPERATORS: dict[type, tuple[str, ...]] = {

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.peek import UNKNOWN, peek, scope_of
+from torchdebug._introspect.source import Place, called_name, statements_of, targets_of
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
-from torchdebug.errors.frames import Frame
-from torchdebug.errors.peek import UNKNOWN, peek, scope_of
-from torchdebug.errors.source import Place, called_name, statements_of, targets_of
 from torchdebug.errors.variables import first_tensors_in, is_hidden
 
 _LONGEST_STRING = 40

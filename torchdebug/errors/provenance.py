@@ -7,6 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import Route, class_name, forward_code, in_words, routes_to
+from torchdebug._introspect.peek import is_a, peek, scope_of
+from torchdebug._introspect.source import place_of, quoted
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import (
     arguments_before_hooks,
@@ -21,12 +25,8 @@ from torchdebug._torch_private.module_calls import (
 from torchdebug._torch_private.storages import may_be_written
 from torchdebug.errors.bindings import last_set_to, may_have_changed, means_the_same
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.frames import Frame
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
-from torchdebug.errors.peek import is_a, peek, scope_of
-from torchdebug.errors.routes import Route, class_name, forward_code, in_words, routes_to
-from torchdebug.errors.source import place_of, quoted
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
 _MOST_HOOKS = 2

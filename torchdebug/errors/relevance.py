@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from torchdebug._exceptions import OptionError
+from torchdebug._introspect.frames import Frame, frames_of, shown_chain
+from torchdebug._introspect.peek import is_a, scope_of
+from torchdebug._introspect.source import is_raising, place_of
 from torchdebug._oom import is_sticky, out_of_memory
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._torch_private.module_names import DECORATORS
-from torchdebug.errors.frames import Frame, frames_of, shown_chain
 from torchdebug.errors.operands import tensors_among, values_in
-from torchdebug.errors.peek import is_a, scope_of
-from torchdebug.errors.source import is_raising, place_of
 from torchdebug.reports.run_context import RunContext
 
 _RAISED_BY_OPERATIONS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)

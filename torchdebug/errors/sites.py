@@ -8,10 +8,10 @@ from types import FrameType
 
 from torch import nn
 
+from torchdebug._introspect.frames import library_of
+from torchdebug._introspect.module_paths import ROOT, Route, class_name, routes_to
 from torchdebug._torch_private.module_calls import is_call
 from torchdebug.errors.findings import Location
-from torchdebug.errors.frames import library_of
-from torchdebug.errors.routes import ROOT, Route, class_name, routes_to
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,8 @@ import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._exceptions import UnavailableError
+from torchdebug._introspect.frames import Frame, is_top_level
+from torchdebug._introspect.scripted import restore_message
 from torchdebug._text import plain_message
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
@@ -38,10 +40,8 @@ from torchdebug._torch_private.training import BACKWARD, Backward, watching_back
 from torchdebug.errors.backward import OVERWRITTEN
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Findings, Refusal
-from torchdebug.errors.frames import Frame, is_top_level
 from torchdebug.errors.nodes import age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
-from torchdebug.errors.scripted import restore_message
 from torchdebug.errors.sites import Site
 from torchdebug.errors.variables import Variables
 

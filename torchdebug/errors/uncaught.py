@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
 
+from torchdebug._patching import wrapped
 from torchdebug.errors.guarded import apology, report_if_relevant
-from torchdebug.errors.wrapping import wrapped
 
 _installed = ExitStack()
 

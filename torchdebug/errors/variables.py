@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import modules_in
+from torchdebug._introspect.peek import attribute, entries, is_a
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
-from torchdebug.errors.frames import Frame
-from torchdebug.errors.peek import attribute, entries, is_a
-from torchdebug.errors.routes import modules_in
 
 _HIDDEN = re.compile(r"_+|_\d+|_i+\d*|_[iod]h|In|Out|__\w+__|_torchdebug.*|\..*")
 _MOST_FRAMES = 40

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torchdebug.errors.source import called_name
+from torchdebug._introspect.source import called_name
 from torchdebug.training.rollback.usage import next_calls, usage_of_statements
 from torchdebug.training.sites import Role, Site
 

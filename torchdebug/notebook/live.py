@@ -9,7 +9,7 @@ from dataclasses import replace
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle
 
-from torchdebug.errors.wrapping import wrapped
+from torchdebug._patching import wrapped
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.parts import Part, Preformatted, Text
 from torchdebug.reports.run import RunReport

@@ -12,10 +12,10 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug.errors.frames import Frame, frames_of, library_of, shown_chain, traceback_of
+from torchdebug._introspect.frames import Frame, frames_of, library_of, shown_chain, traceback_of
+from torchdebug._patching import wrapped
 from torchdebug.errors.guarded import apology, report_if_relevant
 from torchdebug.errors.host import Host, hosted_by
-from torchdebug.errors.wrapping import wrapped
 from torchdebug.notebook.settings import TorchDebug
 
 _RULE = "-" * 75

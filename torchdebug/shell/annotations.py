@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from torchdebug._describe import is_tensor
-from torchdebug.errors.peek import is_a
+from torchdebug._introspect.peek import is_a
 from torchdebug.shell.contents import brief, first_items, length_of
 from torchdebug.shell.sources import type_name
 

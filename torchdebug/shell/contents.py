@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._text import counted
-from torchdebug.errors.peek import attribute, is_a
 from torchdebug.shell.sources import fields_of, type_name
 
 _DEEPEST = 8

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from torchdebug.errors.frames import shown_chain
+from torchdebug._introspect.frames import shown_chain
 from torchdebug.errors.host import current_host, hosted_by
 from torchdebug.errors.uncaught import print_report
 from torchdebug.reports.parts import Part, Text

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torchdebug._interpreter import LOCALS_ARE_A_COPY, drop_copied_locals, own_variables, read_locals
-from torchdebug.errors.peek import UNKNOWN, attribute, is_a
+from torchdebug._introspect.peek import UNKNOWN, attribute, is_a
 
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|open|get_ipython")
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import FrameType
 
 from torchdebug._interpreter import short_name
+from torchdebug._introspect.frames import Frame, frames_of
+from torchdebug._introspect.module_paths import ROOT
 from torchdebug._text import listed
-from torchdebug.errors.frames import Frame, frames_of
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in
-from torchdebug.errors.routes import ROOT
 from torchdebug.reports.frames import FrameInfo
 from torchdebug.shell.sources import type_name
 

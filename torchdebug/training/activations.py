@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from torchdebug._introspect.module_paths import ROOT
 from torchdebug._torch_private.autograd import top_hooks
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, walk
 from torchdebug._torch_private.sequence import next_number, number_of
-from torchdebug.errors.routes import ROOT
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.saved import lies_in_parameter, plain_storage, unpack
 from torchdebug.reports.run import Activations

@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from traceback import walk_stack
 
-from torchdebug.errors.frames import Frame, is_top_level, library_of
-from torchdebug.errors.source import place_of, quoted
+from torchdebug._introspect.frames import Frame, is_top_level, library_of
+from torchdebug._introspect.source import place_of, quoted
 
 
 @dataclass(frozen=True)

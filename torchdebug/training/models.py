@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchdebug._exceptions import OptionError
+from torchdebug._introspect.module_paths import ROOT, modules_in
 from torchdebug._text import listed
-from torchdebug.errors.routes import ROOT, modules_in
 
 
 @dataclass(frozen=True)

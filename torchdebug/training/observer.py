@@ -13,13 +13,13 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchdebug._introspect.scripted import restore_message
 from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import COMPILED, never_compiled
 from torchdebug._torch_private.dispatch import last_failure
 from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
-from torchdebug.errors.scripted import restore_message
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.saved import plain_storage
 from torchdebug.training import events

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchdebug._interpreter import locals_of
+from torchdebug._introspect.frames import is_users
 from torchdebug._torch_private.sharing import DATA
 from torchdebug._torch_private.training import Backward
-from torchdebug.errors.frames import is_users
 from torchdebug.training.models import tensors_in
 
 _DEEPEST = 8

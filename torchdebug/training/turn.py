@@ -8,10 +8,10 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from torchdebug._exceptions import OptionError
+from torchdebug._introspect.scripted import restore_message
 from torchdebug._oom import out_of_memory
 from torchdebug._torch_private.dispatch import last_failure
 from torchdebug._torch_private.training import Backward
-from torchdebug.errors.scripted import restore_message
 from torchdebug.training.closed_loop import ClosedLoop
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.distributed.votes import END_OF_STEP

@@ -8,15 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import FREED, Backward
-from torchdebug.errors.diagnoses import in_backward
-from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.findings import Location
-from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_of
-from torchdebug.errors.operands import tensors_among, values_in
-from torchdebug.errors.routes import forward_code, in_words
-from torchdebug.errors.source import (
+from torchdebug._introspect.module_paths import forward_code, in_words
+from torchdebug._introspect.source import (
     called_name,
     definition_of,
     expressions_of,
@@ -24,6 +17,13 @@ from torchdebug.errors.source import (
     statements_of,
     targets_of,
 )
+from torchdebug._torch_private.graph import saved_values, walk
+from torchdebug.errors.backward import FREED, Backward
+from torchdebug.errors.diagnoses import in_backward
+from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.findings import Location
+from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_of
+from torchdebug.errors.operands import tensors_among, values_in
 
 _RETAIN = "or pass retain_graph=True to the first"
 _CARRIED = (

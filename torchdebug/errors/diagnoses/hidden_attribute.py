@@ -9,10 +9,10 @@ from types import FunctionType
 
 from torch import nn
 
+from torchdebug._introspect.peek import UNKNOWN, attribute, entries, is_a, peek
+from torchdebug._introspect.source import definition_of, quoted
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, registered_in
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.peek import UNKNOWN, attribute, entries, is_a, peek
-from torchdebug.errors.source import definition_of, quoted
 
 _DEEPEST = 4
 

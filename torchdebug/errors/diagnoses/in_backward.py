@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from torchdebug._introspect.module_paths import in_words
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.routes import in_words
 
 
 def diagnose(failure: Failure) -> Iterator[str]:

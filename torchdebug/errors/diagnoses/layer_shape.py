@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.module_paths import class_name
+from torchdebug._introspect.peek import attribute, is_a
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
 from torchdebug.errors.operands import tensors_among
-from torchdebug.errors.peek import attribute, is_a
 from torchdebug.errors.provenance import source_of_input
-from torchdebug.errors.routes import class_name
 
 Complaint: TypeAlias = tuple[str, str] | None
 """What the layer got, and a guess at the cure."""

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from torchdebug._describe import describe_tensor
+from torchdebug._introspect.module_paths import modules_in
+from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.source import called_name, last_binding, place_of, quoted
 from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.operands import shares_memory, tensors_among, values_in
-from torchdebug.errors.peek import is_a
 from torchdebug.errors.provenance import source_of_input
-from torchdebug.errors.routes import modules_in
-from torchdebug.errors.source import called_name, last_binding, place_of, quoted
 
 Aspect: TypeAlias = Literal["device", "dtype"]
 

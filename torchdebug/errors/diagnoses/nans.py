@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from torchdebug._introspect.module_paths import in_words
 from torchdebug._text import listed
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location, NonFinite
-from torchdebug.errors.routes import in_words
 
 _MOST_PARAMETERS_READ = 8
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy
 
 from torchdebug._describe import is_tensor
+from torchdebug._introspect.peek import is_a
 from torchdebug.errors.failure import Failure, name_of
-from torchdebug.errors.peek import is_a
 from torchdebug.errors.provenance import source_of_input
 
 

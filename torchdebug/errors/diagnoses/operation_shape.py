@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import TypeAlias
 
+from torchdebug._introspect.source import quoted
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import operands_of
-from torchdebug.errors.source import quoted
 
 Operand: TypeAlias = tuple[str, list[int]]
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from torchdebug._describe import describe_tensor
+from torchdebug._introspect.peek import attribute, is_a, peek
 from torchdebug.errors.failure import Failure, name_of, shape_of
-from torchdebug.errors.peek import attribute, is_a, peek
 
 _TARGET = re.compile(r"Target (-?\d+) is out of bounds")
 _INDEX = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")

@@ -7,6 +7,9 @@ from itertools import pairwise
 
 import torch
 
+from torchdebug._introspect.module_paths import ROOT, class_name, forward_code, in_words
+from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._introspect.source import called_name, definition_of, quoted, statements_of
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug.errors.backward import OVERWRITTEN, Backward
@@ -14,9 +17,6 @@ from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import shares_memory
-from torchdebug.errors.peek import attribute, is_a
-from torchdebug.errors.routes import ROOT, class_name, forward_code, in_words
-from torchdebug.errors.source import called_name, definition_of, quoted, statements_of
 
 _SHAPE = re.compile(r"operation: \[\S+ (\[[\d, ]*\])\]")
 _FIX = "Write to a new tensor there (`a = a + b`, not `a += b`), or clone it first."

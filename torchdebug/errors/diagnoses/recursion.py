@@ -4,8 +4,8 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 
+from torchdebug._introspect.source import place_of, quoted
 from torchdebug.errors.failure import Failure, name_of
-from torchdebug.errors.source import place_of, quoted
 
 _FEWEST_TURNS = 20
 

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from torchdebug._exceptions import PeerFailedError
-from torchdebug.errors.wrapping import wrapped
+from torchdebug._patching import wrapped
 from torchdebug.training.distributed.arrival import on_arrival
 from torchdebug.training.distributed.board import Board, wait_for
 from torchdebug.training.distributed.forks import undone_in_forks

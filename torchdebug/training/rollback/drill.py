@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from torchdebug.errors.frames import frames_of
-from torchdebug.errors.source import definition_of, place_of, statements_of
+from torchdebug._introspect.frames import frames_of
+from torchdebug._introspect.source import definition_of, place_of, statements_of
 from torchdebug.training.rollback.kinds import attributes_of
 from torchdebug.training.rollback.usage import usage_of_statements
 

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from torchdebug._interpreter import read_locals
+from torchdebug._introspect.frames import is_users
 from torchdebug._sizes import KIB
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.sharing import ROLLBACK, NoDispatch, base_of
-from torchdebug.errors.frames import is_users
 from torchdebug.training.rollback import containers
 from torchdebug.training.rollback.drill import Triggers
 from torchdebug.training.rollback.gradients import Gradients

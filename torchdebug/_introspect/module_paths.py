@@ -12,11 +12,11 @@ from types import CodeType, FunctionType
 
 from torch import nn
 
+from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.peek import attribute, entries, is_a, peek, scope_of
+from torchdebug._introspect.scripted import is_scripted, script_name
+from torchdebug._introspect.source import last_binding, place_of
 from torchdebug._torch_private.module_calls import children_of, is_module, plain_attributes_of
-from torchdebug.errors.frames import Frame
-from torchdebug.errors.peek import attribute, entries, is_a, peek, scope_of
-from torchdebug.errors.scripted import is_scripted, script_name
-from torchdebug.errors.source import last_binding, place_of
 
 ROOT = "(root)"
 

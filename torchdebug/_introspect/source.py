@@ -11,7 +11,7 @@ from itertools import islice
 from types import CodeType
 from typing import TypeAlias
 
-from torchdebug.errors.frames import Frame
+from torchdebug._introspect.frames import Frame
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Span: TypeAlias = tuple[int, int, int, int]
