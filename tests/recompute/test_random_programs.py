@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.recompute.test_scope import raw
 from torchdebug import gradient_checkpoint_scope
-from torchdebug.recompute.lessons import Call
 from torchdebug.recompute.planner import Planner
 from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.profiles import Call
 from torchdebug.recompute.scope import open_scope
 
 SIZE = 8

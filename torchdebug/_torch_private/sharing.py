@@ -27,18 +27,18 @@ private("torch:UntypedStorage._cdata", CHECKPOINTING)
 
 # A lazy clone that is dropped at once leaves its source marked copy-on-write. Any writable access clears the
 # mark, a raw pointer's and NumPy's included, and copies nothing as the storage has one owner again.
-seal: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
-is_sealed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
+arm_write_detector: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
+is_unwritten: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
 
-_HAS_SEALS = not unavailable(CHECKPOINTING)
+_HAS_WRITE_DETECTOR = not unavailable(CHECKPOINTING)
 _NOTHING = torch.empty(0, device="cpu")
 
 
-def can_seal(tensor: Tensor) -> bool:
-    return _HAS_SEALS and (tensor.is_cpu or tensor.is_cuda)
+def can_detect_writes(tensor: Tensor) -> bool:
+    return _HAS_WRITE_DETECTOR and (tensor.is_cpu or tensor.is_cuda)
 
 
-def unseal(storage: UntypedStorage) -> None:
+def disarm_write_detector(storage: UntypedStorage) -> None:
     """`resize_` and `record_stream` go wrong on a sealed storage."""
     storage.data_ptr()
 
@@ -71,7 +71,7 @@ def alias(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def hollow(detached: Tensor) -> Tensor:
+def drop_storage(detached: Tensor) -> Tensor:
     """Let go of a detached tensor's storage. It still follows the version counter."""
     DATA.__set__(detached, _NOTHING if detached.is_cpu else _nothing_on(detached.device))
     return detached

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from torchdebug._tensor_info import TensorInfo
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
-from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, hollow, version
+from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, drop_storage, version
 
 Geometry: TypeAlias = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 Span: TypeAlias = tuple[int, int]
@@ -84,13 +84,13 @@ class Kept:
 class Input(Kept):
     """A tensor that recipes read. It is copied before a write that we see coming; any other is refused."""
 
-    __slots__ = ("checked_in", "checksum", "is_parameter", "is_saved", "key", "version", "witness")
+    __slots__ = ("checked_in", "checksum", "is_parameter", "is_saved", "key", "version", "version_source")
 
     def __init__(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> None:
         super().__init__(storage, span)
         base = base_of(tensor)
         # Holding a tensor that has a graph would close a cycle through C++, which nothing collects.
-        self.witness = base if base.is_leaf else hollow(alias(tensor))
+        self.version_source = base if base.is_leaf else drop_storage(alias(tensor))
         self.version = version(tensor)
         self.is_parameter = isinstance(base, Parameter)
         self.is_saved = False
@@ -119,7 +119,7 @@ class Input(Kept):
         if self.storage.nbytes() < self.span[1]:
             return False
         if self.checksum is None:  # On a device, comparing contents would make the host wait.
-            return version(self.witness) == self.version
+            return version(self.version_source) == self.version
         return _checksum(self.storage, self.span) == self.checksum
 
     def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
@@ -131,7 +131,7 @@ class Input(Kept):
 
     def _forget_original(self) -> None:
         self._unregister()
-        self.witness = as_bytes(self.storage)
+        self.version_source = as_bytes(self.storage)
 
     def _unregister(self) -> None:
         readers = _inputs.get(self.key, {})

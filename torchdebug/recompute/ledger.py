@@ -6,7 +6,13 @@ from functools import partial
 
 from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private.sharing import can_seal, is_sealed, strong, unseal, version
+from torchdebug._torch_private.sharing import (
+    can_detect_writes,
+    disarm_write_detector,
+    is_unwritten,
+    strong,
+    version,
+)
 from torchdebug.recompute.kept import Input, Span, span_of
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Value
@@ -30,7 +36,7 @@ class Ledger:
     def release(self, slot: Slot, storage: UntypedStorage) -> None:
         """Stop following a storage: from now on it is like one from outside the scope."""
         del self.slots[id(storage)]
-        unseal(storage)
+        disarm_write_detector(storage)
         slot.pin(storage)
         self.cutter.spared -= slot.nbytes * slot.is_saved
 
@@ -43,7 +49,7 @@ class Ledger:
         """The slot, if this segment may rely on its recipe. If not, the storage is stored from here on."""
         if (slot := self.slots.get(id(storage))) is None:
             return None
-        value, is_untouched = slot.value, is_sealed(tensor) or not can_seal(tensor)
+        value, is_untouched = slot.value, is_unwritten(tensor) or not can_detect_writes(tensor)
         if is_untouched and value is not None and value.segment is self.cutter.segment:
             return slot
         self.release(slot, storage)

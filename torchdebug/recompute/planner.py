@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from torch import Tensor, UntypedStorage
 
 from torchdebug.recompute.costs import cost_of
-from torchdebug.recompute.lessons import Call, Lesson, Lessons
 from torchdebug.recompute.masks import is_mask, route_through_bits
 from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.profiles import Call, Lesson, Lessons
 from torchdebug.recompute.recipes import Operation, Place, Read, Value
 from torchdebug.recompute.saved import Slot
 

@@ -10,7 +10,7 @@ from torchdebug._torch_private.autograd import backward_id, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import OperationMode, note_failure
 from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for
-from torchdebug._torch_private.sharing import NoDispatch, can_seal, is_sealed, seal
+from torchdebug._torch_private.sharing import NoDispatch, can_detect_writes, is_unwritten
 from torchdebug.recompute.kept import geometry_of, protect
 from torchdebug.recompute.ledger import Ledger
 from torchdebug.recompute.policy import Policy
@@ -117,8 +117,8 @@ class Recorder(OperationMode):
             if (nbytes := tensor.nbytes) > largest:
                 largest = nbytes
             # Many kernels ask for write access to what they only read.
-            if type(read.source) is Value and not is_sealed(tensor):
-                _seal(tensor)
+            if type(read.source) is Value and not is_unwritten(tensor):
+                _arm(tensor)
         for read, tensor, slot in overwritten:
             slot.value = operation.makes(read, slot.nbytes, self.ledger.cutter.segment)
             self.policy.made(operation, read, slot, tensor)
@@ -170,7 +170,7 @@ class Recorder(OperationMode):
         for _, tensor, other in tensors:
             if other is storage or ("device" in operation.kwargs and tensor.device != result.device):
                 return nbytes
-        if _seal(result):
+        if _arm(result):
             slot = self.ledger.follow(operation.makes(index, nbytes, self.ledger.cutter.segment), storage)
             self.policy.made(operation, index, slot, result)
         return nbytes
@@ -187,24 +187,24 @@ class Recorder(OperationMode):
             )
             if (slot := slots.get(id(storage))) is not None and (is_written or operator.is_foreign):
                 self.ledger.release(slot, storage)
-            elif slot is not None and is_sealed(tensor):
+            elif slot is not None and is_unwritten(tensor):
                 sealed.append((tensor, id(storage)))
             if is_written:
                 protect(storage)
         self.policy.before(None)
         result = operator.function(*args, **kwargs)
         for tensor, key in sealed:
-            if key in slots and not is_sealed(tensor):
-                _seal(tensor)
+            if key in slots and not is_unwritten(tensor):
+                _arm(tensor)
         return result
 
 
-def _seal(tensor: Tensor) -> bool:
+def _arm(tensor: Tensor) -> bool:
     """False for memory that another library owns."""
     try:
-        if can_seal(tensor):
+        if can_detect_writes(tensor):
             with NoDispatch():
-                seal(tensor)
+                arm_write_detector(tensor)
     except RuntimeError:
         return False
     return True

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torchdebug._torch_private.autograd import Hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.graph import Packed, yield_to_reader
-from torchdebug._torch_private.sharing import NoDispatch, base_of, hollow, strong, version
+from torchdebug._torch_private.sharing import NoDispatch, base_of, drop_storage, strong, version
 from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of, span_of
 from torchdebug.recompute.kept import view as view_of
 from torchdebug.recompute.recipes import Value, compute, held_by
@@ -64,7 +64,7 @@ class Slot:
 class Saved(Packed):
     """Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here."""
 
-    __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "witness")
+    __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "version_source")
 
     def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
         self.version = version(tensor)
@@ -72,50 +72,56 @@ class Saved(Packed):
         self.source: Slot | Kept | None = slot
         self.geometry: Geometry | None = None
         if slot is None and base_of(tensor).is_leaf:
-            self.witness = tensor
+            self.version_source = tensor
             return
         with NoDispatch():
-            self.witness = tensor.detach()  # An operation's own result would be a cycle.
+            self.version_source = tensor.detach()  # An operation's own result would be a cycle.
         if slot is not None:
             self.geometry = geometry_of(tensor)
-            hollow(self.witness)
+            drop_storage(self.version_source)
 
     def to_host(self) -> None:
-        tensor = self.witness
+        tensor = self.version_source
         if self.source is None and not tensor.is_cpu and (storage := plain_storage(tensor)) is not None:
             kept = Kept(storage, span_of(tensor, storage))
             kept.to_host()
             self.source, self.geometry = kept, geometry_of(tensor)
             with NoDispatch():
-                self.witness = hollow(tensor.detach())
+                self.version_source = drop_storage(tensor.detach())
 
     def read(self) -> Tensor:
         if problem := self.problem():
             raise RuntimeError(problem)
         return (
-            self.witness if self.source is None or self.geometry is None else self.source.read(self.geometry)
+            self.version_source
+            if self.source is None or self.geometry is None
+            else self.source.read(self.geometry)
         )
 
     def held(self) -> Iterator[Tensor]:
         source = self.source.pinned or self.source.value if isinstance(self.source, Slot) else self.source
         if source is None:
-            yield self.witness
+            yield self.version_source
         else:
             yield from map(as_bytes, held_by(source) if isinstance(source, Value) else [source.storage])
 
     def stands_for(self) -> tuple[int, int]:
         if isinstance(self.source, Slot):
             return id(self.source), self.source.nbytes
-        storage = plain_storage(self.witness) if self.source is None else self.source.storage
-        return id(storage), 0 if storage is None or lies_in_parameter(self.witness) else storage.nbytes()
+        storage = plain_storage(self.version_source) if self.source is None else self.source.storage
+        return id(storage), 0 if storage is None or lies_in_parameter(
+            self.version_source
+        ) else storage.nbytes()
 
     def problem(self) -> str | None:
-        if (now := version(self.witness)) == self.version:
+        if (now := version(self.version_source)) == self.version:
             return None
-        dtype, shape = self.geometry[:2] if self.geometry else (self.witness.dtype, self.witness.shape)
+        dtype, shape = (
+            self.geometry[:2] if self.geometry else (self.version_source.dtype, self.version_source.shape)
+        )
         node, output = self.origin
         with NoDispatch():
-            kind = torch.empty(0, dtype=dtype, device=self.witness.device).type()
+            kind = torch.empty(0, dtype=dtype, device=self.version_source.device).type()
         origin = "" if node is type(None) else f", which is output {output} of {node.__name__},"
         return (
             "one of the variables needed for gradient computation has been modified by an inplace operation: "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from torchdebug._sizes import KIB
-from torchdebug._torch_private.sharing import is_in_use, unseal
+from torchdebug._torch_private.sharing import disarm_write_detector, is_in_use
 from torchdebug.recompute.hooks import may_push, packing, why_unavailable
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recorder import Recorder
@@ -66,7 +66,7 @@ def _settle_results(recorder: Recorder) -> int:
     touched = recorder.policy.mark(recorder.ledger.slots) if isinstance(recorder.policy, Survivors) else []
     outputs = 0
     for slot, storage in recorder.ledger.live_slots():
-        unseal(storage)
+        disarm_write_detector(storage)
         if is_in_use(storage):
             outputs += slot.nbytes
             if not lets_go or slot in touched:

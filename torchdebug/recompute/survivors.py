@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 
 from torchdebug._torch_private.autograd import NoSubclassOverrides, top_hooks
-from torchdebug._torch_private.sharing import NoDispatch, is_sealed, seal, unseal, version
+from torchdebug._torch_private.sharing import (
+    NoDispatch,
+    arm_write_detector,
+    disarm_write_detector,
+    is_unwritten,
+    version,
+)
 from torchdebug.recompute.hooks import may_push, packing
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import flatten
@@ -63,7 +69,7 @@ class Survivors(Policy):
         touched = []
         for tensor in [reference() for reference in self.tensors.values()]:
             if tensor is not None and (slot := slots.get(id(plain_storage(tensor)))) is not None:
-                if is_sealed(tensor):
+                if is_unwritten(tensor):
                     _mark(tensor, slot)
                 else:
                     touched.append(slot)
@@ -120,16 +126,16 @@ def _call_dropping(call: Callable[[], Any], marked: list[Tensor], slots: dict[in
 
     with NoDispatch(), torch.no_grad():
         for tensor, _ in watched:
-            seal(tensor)
+            arm_write_detector(tensor)
     try:
         with packing(pack):
             result = call()
     finally:
         for tensor, storage in watched:
-            if not is_sealed(tensor):
+            if not is_unwritten(tensor):
                 slots[id(storage)].pin(storage)
         for _, storage in watched:
-            unseal(storage)
+            disarm_write_detector(storage)
     for tensor in (*marked, *flatten(result)):
         slot = slots.get(id(plain_storage(tensor))) if type(tensor) is Tensor else None
         if slot is not None and slot.value is not None:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug.recompute.hooks import why_unavailable
-from torchdebug.recompute.lessons import Call
 from torchdebug.recompute.offload import Offloader
 from torchdebug.recompute.planner import Planner
 from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.profiles import Call
 from torchdebug.recompute.scope import open_scope
 from torchdebug.training.models import is_plain_layer, tensors_in
 from torchdebug.training.monitor import Monitor

@@ -16,7 +16,15 @@ from torch import Tensor
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.graph import roots_of, saves_tensors, walk
 from torchdebug._torch_private.sequence import next_number, number_of
-from torchdebug._torch_private.sharing import NoDispatch, base_of, can_seal, is_sealed, seal, unseal, version
+from torchdebug._torch_private.sharing import (
+    NoDispatch,
+    arm_write_detector,
+    base_of,
+    can_detect_writes,
+    disarm_write_detector,
+    is_unwritten,
+    version,
+)
 from torchdebug._torch_private.training import Backward
 
 
@@ -92,9 +100,9 @@ class Gradients:
     def unseal(self) -> None:
         for key, carried in self._carried.items():
             if carried.is_sealed and (gradient := self.leaves[key].grad) is not None:
-                carried.is_spoiled |= not is_sealed(gradient)
+                carried.is_spoiled |= not is_unwritten(gradient)
                 carried.is_sealed = False
-                unseal(gradient.untyped_storage())
+                disarm_write_detector(gradient.untyped_storage())
 
     def _meet(self, node: Any, hooks: ExitStack) -> None:
         leaf = node.variable
@@ -122,8 +130,8 @@ class Gradients:
                 if carried.is_sealed or (gradient := self.leaves[key].grad) is None:
                     continue
                 is_own = gradient.layout is torch.strided and base_of(gradient) is gradient
-                if is_own and type(gradient) is Tensor and can_seal(gradient):
-                    seal(gradient)
+                if is_own and type(gradient) is Tensor and can_detect_writes(gradient):
+                    arm_write_detector(gradient)
                     carried.is_sealed = True
                 else:
                     carried.is_spoiled = True
@@ -132,7 +140,7 @@ class Gradients:
         gradient = self.leaves[key].grad
         if gradient is None or gradient is not carried.gradient():
             return True
-        return carried.is_spoiled or (carried.is_sealed and not is_sealed(gradient))
+        return carried.is_spoiled or (carried.is_sealed and not is_unwritten(gradient))
 
     def _absorbed(self, key: int, carried: _Carried) -> int:
         gradient = self.leaves[key].grad
