@@ -10,7 +10,7 @@ from torchdebug._torch_private.autograd import backward_id, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import OperationMode, note_failure
 from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for
-from torchdebug._torch_private.sharing import NoDispatch, can_detect_writes, is_unwritten
+from torchdebug._torch_private.sharing import NoDispatch, arm_write_detector, can_detect_writes, is_unwritten
 from torchdebug.recompute.kept import geometry_of, protect
 from torchdebug.recompute.ledger import Ledger
 from torchdebug.recompute.policy import Policy
