@@ -142,6 +142,22 @@ for batch in {batches}:
     assert notebook["log"] == [pytest.approx(entry) for entry in log]
 
 
+@pytest.mark.parametrize("ignored", ["y[4:] = -100", "y[:3] = -100", "y[1] = -100"])
+def test_split_weighs_the_parts_by_the_targets_that_count(notebook, ignored):
+    setup = f"""{SETUP}
+model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+for x, y in data: {ignored}
+"""
+    loop = "for x, y in data:\n    loss = F.cross_entropy(model(x), y)\n    loss.backward()\n"
+    loop += "    log.append(loss.item())"
+    notebook.run(setup + loop)
+    expected, log = [each.grad for each in notebook["model"].parameters()], notebook["log"]
+    notebook.run(setup)
+    assert "split into 2 parts" in with_drill(notebook, loop, "--split", 2, 3).text
+    torch.testing.assert_close([each.grad for each in notebook["model"].parameters()], expected)
+    assert notebook["log"] == pytest.approx(log)
+
+
 def test_split_names_the_batch_norm_layers(notebook):
     notebook.run(SETUP)
     cell = with_drill(notebook, LOOPS["plain"], "--split", 1, 2)

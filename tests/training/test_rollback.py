@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.training.faults import SETUP, state_of
+from tests.training.faults import SETUP, FailAt, state_of
 
 FAULT = """
 class Fault:
@@ -43,7 +43,22 @@ UNDONE = {
     "keyword default": ("def tick(*, to=[]): to.append(1); return len(to)", "log.append(tick())", ""),
     "class attribute": ("class A: last = None", "log.append(A.last); A.last = len(log)", ""),
     "enum": ("import enum; Mode = enum.IntEnum('Mode', 'A B', module='__main__')", "log.append(+Mode.A)", ""),
-    "the drill's names": (
+    "item changed by a function": (
+        "counts = [0] * 300\ndef bump(items): items[150] += 1",
+        "bump(counts)",
+        "log.append(counts[150])",
+    ),
+    "hidden state": (
+        "h = torch.zeros(600, 3)",
+        "h.detach_(); h = h + critic(h)",
+        "log.append(h.sum().item())",
+    ),
+    "assigned gradient": (
+        "w = critic[0].bias",
+        "w.grad = w.detach() + (0 if w.grad is None else w.grad)",
+        "critic_opt.step(); critic_opt.zero_grad()",
+    ),
+    "the fault's names": (
         "meter.count, batch = 0, []",
         "position += 1; meter.count += 1; batch.append(1)",
         "log.append((position, len(batch)))",
@@ -56,9 +71,41 @@ REFUSED = {
     "rows, a part of table,": ("table = np.ones((10**5, 8))", "rows = table[:6]; rows *= 2"),
     "x, a part of table,": ("table = np.ones((10**5, 8), 'f')", "x = torch.from_numpy(table[:6]); x += 1"),
     "frame has moved on": ("import pandas; frame = pandas.DataFrame({'n': [0]})", "frame.loc[0, 'n'] += 1"),
-    "todo is too long": ("todo = data * 99\ndef take(items): return items.pop()", "x, y = take(todo)"),
+    "todo is too long": ("todo = data * 2600\ndef take(items): return items.pop()", "x, y = take(todo)"),
     "in place; --snapshot step": ("critic.requires_grad_(False)", "critic[0].weight.mul_(0.9)"),
+    "changed gradients without backward": (
+        "w = critic[0].bias; w.grad = torch.ones(8)",
+        "w.grad = w.grad + 1",
+    ),
+    "without backward; --snapshot": ("w = critic[0].bias; w.grad = torch.ones(8)", "w.grad.data.add_(1)"),
+    "an item of meters": ("meters = [Meter() for _ in range(300)]", "meters[150].total += 1"),
+    "one, a part of meters": ("meters = [Meter() for _ in range(300)]", "one = meters[150]; one.update(1)"),
+    "an item of rows": (
+        "rows = [{'n': 0} for _ in range(300)]\ndef bump(row): row['n'] += 1",
+        "bump(rows[9])",
+    ),
+    "env.inner.inner may have moved on": ("env = Box(inner=Box(inner=Env()))", "env.inner.inner.step()"),
+    "graph.store has changed": ("graph = Box(store={'x': data[0][0]})", "graph.add_noise()"),
+    "box.inner.state has changed": ("box = Box(inner=Box(state=np.zeros(3)))", "box.inner.advance()"),
 }
+
+LIBRARY = """
+class Box:
+    def __init__(self, **attributes): vars(self).update(attributes)
+    def add_noise(self): self.store["x"] = self.store["x"] + 1
+    def advance(self): self.state += 1
+class Env:
+    def step(self): pass
+    def reset(self): pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def library(notebook, tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "a_library.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    notebook.run("from a_library import Box, Env")
 
 
 def loop(before, after=""):
@@ -94,6 +141,54 @@ def test_refused(notebook, reason):
     assert "out of memory" in str(cell.error) and reason in cell.text
 
 
+def test_compare_does_not_step_an_environment_twice(notebook):
+    cell = run(notebook, "env = Env()", f"%%train_step --compare\n{loop('env.step()')}", None)
+    assert "--compare could not take the first step back: env may have moved on" in cell.text
+
+
+@pytest.mark.parametrize("draw", ["next(it)", "(lambda: next(it))()"])
+def test_a_failure_inside_next_is_refused(notebook, draw):
+    setup = """
+def collate(batch):
+    if next(calls) == 2: torch.empty(1 << 50)
+    return batch
+import itertools; calls = itertools.count()
+it = iter(torch.utils.data.DataLoader(data, None, collate_fn=collate))"""
+    cell = run(notebook, setup, f"%%train_step\n{loop(f'x, y = {draw}')}", None)
+    assert "it failed inside next()" in cell.text and cell.error is not None
+
+
+@pytest.mark.parametrize("failing_call", [2, 8])
+def test_an_epoch_with_persistent_workers_is_refused(notebook, failing_call):
+    setup = "loader = torch.utils.data.DataLoader(data, None, num_workers=1, persistent_workers=True)"
+    cell = run(notebook, setup, "%%train_step --snapshot epoch\nfor _ in 'ab': train(loader)", failing_call)
+    assert cell.error is not None and "no   the state can be restored (loader" in cell.text
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_what_a_tensors_hook_logs_is_undone(notebook, kind):
+    setup = f"model[3].bias.{kind}(lambda _: log.append(1))\nmodel[1].register_full_backward_hook(Fault())"
+    setup = f"model[2]._forward_hooks.clear()\n{setup}"
+    assert "succeeded" in run(notebook, setup, f"%%train_step\n{loop('')}", 3).text
+    assert notebook["log"] == [1] * 4
+
+
+def test_an_error_that_is_raised_again_with_context_is_no_injected_fault(notebook):
+    setup = """
+def step(x, y):
+    global seen
+    seen += 1
+    try:
+        F.cross_entropy(model(x), y).backward()
+    except RuntimeError as error:
+        if seen > 0: raise RuntimeError(f"step {seen}: {error}") from error
+    opt.step()"""
+    notebook.run(f"{SETUP}{setup}")
+    with FailAt(12):
+        assert "succeeded" in notebook.run("%%train_step\nfor x, y in data: step(x, y)").text
+    assert notebook["seen"] == 4
+
+
 def test_an_iterator_that_restarts_in_place_is_refused(notebook):
     setup = "loader = torch.utils.data.DataLoader(data, None, num_workers=1, persistent_workers=True)"
     before = "try: x, y = next(it)\n    except StopIteration: x, y = next(it := iter(loader))"
@@ -121,27 +216,18 @@ def test_a_bare_except_does_not_swallow_the_end_of_an_attempt(notebook, cell):
     assert state_of(notebook) == expected
 
 
-DRILLS = {
+INJECTED = {
     "default list": "def hook(m, i, o, calls=[]):\n    calls.append(1)\n    if len(calls) == 2: raise OOM",
     "default count": "def hook(m, i, o, calls=iter(range(99))):\n    if next(calls) == 2: raise OOM",
     "global": "calls = 0\ndef hook(*_):\n    global calls\n    calls += 1\n    if calls == 2: raise OOM",
     "dict": "state = {'n': 0}\ndef hook(*_):\n    state['n'] += 1\n    if state['n'] == 2: raise OOM",
     "attribute": "def hook(m, i, o):\n    m.n += 1\n    if m.n == 2: raise OOM\nmodel[2].n = 0",
-    "helper's closure": """
-def make():
-    state = Meter()
-    def is_due():
-        state.total += 1
-        return state.total == 2
-    return is_due
-is_due = make()
-def hook(*_):
-    if is_due(): raise OOM""",
+    "flag": "armed = True\ndef hook(*_):\n    global armed\n    if armed: armed = False; raise OOM",
 }
 
 
-@pytest.mark.parametrize("name", DRILLS)
-def test_a_drill_fires_only_once(notebook, name):
-    setup = f"OOM = torch.OutOfMemoryError\n{DRILLS[name]}\nmodel[2].register_forward_hook(hook)"
+@pytest.mark.parametrize("name", INJECTED)
+def test_an_injected_fault_fires_only_once(notebook, name):
+    setup = f"OOM = torch.OutOfMemoryError\n{INJECTED[name]}\nmodel[2].register_forward_hook(hook)"
     assert run(notebook, setup, f"%%train_step -o report\n{loop('')}", None).error is None
     assert len(notebook["report"].decisions) == 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.training.faults import LOOPS, SETUP, frozen
@@ -74,7 +75,7 @@ def test_a_full_disk_loses_no_earlier_snapshot(notebook, tmp_path):
 def test_a_kill_during_a_write_loses_no_earlier_snapshot(tmp_path):
     script = f"""
 import os, pathlib, torch
-from torchdebug.training.snapshot_files import SnapshotWriter
+from torchdebug.training.snapshot_writer import SnapshotWriter
 writer, model = SnapshotWriter(pathlib.Path({str(tmp_path)!r})), torch.nn.Linear(2, 2)
 writer.write(dict(model=model), [], 1, 1)
 os.fsync = lambda _: os._exit(9)
@@ -89,10 +90,13 @@ writer.write(dict(model=model), [], 2, 2)
     [
         (lambda path: path.write_bytes(SAMPLE.read_bytes()[:1500]), "is truncated"),
         (lambda path: path.write_bytes(b""), "is truncated"),
-        (lambda path: torch.save(nn.Linear(1, 1), path), "holds Python objects"),
+        (lambda path: torch.save(nn.Linear(1, 1), path), r"holds Python objects \(.*Linear\).*whole model"),
+        (lambda path: torch.save({"w": torch.ones(1)}, path, pickle_protocol=4), "pickle protocol 4"),
+        (lambda path: save_file({"w": torch.ones(1)}, path), "is a safetensors file"),
         (lambda path: torch.save(torch.load(SAMPLE) | {"version": 2}, path), "upgrade torchdebug"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_file_that_cannot_be_loaded_says_why(tmp_path, write, message):
     write(tmp_path / "bad.pt")
     with pytest.raises(RuntimeError, match=f"bad.pt .*{message}"):
@@ -107,6 +111,17 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path, write, message):
         ("run.7/model.pt", None),
         ("resnet18.pt", None),
         ("a.b.000.pt", 0),
+        ("model-2.120.pt", 120),
+        ("resnet50.12.pt", 12),
+        ("run_2.007.pt", 7),
+        ("epoch=3-val_loss=0.25.ckpt", 3),
+        ("mnist-epoch=02-step=500.ckpt", 2),
+        ("checkpoint_epoch_12.pth", 12),
+        ("model_acc_0.93.pt", None),
+        ("model_lr0.001.pt", None),
+        ("val_loss=1.025.ckpt", None),
+        ("best_93.45.pt", None),
+        ("loss2.31.pt", None),
     ],
 )
 def test_epoch_from_filename(name, epoch):
@@ -152,3 +167,34 @@ def test_an_epoch_that_was_taken_back_leaves_no_trace_in_the_report(notebook):
     highest = max(record.peak for record in report.history)
     assert report.peak == highest == max(phase.peak or 0 for phase in report.phases)
     assert report.decisions[-1].outcome == f"succeeded, peak {format_size(highest)}"
+
+
+def test_what_was_loaded_does_not_change_with_the_file(tmp_path):
+    torch.save({"w": torch.ones(5000)}, tmp_path / "last.pt")
+    loaded, mapped = (snapshots.load(tmp_path / "last.pt", mmap=mmap)["w"] for mmap in (False, True))
+    assert torch.equal(loaded, mapped)
+    del mapped
+    torch.save({"w": torch.zeros(5000)}, tmp_path / "last.pt")
+    assert loaded.sum() == 5000
+
+
+@pytest.mark.parametrize("key", ["state_dict", "model_state_dict", "net", "generator"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_average_finds_the_weights_in_a_checkpoint(key, dtype):
+    optimizer = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": []}
+    rest = {"epoch": 1, "loss": torch.tensor(0.5), "optimizer": optimizer}
+    mean = snapshots.average({key: {"w": torch.full((2,), value).to(dtype)}, **rest} for value in (1.0, 3.0))
+    assert list(mean) == ["w"] and mean["w"].dtype == dtype and mean["w"].float().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        {"G": {"w": torch.ones(2)}, "D": {"w": torch.ones(2)}},
+        {"G": [{"w": torch.ones(2)}], "D": torch.tensor(0.5)},
+        {"G": 1, "D": 2},
+    ],
+)
+def test_average_lists_the_keys_where_it_cannot_find_the_weights(contents):
+    with pytest.raises(ValueError, match="whose keys are 'G' and 'D'"):
+        snapshots.average([contents, contents])

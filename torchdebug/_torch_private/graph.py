@@ -17,6 +17,9 @@ _SAVED = "Reading what a graph has saved"
 _RAW = "_raw_saved_"
 private(f"torch._C:_functions.MulBackward0.{_RAW}self", _SAVED)
 private("torch._C:_functions.MulBackward0._saved_self", _SAVED)
+private("torch._C:_functions.NllLossBackward0._saved_reduction", _SAVED)
+private("torch._C:_functions.NllLossBackward0._saved_total_weight", _SAVED)
+_MEAN = 1
 
 # Found by running torch's own samples of every differentiable operator with and without a mode.
 _ASK_FOR_MODES = frozenset(
@@ -170,6 +173,16 @@ def roots_of(outputs: Iterable[Any]) -> list[Node | None]:
     edge = torch.autograd.graph.get_gradient_edge
     tensors = [edge(each) if isinstance(each, torch.Tensor) else each for each in outputs if _has_edge(each)]
     return [each.node for each in tensors]
+
+
+def counted_targets(outputs: Iterable[Any]) -> float | None:
+    """What the one mean cross-entropy behind `outputs` divides by. None if there is not exactly one."""
+    losses: list[Any] = [
+        node for node in walk(roots_of(outputs)) if type(node).__name__.startswith("NllLoss")
+    ]
+    if len(losses) != 1 or unavailable(_SAVED) or losses[0]._saved_reduction != _MEAN:
+        return None
+    return float(losses[0]._saved_total_weight)
 
 
 def _has_edge(output: Any) -> bool:

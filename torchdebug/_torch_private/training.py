@@ -25,6 +25,7 @@ private("torch.autograd:_engine_run_backward", BACKWARD)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 private_fields(nn.Module(), ROLLBACK, *TABLES, *_HOOK_TABLES)
 private("torch:Tensor._backward_hooks", ROLLBACK)
+private("torch:Tensor._post_accumulate_grad_hooks", ROLLBACK)
 private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", ROLLBACK, "_num_yielded")
 _BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
 
@@ -136,6 +137,11 @@ def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
 def hooks_of(tensor: Tensor) -> dict[int, Any]:
     """The table that `register_hook` fills."""
     return getattr(tensor, "_backward_hooks", None) or {}
+
+
+def all_hooks_of(tensor: Tensor) -> tuple[dict[int, Any] | None, ...]:
+    """That table, and the one that `register_post_accumulate_grad_hook` fills."""
+    return hooks_of(tensor), getattr(tensor, "_post_accumulate_grad_hooks", None)
 
 
 def batches_yielded(iterator: object) -> int | None:

@@ -16,8 +16,8 @@ from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but
 from torchdebug.training.attempts import attempts
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.engine import Run
+from torchdebug.training.rollback.collector import StateCollector
 from torchdebug.training.rollback.gradients import InexactRetry
-from torchdebug.training.rollback.reach import Reach
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import CutShort, Stop
 
@@ -60,7 +60,7 @@ class Cell:
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
         namespace, usage = self.shell.user_ns, self.found.sites[0].usage
-        reach = Reach()
+        reach = StateCollector(usage)
         reach.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
         reached = set(map(id, reach.models.values()))
         variables = {

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from torchdebug.training.snapshot_files import SnapshotWriter
+from torchdebug.training.snapshot_writer import SnapshotWriter
 
 if TYPE_CHECKING:
     from torchdebug.training.engine import Run

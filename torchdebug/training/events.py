@@ -29,7 +29,7 @@ def before_call(run: "Run", module: nn.Module, args: Any) -> bool:
     if is_plain_layer(module) and not module.state_dict(keep_vars=True):
         return False
     for savepoint in run.savepoints():
-        if id(module) not in savepoint.reach.seen:
+        if id(module) not in savepoint.collector.seen:
             savepoint.include({type(module).__name__: module})
     # Not a transform or a frozen encoder that is called on plain data.
     has_graph = any(isinstance(each, Tensor) and each.requires_grad for each in args)

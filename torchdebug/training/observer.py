@@ -187,6 +187,7 @@ class Observer:
             protect(storage)
         for savepoint in self.run.savepoints():
             savepoint.journal.tensors.data_taken(tensor, data)
+            savepoint.gradients.data_taken(tensor)
 
     def _data_replaced(self, tensor: Tensor, data: Tensor) -> None:
         for savepoint in self.run.savepoints():

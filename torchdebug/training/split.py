@@ -1,6 +1,7 @@
 """`--split`: running a unit through backward on each part of its batch, and the rest of it once."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from torchdebug._interpreter import locals_of
 from torchdebug._introspect.frames import is_users
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._torch_private.graph import counted_targets, roots_of, walk
 from torchdebug._torch_private.sharing import DATA
 from torchdebug._torch_private.training import Backward
-from torchdebug.training.models import tensors_in
 
 _DEEPEST = 8
 
@@ -24,6 +27,12 @@ def rows_in(batch: Mapping[str, object]) -> int:
 
 
 class Split:
+    """One attempt of a unit on a batch in parts. The gradients add up to those of the batch's mean loss.
+
+    A part is weighted by its rows or, where the loss is torch's cross-entropy, by the targets that count.
+    Their total is known only after the last part, so the gradients are scaled to it then.
+    """
+
     def __init__(self, namespace: MutableMapping[str, Any], batch: Sequence[str], parts: int) -> None:
         self._namespace = namespace
         self._batch = {name: namespace[name] for name in batch if name in namespace}
@@ -32,6 +41,9 @@ class Split:
         self._bounds = [self._rows * part // parts for part in range(parts + 1)]
         self._results: list[dict[str, Any]] = []
         self._gradients: list[tuple[Tensor, Tensor]] = []
+        self._weights: list[float] = []
+        self._earlier: dict[int, Tensor] = {}
+        """Host copies of the gradients that held earlier batches, by the id of their leaf."""
 
     @property
     def is_done(self) -> bool:
@@ -43,7 +55,15 @@ class Split:
             self._namespace[name] = _cut(value, start, stop, self._rows, 0)
 
     def weigh(self, backward: Backward) -> None:
-        share = self._size(len(self._results)) / max(1, self._rows) or 1
+        counted = counted_targets(backward.roots)
+        if counted is not None and not self._weights:
+            leaves = (node.variable for node in walk(roots_of(backward.roots)) if hasattr(node, "variable"))
+            with unobserved():
+                self._earlier = {
+                    id(leaf): leaf.grad.to("cpu", copy=True) for leaf in leaves if leaf.grad is not None
+                }
+        self._weights.append(self._size(len(self._weights)) or 1 if counted is None else counted)
+        share = self._weights[-1] / self._expected_total()
         backward.gradients = tuple(gradient * share for gradient in backward.gradients)
         self.return_gradients()
 
@@ -67,6 +87,7 @@ class Split:
             for name in losses if variables is self._namespace else ():
                 self._namespace[name] = losses[name].detach()
             return
+        self._scale_to_total(leaves)
         # Joining a batch that the step has moved to the device could take the very memory that is short.
         self._namespace.update({name: whole for name, whole in self._batch.items() if name not in results})
         for name in {*results, *losses}:
@@ -76,6 +97,19 @@ class Split:
                     DATA.__get__(losses[name]).copy_(whole)
                 else:
                     self._namespace[name] = whole
+
+    def _expected_total(self) -> float:
+        """Extrapolate from the first part, so that half-precision gradients stay in their usual range."""
+        return self._weights[0] * self._rows / max(1, self._size(0)) or 1
+
+    def _scale_to_total(self, leaves: Sequence[Tensor]) -> None:
+        factor = self._expected_total() / (sum(self._weights) or 1)
+        with torch.no_grad():
+            for leaf in () if math.isclose(factor, 1) else leaves:
+                if leaf.grad is not None:
+                    leaf.grad.mul_(factor)
+                    if (earlier := self._earlier.get(id(leaf))) is not None:
+                        leaf.grad.add_(earlier.to(leaf.grad.device), alpha=1 - factor)
 
     def _size(self, part: int) -> int:
         return self._bounds[part + 1] - self._bounds[part]
@@ -87,12 +121,11 @@ class Split:
         if isinstance(last, Tensor):
             if all(part.shape == (size, *last.shape[1:]) for part, size in zip(parts, sizes, strict=True)):
                 return torch.cat(parts)
-            is_mean = last.is_floating_point() and all(not part.dim() for part in parts)
-            return (
-                sum(part * (size / self._rows) for part, size in zip(parts, sizes, strict=True))
-                if is_mean
-                else last
-            )
+            if not last.is_floating_point() or any(part.dim() for part in parts):
+                return last
+            # The loss of a part in which no target counts is NaN.
+            weighted = [part * weight for part, weight in zip(parts, self._weights, strict=True) if weight]
+            return sum(weighted) / sum(self._weights) if weighted else last
         if isinstance(last, Mapping) and all(part.keys() == last.keys() for part in parts):
             return _rebuilt(last, {key: self._join([part[key] for part in parts]) for key in last})
         if _is_rows(last) and list(map(len, parts)) == sizes:

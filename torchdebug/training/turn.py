@@ -16,8 +16,8 @@ from torchdebug.training.closed_loop import ClosedLoop
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.distributed.votes import END_OF_STEP
 from torchdebug.training.recovery import Recovery
-from torchdebug.training.rollback.drill import triggers_of
 from torchdebug.training.rollback.gradients import InexactRetry
+from torchdebug.training.rollback.injected_faults import triggers_of
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.sites import CutShort, Role, Site, Stop
 from torchdebug.training.split import Split, rows_in
@@ -72,7 +72,7 @@ class Turn:
 
     @property
     def has_snapshot(self) -> bool:
-        return self.savepoint is not None and self.savepoint.reach.snapshot
+        return self.savepoint is not None and self.savepoint.collector.snapshot
 
     def attempts(self) -> Iterator["Turn"]:
         while True:
@@ -86,14 +86,14 @@ class Turn:
         self.run.turns.append(self)
         self._cut_short = None
         if self.savepoint:
-            self.savepoint.gradients.seal()
+            self.savepoint.gradients.arm_write_detector()
         if self.site.role is Role.UNIT or self.site.is_function:
             self.run.steps.enter(FORWARD)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self.run.turns.pop()
         if self.savepoint:  # Now, as measuring memory breaks seals too.
-            self.savepoint.gradients.unseal()
+            self.savepoint.gradients.disarm_write_detector()
         self._ended_steps = self.run.steps.count > self.mark.steps
         if (error := error or self._cut_short or self._wait_for_ranks()) is None:
             self._finish()
@@ -149,7 +149,7 @@ class Turn:
     def note_updated(self) -> None:
         """There is no way back without a snapshot, so stop holding the old state."""
         if self.savepoint and not self.has_snapshot:
-            self.savepoint.gradients.unseal()
+            self.savepoint.gradients.disarm_write_detector()
             self.savepoint = None
 
     def obstacle(self, error: BaseException | None = None) -> str | None:
@@ -165,7 +165,7 @@ class Turn:
             return "no state was saved, as the loop had not trained before"
         places = walk_stack(sys._getframe()) if error is None else walk_tb(error.__traceback__)
         frames: list[FrameType] = [frame for frame, _ in places]
-        return next(self.savepoint.obstacles(frames), None)
+        return next(self.savepoint.why_not_restorable(frames), None)
 
     def rewind(self) -> None:
         assert self.savepoint is not None
@@ -193,7 +193,7 @@ class Turn:
             snapshot=snapshot,
             replays_next=not site.has_inner and site.role is not Role.EPOCH,
         )
-        self.run.meet_models(savepoint.reach.models)
+        self.run.meet_models(savepoint.collector.models)
         return savepoint
 
     def _wait_for_ranks(self) -> PeerOutOfMemory | None:

@@ -2,15 +2,19 @@
 
 import operator
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from torchdebug.training.rollback.kinds import ATOMS
+
 Undo = Callable[[], object]
 
 MISSING: Any = object()
+LONGEST_OPENED = 256
+"""The items of a longer container are not looked at."""
 
 
 def contents(container: Any) -> Undo:
@@ -39,6 +43,17 @@ def has_only_grown(container: Any, size: int, before: tuple[int, ...]) -> bool:
     if isinstance(container, list | deque | dict):
         return len(container) >= size and ends(container, size) == before
     return len(container) == size
+
+
+def watcher(container: Any, ignored: Collection[str] = ()) -> Callable[[], bool]:
+    """Return a function that tells whether the container has changed since now, except under these keys."""
+    before = _fingerprint(container, ignored)
+
+    def has_changed() -> bool:
+        now = _fingerprint(container, ignored)
+        return len(now) != len(before) or not all(map(_is_same, now, before))
+
+    return has_changed
 
 
 def binding(namespace: MutableMapping[str, Any], name: str) -> Undo:
@@ -76,3 +91,17 @@ def _truncate(container: Any, size: int) -> None:
     if isinstance(container, list | deque | dict):
         while len(container) > size:
             container.popitem() if isinstance(container, dict) else container.pop()
+
+
+def _fingerprint(container: Any, ignored: Collection[str]) -> list[object]:
+    if isinstance(container, np.ndarray):
+        return [container.tobytes()]
+    if len(container) > LONGEST_OPENED:
+        return [len(container)]
+    if isinstance(container, dict):
+        return [item for key, item in list(dict.items(container)) if key not in ignored]
+    return list(container)
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in ATOMS and one == other)

@@ -1,7 +1,9 @@
-"""Rolling back gradients without copying them.
+"""Rolls back gradients without copying them.
 
-A gradient that was None when backward reached it becomes None again. One that carries earlier batches cannot
-have the failed attempt taken out, so it keeps it, and the retry discards as many of its own accumulations.
+A gradient that was None at the start becomes None again. One that carries earlier batches cannot have the
+failed attempt taken out, so it keeps it, and the retry discards as many of its own accumulations. That is
+exact only while backward alone writes to the gradient. Any other write is detected, and then refused unless
+it left zeros, as `zero_grad` does.
 """
 
 import weakref
@@ -34,17 +36,27 @@ class InexactRetry(BaseException):
 
 @dataclass
 class _Carried:
+    """A gradient that held earlier batches when backward first reached it."""
+
     gradient: "weakref.ref[Tensor]"
     version: int
     to_discard: int = 0
-    is_sealed: bool = False
+    armed_at: int | None = None
+    """The gradient's version when its write detector was armed, if it is."""
     is_spoiled: bool = False
     awaits_retry: bool = False
 
 
 class Gradients:
+    """The gradients' part of a savepoint."""
+
     def __init__(self) -> None:
         self.leaves: dict[int, Tensor] = {}
+        """The tensors that backward has reached, by id."""
+        self.can_date_nodes = True
+        """False if forward ran on other threads, each of which numbers its nodes by itself."""
+        self._at_start: list[tuple[Tensor, weakref.ref[Tensor] | None, int]] = []
+        self._exposed: set[int] = set()
         self._carried: dict[int, _Carried] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._first_node = next_number()
@@ -56,15 +68,29 @@ class Gradients:
             for node in walk(roots_of(backward.roots)):
                 if (number := number_of(node)) is None:
                     if backward.accumulates and hasattr(node, "variable"):
-                        self._meet(node, hooks)
-                # Another thread numbers its nodes by itself.
+                        self._before_accumulation(node, hooks)
                 elif number < self._first_node and not is_nested and not backward.keeps_graph:
                     self._freed_old_graph |= saves_tensors(node)
             try:
                 yield
             finally:
                 if not is_nested:
-                    self.seal()
+                    self.arm_write_detector()
+
+    def watch(self, weight: Tensor) -> None:
+        """Note the gradient as it is now, since code may assign to it without calling backward."""
+        if (gradient := weight.grad) is None:
+            self._at_start.append((weight, None, 0))
+        else:
+            self._at_start.append((weight, weakref.ref(gradient), version(gradient)))
+
+    def data_taken(self, tensor: Tensor) -> None:
+        self._exposed.add(id(tensor))
+
+    def unscaled(self) -> None:
+        """Call this when a GradScaler unscales: on CUDA no version or write detector shows that."""
+        for carried in self._carried.values():
+            carried.is_spoiled = True
 
     def copy(self, weights: Iterable[Tensor]) -> None:
         """For gradients that DDP overwrites with the ranks' mean, which no count can undo."""
@@ -75,8 +101,10 @@ class Gradients:
                     with unobserved():
                         self._copies[id(weight)] = weight.grad, weight.grad.to("cpu", copy=True)
 
-    def obstacles(self) -> Iterator[str]:
-        if self._freed_old_graph:
+    def why_not_restorable(self) -> Iterator[str]:
+        if any(self._was_assigned(*entry) for entry in self._at_start):
+            yield "the step changed gradients without backward; --snapshot step keeps a copy"
+        if self._freed_old_graph and self.can_date_nodes:
             yield "backward has freed a graph that was built before this step"
         if any(self._is_lost(key, carried) for key, carried in self._carried.items()):
             yield (
@@ -88,6 +116,9 @@ class Gradients:
         return any(self._absorbed(key, carried) for key, carried in self._carried.items())
 
     def roll_back(self) -> None:
+        for weight, before, _ in self._at_start:
+            if before is None and id(weight) not in self.leaves:
+                weight.grad = None
         for key, leaf in self.leaves.items():
             if key in self._copies:  # Into the same tensor, which may be a view of a bucket.
                 with unobserved():
@@ -97,14 +128,26 @@ class Gradients:
             else:
                 carried.to_discard, carried.awaits_retry = self._absorbed(key, carried), True
 
-    def unseal(self) -> None:
+    def arm_write_detector(self) -> None:
+        """Watch for writes until the next backward. Unscaling and `.data` bump no version."""
+        with NoDispatch(), torch.no_grad():
+            for key, carried in self._carried.items():
+                if carried.armed_at is not None or (gradient := self.leaves[key].grad) is None:
+                    continue
+                is_own = gradient.layout is torch.strided and base_of(gradient) is gradient
+                if is_own and type(gradient) is Tensor and can_detect_writes(gradient):
+                    arm_write_detector(gradient)
+                    carried.armed_at = version(gradient)
+                else:
+                    carried.is_spoiled = True
+
+    def disarm_write_detector(self) -> None:
         for key, carried in self._carried.items():
-            if carried.is_sealed and (gradient := self.leaves[key].grad) is not None:
-                carried.is_spoiled |= not is_unwritten(gradient)
-                carried.is_sealed = False
+            if carried.armed_at is not None and (gradient := self.leaves[key].grad) is not None:
+                carried.is_spoiled, carried.armed_at = self._is_lost(key, carried), None
                 disarm_write_detector(gradient.untyped_storage())
 
-    def _meet(self, node: Any, hooks: ExitStack) -> None:
+    def _before_accumulation(self, node: Any, hooks: ExitStack) -> None:
         leaf = node.variable
         carried = self._carried.get(key := id(leaf))
         if carried is not None and carried.awaits_retry:
@@ -119,28 +162,26 @@ class Gradients:
             if leaf.grad is not None:
                 self._carried[key] = _Carried(weakref.ref(leaf.grad), version(leaf.grad))
         elif carried is not None:
-            carried.is_spoiled, carried.is_sealed = self._is_lost(key, carried), False
+            carried.is_spoiled, carried.armed_at = self._is_lost(key, carried), None
             if carried.to_discard:
                 hooks.enter_context(node.register_prehook(lambda _: _discard(carried)))
 
-    def seal(self) -> None:
-        """Clipping, unscaling and `.data` need not bump a version, but any write breaks a seal."""
-        with NoDispatch(), torch.no_grad():
-            for key, carried in self._carried.items():
-                if carried.is_sealed or (gradient := self.leaves[key].grad) is None:
-                    continue
-                is_own = gradient.layout is torch.strided and base_of(gradient) is gradient
-                if is_own and type(gradient) is Tensor and can_detect_writes(gradient):
-                    arm_write_detector(gradient)
-                    carried.is_sealed = True
-                else:
-                    carried.is_spoiled = True
+    def _was_assigned(self, weight: Tensor, before: "weakref.ref[Tensor] | None", old_version: int) -> bool:
+        if before is None or (gradient := weight.grad) is None or id(weight) in self.leaves:
+            return False
+        if gradient is before() and version(gradient) == old_version and id(gradient) not in self._exposed:
+            return False
+        with unobserved():
+            return bool(gradient.any())
 
     def _is_lost(self, key: int, carried: _Carried) -> bool:
         gradient = self.leaves[key].grad
         if gradient is None or gradient is not carried.gradient():
             return True
-        return carried.is_spoiled or (carried.is_sealed and not is_unwritten(gradient))
+        if carried.is_spoiled or carried.armed_at is None:
+            return carried.is_spoiled
+        # CUDA's foreach kernels write past the detector.
+        return version(gradient) != carried.armed_at or not is_unwritten(gradient)
 
     def _absorbed(self, key: int, carried: _Carried) -> int:
         gradient = self.leaves[key].grad

@@ -1,8 +1,8 @@
-"""How to undo each change that a unit may make. `Reach` fills it in before the unit runs."""
+"""How to undo each change that a unit may make. A `StateCollector` fills it in beforehand."""
 
 import operator
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import torch
 
 from torchdebug._torch_private.training import batches_yielded
 from torchdebug.training.rollback.containers import Undo, has_only_grown, refill_dict
-from torchdebug.training.rollback.drill import Triggers
+from torchdebug.training.rollback.gradients import Gradients
+from torchdebug.training.rollback.injected_faults import Triggers
 from torchdebug.training.rollback.randomness import Randomness
 from torchdebug.training.rollback.tensors import Label, Tensors, spell
 
@@ -28,8 +29,10 @@ class Unrestorable(NamedTuple):
 
 
 class Journal:
+    """Each piece of state that a unit can reach, with a way to restore it or to tell that it has changed."""
+
     def __init__(self) -> None:
-        self.tensors, self.randomness = Tensors(), Randomness()
+        self.tensors, self.gradients, self.randomness = Tensors(), Gradients(), Randomness()
         self._is_grad_enabled = torch.is_grad_enabled()
         self.undo: list[tuple[str, Undo]] = []
         """Each with the last name on the way to what it restores."""
@@ -38,16 +41,21 @@ class Journal:
         self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
         """Long containers that were not copied, each with its length and its ends."""
         self.unrestorable: dict[int, Unrestorable] = {}
+        self.watched: list[tuple[Label, str, Callable[[], bool]]] = []
+        """State inside libraries' objects, each with its last name and a test for a change."""
 
-    def obstacles(self, exempt: Triggers) -> Iterator[str]:
+    def why_not_restorable(self, exempt: Triggers) -> Iterator[str]:
         for label, name, value, before in self.unrestorable.values():
             if name not in exempt.names and (before is None or progress_of(value) != before):
                 verb = "may have" if before is None else "has"
                 yield f"{spell(label)} {verb} moved on, and cannot be rewound"
+        for label, name, has_changed in self.watched:
+            if name not in exempt.names and has_changed():
+                yield f"{spell(label)} has changed, and a library's state cannot be rewound"
         for label, container, size, ends in self.logs:
             if not has_only_grown(container, size, ends):
                 yield f"{spell(label)} is too long to have been copied, and was changed under another name"
-        yield from self.tensors.obstacles()
+        yield from self.tensors.why_not_restorable()
 
     def restore(self, exempt: Triggers) -> None:
         torch.set_grad_enabled(self._is_grad_enabled)

@@ -6,7 +6,7 @@ import queue
 import sys
 import types
 from collections import UserDict, UserList
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -25,19 +25,23 @@ _TRAINING_STATE = (
     "torch.cuda.amp.",
     "accelerate.optimizer.",
     "accelerate.scheduler.",
+    "accelerate.state.",
 )
 # The special methods through which a step does work. What `__init__` changes, it changed long ago.
 _PROTOCOLS = frozenset(
     f"__{name}__" for name in ("call", "getitem", "setitem", "iter", "next", "enter", "exit", "iadd")
 )
-_OUTPUT = frozenset({"torchdebug", "IPython", "ipykernel", "ipywidgets", "matplotlib", "rich", "wandb"})
+_OUTPUT = frozenset(
+    {"torchdebug", "IPython", "ipykernel", "ipywidgets", "matplotlib", "rich"}
+    | {"wandb", "tensorboard", "tensorboardX"}
+)
 
 
 class Kind(Enum):
     OWNED = auto()
     """The user's, or known to be plain data: all attributes are restored."""
     LIBRARY = auto()
-    """It may stand for a file or a thread: its numbers are restored, and what it holds of the user's."""
+    """It may stand for a file or a thread: its numbers are restored, and any other change is refused."""
     IGNORED = auto()
 
 
@@ -81,6 +85,8 @@ def without_specials(members: Mapping[str, object]) -> dict[str, object]:
 
 
 def is_consumable(value: Any, depth: int) -> bool:
+    if hasattr(type(value), "step") and hasattr(type(value), "reset"):
+        return True  # An environment, whose state may well be in C.
     if depth:  # Of what libraries keep inside, only a loader's persistent workers feed training.
         return batches_yielded(value) is not None
     if isinstance(value, io.IOBase):
@@ -88,9 +94,8 @@ def is_consumable(value: Any, depth: int) -> bool:
     return hasattr(type(value), "__next__") or isinstance(value, queue.Queue | queue.SimpleQueue)
 
 
-def is_collection(value: object) -> bool:
-    """A progress bar has a length too, but only counts."""
-    return isinstance(value, Sized) and not type(value).__module__.startswith("tqdm.")
+def is_progress_bar(value: object) -> bool:
+    return type(value).__module__.startswith("tqdm.")
 
 
 @lru_cache(maxsize=2048)

@@ -1,11 +1,23 @@
-"""The state at the start of a retry unit."""
+"""The state at the start of a retry unit, and going back to it.
+
+Invariants:
+
+- Every piece of state that the unit can reach by name is either restored by `roll_back`, or watched so that
+  `why_not_restorable` names it once it has changed. Where it is unclear whether it has, the answer is a
+  refusal.
+- `roll_back` is called only if `why_not_restorable` yields nothing, and may then be called after each
+  attempt.
+- A savepoint holds no output of an earlier step, so taking one does not raise the peak.
+- Without a snapshot it has no copy of the weights, and is useless once an optimizer has begun to update them.
+
+It is not a model of Python: what `docs/recovery.md` lists as unseen stays unseen.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from torchdebug._interpreter import read_locals
@@ -14,15 +26,17 @@ from torchdebug._sizes import KIB
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.sharing import ROLLBACK, NoDispatch, base_of
 from torchdebug.training.rollback import containers
-from torchdebug.training.rollback.drill import Triggers
+from torchdebug.training.rollback.collector import MOST_OBJECTS, StateCollector
 from torchdebug.training.rollback.gradients import Gradients
+from torchdebug.training.rollback.injected_faults import Triggers
 from torchdebug.training.rollback.kinds import ATOMS, Kind, kind_of
+from torchdebug.training.rollback.long_containers import changed_items
 from torchdebug.training.rollback.randomness import Randomness
-from torchdebug.training.rollback.reach import MOST_OBJECTS, Reach
 from torchdebug.training.rollback.tensors import spell
 from torchdebug.training.rollback.usage import Usage
 
 _MOST_DRAWS = 64
+_FAILED_IN_NEXT = "it failed inside next(), and the iterator has lost that item"
 
 
 @dataclass
@@ -35,21 +49,22 @@ class _Draw:
 
 
 class Savepoint:
+    """Taken before a unit runs. `usage` says which of the names in `namespace` the unit reads and assigns."""
+
     def __init__(
         self, namespace: MutableMapping[str, Any], usage: Usage, *, snapshot: bool, replays_next: bool
     ) -> None:
-        self.reach = Reach(usage.mutated, snapshot=snapshot)
-        self.journal = self.reach.journal
+        self.collector = StateCollector(usage, snapshot=snapshot)
+        self.journal = self.collector.journal
         self.exempt = Triggers()
-        self._aliases = usage.mutated & usage.assigned
-        self.gradients = Gradients()
+        self._usage = usage
         self._namespace = namespace
         self._draws: list[_Draw] | None = [] if replays_next else None
         self._not_replayable: str | None = None
         self._bindings: dict[str, object] = {}
         self._forgotten: dict[str, int] = {}
         read = usage.read - usage.advanced if replays_next else usage.read
-        self.reach.add({name: namespace[name] for name in sorted(read) if name in namespace})
+        self.collector.add({name: namespace[name] for name in sorted(read) if name in namespace})
         for name in usage.assigned:
             value = namespace.get(name, containers.MISSING)
             if name in usage.read or type(value) in ATOMS:
@@ -57,14 +72,18 @@ class Savepoint:
             else:  # Holding the last step's outputs would raise the peak, and the retry assigns them again.
                 self._forgotten[name] = id(value)
 
+    @property
+    def gradients(self) -> Gradients:
+        return self.journal.gradients
+
     def include(self, values: Mapping[str, object]) -> None:
         """For a model or optimizer that turns up while the unit runs."""
         self.journal.randomness.add_started_devices()
-        self.reach.add(values)
+        self.collector.add(values)
 
     def next(self, iterator: Any, *default: object) -> Any:
         """`next`, which in a retry gives the same items again."""
-        is_restored = id(iterator) in self.reach.seen and kind_of(iterator) is Kind.OWNED
+        is_restored = id(iterator) in self.collector.seen and kind_of(iterator) is Kind.OWNED
         if self._draws is None or is_restored:
             return next(iterator, *default)
         draw = next((each for each in self._draws if each.is_replayable and each.iterator is iterator), None)
@@ -72,34 +91,36 @@ class Savepoint:
             draw.is_replayable = False
             draw.randomness.restore()
         else:
-            draw = _Draw(iterator, next(iterator, containers.MISSING), Randomness(self.reach.generators))
+            try:
+                item = next(iterator, containers.MISSING)
+            except BaseException:
+                self._not_replayable = _FAILED_IN_NEXT
+                raise
+            draw = _Draw(iterator, item, Randomness(self.collector.generators))
             self._remember(draw)
         return next(iter(()), *default) if draw.item is containers.MISSING else draw.item
 
-    def obstacles(self, frames: Iterable[FrameType]) -> Iterator[str]:
+    def why_not_restorable(self, frames: Iterable[FrameType]) -> Iterator[str]:
         """Why a rollback would not be exact. `frames` are those that were running inside the unit."""
         if reason := unavailable(ROLLBACK):
             yield reason
-        for frame in frames if self.reach.trainers else ():
-            if not is_users(frame) and (label := self.reach.trainers.get(id(read_locals(frame).get("self")))):
-                yield f"{spell(label)}.{frame.f_code.co_name}() runs its own loop, which cannot be rewound"
-                break
+        yield from self._running_in(frames)
         if self._not_replayable:
             yield self._not_replayable
-        if self.reach.count > MOST_OBJECTS:
+        if self.collector.count > MOST_OBJECTS:
             yield f"the step can reach more than {MOST_OBJECTS:,} objects"
-        yield from self._changed_unseen()
-        yield from self.journal.obstacles(self.exempt)
-        if not self.reach.snapshot:
-            yield from self.gradients.obstacles()
+        yield from changed_items(self.collector, self._usage, self._namespace)
+        yield from self.journal.why_not_restorable(self.exempt)
+        if not self.collector.snapshot:
+            yield from self.gradients.why_not_restorable()
 
     def roll_back(self) -> None:
         for name, identity in self._forgotten.items():
             if id(self._namespace.get(name, containers.MISSING)) != identity:
                 containers.rebind(self._namespace, name, containers.MISSING)
         self._forgotten = dict.fromkeys(self._forgotten, id(containers.MISSING))
-        if self.reach.snapshot:
-            self.gradients = Gradients()
+        if self.collector.snapshot:
+            self.journal.gradients = Gradients()
         else:
             self.gradients.roll_back()
         self.journal.restore(self.exempt)
@@ -111,20 +132,14 @@ class Savepoint:
         for draw in self._draws or ():
             draw.is_replayable = True
 
-    def _changed_unseen(self) -> Iterator[str]:
-        """`batch = batches[i]` and then `batch.pop("y")`, where `batches` was too long to look into."""
-        values = {name: self._namespace.get(name) for name in self._aliases}
-        changed = {id(value): name for name, value in values.items() if type(value) not in ATOMS}
-        seen = self.reach.seen
-        for label, container in self.reach.unopened if changed else ():
-            if isinstance(container, np.ndarray):
-                is_copied = id(container) in self.reach.copied
-                names = [name for name in values if not is_copied and _lies_in(values[name], container)]
-            else:
-                items = container.values() if isinstance(container, dict) else container
-                names = [changed[key] for key in map(id, items) if key in changed and key not in seen]
-            for name in names:
-                yield f"{name}, a part of {spell(label)}, is changed in place; change a copy"
+    def _running_in(self, frames: Iterable[FrameType]) -> Iterator[str]:
+        for frame in frames:
+            if (method := frame.f_code.co_name) in ("fit", "train", "__next__") and not is_users(frame):
+                receiver = id(read_locals(frame).get("self"))
+                if method == "__next__" and receiver in self.journal.unrestorable:
+                    yield _FAILED_IN_NEXT
+                elif label := self.collector.trainers.get(receiver):
+                    yield f"{spell(label)}.{method}() runs its own loop, which cannot be rewound"
 
     def _remember(self, draw: _Draw) -> None:
         assert self._draws is not None
@@ -136,7 +151,7 @@ class Savepoint:
             self._not_replayable = "the step restarts an iterator in place, as persistent workers do"
         if len(self._draws) < _MOST_DRAWS:
             self._draws.append(draw)
-            self.reach.add({"the item from next()": draw.item})
+            self.collector.add({"the item from next()": draw.item})
         else:
             self._not_replayable = f"the step calls next() more than {_MOST_DRAWS} times"
 
@@ -150,12 +165,6 @@ class Savepoint:
             return value
         self.journal.tensors.forget_graph(value)
         return _Total(value)
-
-
-def _lies_in(value: object, array: np.ndarray) -> bool:
-    if type(value) is Tensor and value.is_cpu and not value.is_sparse:
-        return bool(0 <= value.data_ptr() - array.ctypes.data < array.nbytes)
-    return isinstance(value, np.ndarray) and np.may_share_memory(value, array)
 
 
 class _Total:

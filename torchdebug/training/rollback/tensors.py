@@ -71,14 +71,14 @@ class Tensors:
         if id(tensor) in self._watched and not is_moved:
             self._written.add(id(tensor))
 
-    def obstacles(self) -> Iterator[str]:
+    def why_not_restorable(self) -> Iterator[str]:
         for key, (label, tensor, before) in self._watched.items():
             through_data = key in self._written or (key in self._aliases and version(self._aliases[key]))
             if through_data or version(tensor) != before:
                 hint = "; --snapshot step keeps a copy" if is_weight(tensor) else ""
                 yield f"{spell(label)} was overwritten in place{hint}"
         for label, tensor, node in self._graphs:
-            if tensor.grad_fn is not node:
+            if tensor.grad_fn not in (node, None):  # The retry detaches it again, to no effect.
                 yield f"{spell(label)} was joined to the step's graph in place; add .item() to it"
         for label, tensor in self._unbuilt:
             if not is_lazy(tensor):

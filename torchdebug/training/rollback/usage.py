@@ -14,6 +14,7 @@ _MUTATORS = frozenset(
     {"add", "appendleft", "clear", "discard", "fill", "insert", "pop", "popitem", "popleft", "remove"}
     | {"move_to_end", "reverse", "rotate", "setdefault", "sort", "subtract", "update"}
 )
+_GROWERS = frozenset({"append", "extend"})
 _CHANGE_FIRST_ARGUMENT = frozenset(
     {"at", "copyto", "heapify", "heappop", "heappush", "heappushpop", "heapreplace", "insort", "shuffle"}
 )
@@ -30,6 +31,12 @@ class Usage:
     """Names and attributes whose object the code seems to change in place; see `items_of` and `growth_of`."""
     advanced: frozenset[str] = frozenset()
     """Names that are only ever passed to `next`."""
+    receivers: frozenset[str] = frozenset()
+    """Names and items that have a method called, or an attribute assigned."""
+    passed: frozenset[str] = frozenset()
+    """Names and items that are arguments of a call."""
+    changes_arguments: bool = False
+    """Whether a function changes one of its arguments in place, `self` aside."""
 
     def rebinding(self, names: Iterable[str]) -> "Usage":
         """With `names` restored whatever the code does, as a split batch needs."""
@@ -47,7 +54,7 @@ def usage_of_statements(statements: Sequence[ast.stmt]) -> Usage:
     captures = (node.name for node in nodes if isinstance(node, ast.MatchAs | ast.MatchStar))
     assigned = assigned.union(filter(None, captures))
     advanced = frozenset(name.id for name in names if name in in_next) - elsewhere
-    return Usage(frozenset(read), assigned, _mutated(nodes), advanced)
+    return Usage(frozenset(read), assigned, _mutated(nodes), advanced, _receivers(nodes), _passed(nodes))
 
 
 @lru_cache(maxsize=1024)
@@ -59,10 +66,18 @@ def usage_of_function(code: CodeType) -> Usage:
         each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
     )
     try:
-        mutated = _mutated(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError, TypeError):
-        mutated = frozenset()
-    return Usage(read, assigned, mutated)
+        nodes = []
+    mutated, arguments = _mutated(nodes), set(code.co_varnames[: code.co_argcount]) - {"self"}
+    stores = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
+    owners = _last_steps(node.value for node in stores if not isinstance(node.ctx, ast.Load))
+    changed = owners | _last_steps(
+        node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _MUTATORS | _GROWERS
+    )
+    return Usage(
+        read, assigned, mutated, frozenset(), _receivers(nodes), _passed(nodes), bool(changed & arguments)
+    )
 
 
 def items_of(name: str) -> str:
@@ -150,6 +165,20 @@ def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
             case ast.Attribute(value=target, attr=method) if method in _MUTATORS or method.endswith("_"):
                 targets.append(target)
     return frozenset([*grown, *(name for target in targets for name in _way_to(target))])
+
+
+def _receivers(nodes: Sequence[ast.AST]) -> frozenset[str]:
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    return _last_steps(node.value for node in attributes if node in called or isinstance(node.ctx, ast.Store))
+
+
+def _passed(nodes: Sequence[ast.AST]) -> frozenset[str]:
+    return _last_steps(each for node in nodes if isinstance(node, ast.Call) for each in node.args)
+
+
+def _last_steps(targets: Iterable[ast.expr]) -> frozenset[str]:
+    return frozenset(name for target in targets for name in _way_to(target)[-1:])
 
 
 def _way_to(target: ast.expr) -> list[str]:

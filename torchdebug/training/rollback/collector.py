@@ -1,7 +1,7 @@
 """Finding the state that a unit can reach through its names, and entering it in a journal."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -10,39 +10,47 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchdebug._introspect.peek import is_a
 from torchdebug._sizes import KIB, MIB
 from torchdebug._torch_private.module_calls import plain_attributes_of
-from torchdebug._torch_private.training import tables_of
+from torchdebug._torch_private.training import all_hooks_of, tables_of
 from torchdebug.training.rollback import containers, kinds
 from torchdebug.training.rollback.journal import Journal, Unrestorable, progress_of
 from torchdebug.training.rollback.kinds import ATOMS, Kind
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
 from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, path_of, put_gradient, spell
-from torchdebug.training.rollback.usage import growth_of, items_of, usage_of_function
+from torchdebug.training.rollback.usage import Usage, growth_of, items_of, usage_of_function
 
 MOST_OBJECTS = 50_000
-# A longer container is not looked into, and is copied only if the code changes it other than by appending.
-_LONGEST = 256
-_LIBRARY_DEPTH = 2
+# A longer container is copied only if the code is seen to change it other than by appending.
+_LONGEST_COPIED = 10_000
+_LIBRARY_DEPTH = 6
 # Tensors and arrays are copied up to these sizes, and watched beyond them.
 _SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
+_NUMBERS = (int, float, Tensor, np.ndarray)
 
 
-class Reach:
-    """Weights, gradients and optimizer state are copied, to the host, only with `snapshot`."""
+class StateCollector:
+    """Walks the objects that a unit's names lead to, and enters each piece of state in a `Journal`.
 
-    def __init__(self, mutated: frozenset[str] = frozenset(), *, snapshot: bool = False) -> None:
+    Weights, gradients and optimizer state are copied, to the host, only with `snapshot`.
+    """
+
+    def __init__(self, usage: Usage, *, snapshot: bool = False) -> None:
         self.journal, self.snapshot = Journal(), snapshot
         self.generators: list[object] = []
         self.models: dict[str, nn.Module] = {}
         self.trainers: dict[int, Label] = {}
-        self.unopened: list[tuple[Label, Any]] = []
+        self.unopened: list[tuple[Label, str, Any]] = []
+        """Containers that were too long to look into, each with its path as `Usage` spells it."""
         self.copied: set[int] = set()
         """The ids of the arrays among those that are restored all the same."""
         self.seen: dict[int, object] = {}
         self.count = 0
-        self._mutated = set(mutated)
+        self.usages = [usage]
+        """Of the unit, and of each function that it can reach."""
+        self._mutated = set(usage.mutated)
         self._pending: deque[tuple[Label, str, Any, int]] = deque()
         self._sized: list[tuple[Label, str, Any, int]] = []
 
@@ -109,6 +117,10 @@ class Reach:
     def _tensor(self, label: Label, name: str, tensor: Tensor, most: int) -> None:
         if is_trained := is_weight(tensor):
             self.journal.tensors.keep_settings(tensor)
+            for hooks in filter(None, all_hooks_of(tensor)):
+                self._later((label, "hooks"), "hooks", tuple(hooks.values()))
+            if not self.snapshot and tensor.is_leaf:
+                self.journal.gradients.watch(tensor)
         if self.snapshot and is_trained:
             self.journal.tensors.copy(label, tensor, to_host=True)
             self.journal.undo.append(("", put_gradient(tensor)))
@@ -130,7 +142,7 @@ class Reach:
                 journal.undo.append((name, containers.contents(value)))
             elif most == _MUTATED:
                 journal.unrestorable[id(value)] = Unrestorable(label, name, value, None)
-        elif most == _MUTATED or (isinstance(value, deque) and value.maxlen):
+        elif most == _MUTATED or len(value) <= _LONGEST_COPIED or (isinstance(value, deque) and value.maxlen):
             journal.undo.append((name, containers.contents(value)))
         else:
             journal.undo.append((name, containers.length(value)))
@@ -156,12 +168,16 @@ class Reach:
                 self._module((label, name), child)
 
     def _container(self, label: Label, name: str, value: Any, depth: int) -> None:
-        is_changeable = not depth and not isinstance(value, tuple)
-        if isinstance(value, np.ndarray) or len(value) > _LONGEST:
-            self._sized += [(label, name, value, _ARRAY)] * is_changeable
-            self.unopened += [(label, value)] * isinstance(value, dict | list | tuple | np.ndarray)
+        is_changeable = not isinstance(value, tuple)
+        if depth and is_changeable and getattr(value, "nbytes", 0) <= _ARRAY:
+            self.journal.watched.append((label, name, containers.watcher(value)))
+        if isinstance(value, np.ndarray) or len(value) > containers.LONGEST_OPENED:
+            if is_changeable and not depth:
+                self._sized.append((label, name, value, _ARRAY))
+            if isinstance(value, dict | list | tuple | np.ndarray):
+                self.unopened.append((label, path_of(label, name), value))
             return
-        if is_changeable:
+        if is_changeable and not depth:
             self.journal.undo.append((name, containers.contents(value)))
         self._items(label, name, value, depth)
 
@@ -184,6 +200,7 @@ class Reach:
             return
         usage, namespace, undo = usage_of_function(function.__code__), function.__globals__, self.journal.undo
         self._mutated |= usage.mutated
+        self.usages.append(usage)
         for name in usage.read:
             if name in namespace or name in usage.assigned:
                 undo.append((name, containers.binding(namespace, name)))
@@ -216,13 +233,18 @@ class Reach:
                 self._table(attributes)
             self._attributes(label, attributes)
             self._later(label, "", type(value))
+        elif kinds.is_progress_bar(value):
+            self._settable(attributes, attributes.__setitem__, _NUMBERS)
         elif kinds.is_consumable(value, depth) or (
-            not depth and self._changes(path_of(label, name)) and kinds.is_collection(value)
+            not depth and self._changes(path_of(label, name)) and isinstance(value, Sized)
         ):
             self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
+            if depth:  # A loader's persistent workers may be as far into the next epoch.
+                self.journal.watched.append((label, name, containers.watcher(attributes)))
         elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
-            if not depth:
-                self._settable(attributes, attributes.__setitem__, (int, float, Tensor, np.ndarray))
+            numbers = {key: item for key, item in attributes.items() if not depth and is_a(item, *_NUMBERS)}
+            self._settable(numbers, attributes.__setitem__, _NUMBERS)
+            self.journal.watched.append((label, name, containers.watcher(attributes, numbers.keys())))
             self._attributes(label, attributes, depth + 1)
 
     def _settable(self, attributes: Mapping[str, object], put: Any, types: tuple[type, ...]) -> None:

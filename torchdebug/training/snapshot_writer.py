@@ -1,0 +1,85 @@
+"""Writing a snapshot of the weights and optimizer state after each epoch, for `--snapshot-dir`."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchdebug._exceptions import OptionError, SnapshotError
+from torchdebug.snapshots import VERSION
+
+KEPT = 3
+
+
+class SnapshotWriter:
+    """Writes `model.001.pt`, `model.002.pt`; beside another run's files, `model-2.001.pt`."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise OptionError(
+                f"--snapshot-dir cannot write to {folder} ({error.strerror}); name another"
+            ) from None
+        self.folder = folder.resolve()
+        self.written: list[Path] = []
+        self._stem: str | None = None
+
+    def write(
+        self, models: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], epoch: int, step: int
+    ) -> None:
+        prefixes = {name: f"{name}." if len(models) > 1 else "" for name in models}
+        weights = {
+            key: value
+            for name, model in models.items()
+            for key, value in model.state_dict(prefix=prefixes[name]).items()
+        }
+        states = [optimizer.state_dict() for optimizer in optimizers]
+        optimizer = states[0] if len(states) == 1 else states
+        contents = {
+            "version": VERSION,
+            "model": weights,
+            "optimizer": optimizer,
+            "epoch": epoch,
+            "step": step,
+        }
+        partial = self.folder / f".partial-{os.getpid()}-{id(self):x}"
+        try:
+            with partial.open("wb") as file:
+                torch.save(contents, file)
+                file.flush()
+                os.fsync(file.fileno())
+            self.written.append(self._publish(partial, epoch))
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__ or error
+            raise SnapshotError(
+                f"the snapshot of epoch {epoch} could not be written to {self.folder} ({cause}). Earlier "
+                "snapshots and the model in memory are intact; free some space or change --snapshot-dir."
+            ) from None
+        finally:
+            partial.unlink(missing_ok=True)
+        while len(self.written) > KEPT:
+            self.written.pop(0).unlink(missing_ok=True)
+
+    def _publish(self, partial: Path, epoch: int) -> Path:
+        while True:
+            self._stem = self._stem or self._unused_stem()
+            path = self.folder / f"{self._stem}.{epoch:03}.pt"
+            try:
+                os.link(partial, path)  # Unlike a rename, this never replaces a file.
+            except OSError:
+                if os.path.lexists(path):
+                    self._stem = None
+                    continue
+                partial.replace(path)  # A file system without hard links, such as Google Drive.
+            return path
+
+    def _unused_stem(self) -> str:
+        taken = {path.name.partition(".")[0] for path in self.folder.iterdir()}
+        return next(stem for n in count(1) if (stem := "model" if n == 1 else f"model-{n}") not in taken)
