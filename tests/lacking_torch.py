@@ -17,7 +17,7 @@ import torchdebug
 from torchdebug import _torch_private as fence
 from torchdebug._exceptions import UnavailableError
 
-PROBES = ("private", "private_fields", "private_names", "private_module")
+PROBES = ("private", "private_fields", "private_module")
 
 
 def train(fails_at=(), **options):

@@ -5,6 +5,7 @@ import builtins
 import re
 import sys
 import textwrap
+import weakref
 from dataclasses import dataclass
 
 import nbformat
@@ -43,7 +44,8 @@ class Notebook:
     """Runs cells in a shell of this process. `notebook["x"]` is the variable `x`."""
 
     def __init__(self, shell, capsys):
-        self.shell, self.capsys = shell, capsys
+        # Each search for leaks starts from the test's variables, and capsys leads to all of pytest's objects.
+        self.shell, self.capsys = shell, weakref.proxy(capsys)
 
     def __getitem__(self, name):
         return self.shell.user_ns[name]

@@ -1,24 +1,18 @@
 """Where a layer's input is said to come from, when something on the way may have changed it."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook
 
 from tests.errors.test_explain import error_of
 from torchdebug import explain
 
-EIGHT = ", which got float32[2, 8] cpu from module 0 (Linear)"
+HOOKED = "(a hook may have changed it)"
 
 
 def cut_input(module, inputs):
     return inputs[0][:, :5]
-
-
-def scale_input(module, inputs, factor=2):
-    return inputs[0] * factor
 
 
 def cut_output(module, inputs, output):
@@ -33,57 +27,25 @@ def chain(width=8):
     return nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Sequential(nn.Linear(8, 2)))
 
 
+def test_without_hooks_the_source_is_certain():
+    assert "got 7 features from module 0 (Linear)." in cause(chain(width=7))
+
+
 @pytest.mark.parametrize(
-    ("path", "hook", "source"),
-    [
-        ("2.0", cut_input, f"its forward pre-hook cut_input{EIGHT}"),
-        ("2", cut_input, f"the forward pre-hook cut_input of module 2{EIGHT}"),
-        ("1", cut_input, "module 0 (Linear), by way of forward pre-hook cut_input"),
-        ("1", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
-        ("0", cut_output, "module 0 (Linear), by way of forward hook cut_output"),
-    ],
+    ("path", "hook"),
+    [("2.0", cut_input), ("2", cut_input), ("1", cut_input), ("1", cut_output), ("0", cut_output)],
 )
-def test_a_hook_that_changed_the_input_is_named(path, hook, source):
+def test_a_hook_on_the_way_is_mentioned(path, hook):
     model = chain()
     module = model.get_submodule(path)
     (module.register_forward_hook if hook is cut_output else module.register_forward_pre_hook)(hook)
-    assert f"got 5 features from {source}." in cause(model)
+    assert f"got 5 features after module 0 (Linear) {HOOKED}." in cause(model)
 
 
-@pytest.mark.parametrize("hook", [scale_input, partial(scale_input, factor=3), lambda *_: None])
-def test_a_pre_hook_that_kept_the_shape_is_not_blamed(hook):
-    model = chain(width=7)
-    model[2][0].register_forward_pre_hook(hook)
+def test_a_hook_elsewhere_is_not_mentioned():
+    model = chain(width=7).append(nn.Tanh())
+    model[3].register_forward_hook(cut_output)
     assert "got 7 features from module 0 (Linear)." in cause(model)
-
-
-def test_a_pre_hook_that_changed_the_dtype_is_named():
-    model = chain()
-    model[2][0].register_forward_pre_hook(lambda module, inputs: inputs[0].double())
-    assert "from its forward pre-hook <lambda>" in cause(model)
-
-
-def test_a_pre_hook_that_only_cast_the_input_does_not_hide_where_its_shape_came_from():
-    model = chain(width=7)
-    model[2][0].double().register_forward_pre_hook(lambda module, inputs: inputs[0].double())
-    assert "which got float32[2, 7] cpu from module 0 (Linear)." in cause(model)
-
-
-def test_a_pre_hook_that_has_been_removed_since_still_counts():
-    model = chain()
-    with model[2][0].register_forward_pre_hook(cut_input):
-        error = error_of(model, torch.ones(2, 4))
-    assert f"got 5 features from its forward pre-hook{EIGHT}." in explain(error).causes[0]
-
-
-def test_global_hooks_count():
-    model = chain()
-    with register_module_forward_pre_hook(
-        lambda each, x: cut_input(each, x) if each is model[2][0] else None
-    ):
-        assert cause(model).endswith(
-            f"got 5 features from its forward pre-hook <lambda>{EIGHT}, by way of forward pre-hook <lambda>."
-        )
 
 
 @pytest.mark.parametrize("path", ["0", "1", "everywhere"])
@@ -92,15 +54,8 @@ def test_a_hook_that_has_been_removed_since_leaves_the_source_in_doubt(path):
     is_global = path == "everywhere"
     with (register_module_forward_hook if is_global else model[int(path)].register_forward_hook)(cut_output):
         error = error_of(model, torch.ones(2, 4))
-        assert "from module 0 (Linear), by way of forward hook cut_output." in explain(error).causes[0]
+        assert HOOKED in explain(error).causes[0]
     assert explain(error).causes[0].endswith("got 5 features after module 0 (Linear).")
-
-
-@pytest.mark.parametrize("path", ["2", "2.0", "2.1"])
-def test_a_pre_hook_that_reshapes_in_place_leaves_the_source_in_doubt(path):
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 2)))
-    model.get_submodule(path).register_forward_pre_hook(lambda module, inputs: inputs[0].t_())
-    assert "got 2 features after module 0 (Linear)." in cause(model)
 
 
 def test_an_activation_whose_forward_was_replaced_is_a_source():
@@ -109,14 +64,10 @@ def test_an_activation_whose_forward_was_replaced_is_a_source():
     assert "got 5 features from module 1 (ReLU)." in cause(model)
 
 
-def cut_data(tensor):
-    tensor.data = tensor.data[:, :5]
-
-
 class Stages(nn.Module):
     def __init__(self, how, width=8):
         super().__init__()
-        self.stem, self.act, self.head = nn.Linear(4, width), nn.ReLU(inplace=True), nn.Linear(8, 2)
+        self.stem, self.head = nn.Linear(4, width), nn.Linear(8, 2)
         self.how = how
 
     def forward(self, x):
@@ -125,42 +76,6 @@ class Stages(nn.Module):
     def transposed(self, x):
         h = self.stem(x)
         h.t_()
-        return self.head(h)
-
-    def through_an_alias(self, x):
-        h = self.stem(x)
-        self.kept = [h]
-        self.kept[0].unsqueeze_(-1)
-        return self.head(h)
-
-    def in_an_earlier_turn(self, x):
-        h = self.stem(x)
-        for _ in range(2):
-            self.head(h)
-            h.t_()
-
-    def by_its_data(self, x):
-        h = self.stem(x)
-        h.data = h.data[:, :5]
-        return self.head(h)
-
-    def by_a_function(self, x):
-        h = self.stem(x)
-        cut_data(tensor=h)
-        return self.head(h)
-
-    def by_a_closure(self, x):
-        def flip():
-            h.t_()
-
-        h = self.stem(x)
-        flip()
-        return self.head(h)
-
-    def by_another_name(self, x):
-        h = self.stem(x)
-        for each in (h, x):
-            each.data = each.data[:, :3]
         return self.head(h)
 
     def in_the_other_branch(self, x):
@@ -203,39 +118,18 @@ class Stages(nn.Module):
 
     def only_read(self, x):
         h = self.stem(x)
-        h.relu_()
-        self.size = h.shape, h.mean(), nn.functional.softmax(h, -1), self.act(h)
-        return self.head(h)
-
-    def written_by_its_source(self, x):
-        h = self.stem(x)
-        h = self.act(h)
+        self.size = h.shape, h.mean(), nn.functional.softmax(h, -1)
         return self.head(h)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "how",
-    [
-        "transposed",
-        "through_an_alias",
-        "in_an_earlier_turn",
-        "by_its_data",
-        "by_a_function",
-        "by_a_closure",
-        "by_another_name",
-    ],
-)
-def test_an_input_that_was_changed_in_place_is_not_said_to_be_from_its_layer(how, mode):
+def test_an_input_that_was_changed_in_place_is_not_said_to_be_from_its_layer(mode):
     with mode():
-        assert "features after stem (Linear)." in cause(Stages(how))
+        assert "features after stem (Linear)." in cause(Stages("transposed"))
 
 
-@pytest.mark.parametrize(
-    ("how", "source"), [("only_read", "stem (Linear)"), ("written_by_its_source", "act")]
-)
-def test_other_uses_leave_no_doubt(how, source):
-    assert f"got 7 features from {source}" in cause(Stages(how, width=7))
+def test_other_uses_leave_no_doubt():
+    assert "got 7 features from stem (Linear)" in cause(Stages("only_read", width=7))
 
 
 @pytest.mark.parametrize(
@@ -285,10 +179,10 @@ def test_a_second_argument_is_followed_to_its_own_source():
     assert "got 7 features from image (Linear)." in cause(Towers(7))
 
 
-def test_a_hook_on_a_module_in_the_calling_line_is_named():
+def test_a_hook_on_a_module_in_the_calling_line_is_mentioned():
     model = Towers(8)
     model.image.register_forward_hook(cut_output)
-    assert "got 5 features from image (Linear), by way of forward hook cut_output." in cause(model)
+    assert f"got 5 features after image (Linear) {HOOKED}." in cause(model)
 
 
 def test_a_shared_layer_in_a_chain_is_not_said_to_get_the_chains_input():

@@ -16,7 +16,7 @@ import torchdebug
 from torchdebug._sizes import MIB
 from torchdebug.memory import report as report_module
 from torchdebug.memory.census import Deadline
-from torchdebug.memory.holders import Ledger
+from torchdebug.memory.holders import Attribution
 from torchdebug.memory.report import report_on
 from torchdebug.memory.scopes import scopes_of
 from torchdebug.reports.memory import Role
@@ -37,7 +37,7 @@ def holders(device="cpu", **variables):
 
 
 def sizes(**variables):
-    ledger = Ledger(scopes_of(variables), Deadline())
+    ledger = Attribution(scopes_of(variables), Deadline())
     return {who.name: holding.sizes.total() for (who, _), holding in ledger.holdings.items()}
 
 

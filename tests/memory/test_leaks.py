@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torchdebug._sizes import GIB, KIB, MIB
 from torchdebug.memory import leaks
 from torchdebug.memory.census import Deadline
-from torchdebug.memory.holders import Ledger
+from torchdebug.memory.holders import Attribution
 from torchdebug.memory.leaks import LeakWatch
 from torchdebug.memory.meter import meter_for
 from torchdebug.memory.scopes import scopes_of
@@ -53,7 +53,7 @@ def watch(line, batch="64", steps=16, device="cpu", every=1, **options):
     def end_of(step):
         if step % every == 0:
             # A census of the whole test process at each step would be slow.
-            on_cpu = sum(map(len, Ledger(scopes_of(namespace), Deadline()).storages.values()))
+            on_cpu = sum(map(len, Attribution(scopes_of(namespace), Deadline()).storages.values()))
             watcher.record(step, on_cpu if device == "cpu" else meter.read().allocated)
 
     namespace["_torchdebug_end_of"] = end_of

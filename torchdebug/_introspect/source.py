@@ -23,7 +23,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePosition:
     """Where a frame stopped: every node around the instruction, outermost first. Empty without source."""
 
     nodes: tuple[ast.AST, ...]
@@ -68,14 +68,14 @@ class Place:
         return [self.guard.test, *own] if self.guard else own
 
 
-def place_of(frame: Frame) -> Place:
+def place_of(frame: Frame) -> SourcePosition:
     span = span_of(frame)
     node: ast.AST | None = _parse(source_of(frame.code))
     nodes = []
     while node is not None and span is not None:
         nodes.append(node)
         node = _child_around(node, span)
-    return Place(tuple(nodes))
+    return SourcePosition(tuple(nodes))
 
 
 def span_of(frame: Frame) -> Span | None:

@@ -1,8 +1,13 @@
 """Finds the tensors in a nested value, such as a batch or the arguments of a call."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from torch import Tensor
+
+from torchdebug._describe import is_tensor
+from torchdebug._introspect.values import SCALAR_TYPE_IDS, brief, items_of
 
 
 def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
@@ -15,3 +20,34 @@ def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
     elif depth and isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item, depth - 1)
+
+
+def tensors_by_path(
+    value: object, most_items: int, *, depth: int = 9, width: int | None = None
+) -> tuple[list[tuple[str, Tensor]], bool]:
+    """Return the tensors in `value` with paths such as `['x'][0]`, and whether the search was complete.
+
+    Unlike `tensors_in`, this is safe on any variable: it runs none of the value's code, and survives cycles.
+    It goes breadth first through `depth` levels, and looks at `most_items` items in all. With `width`, only
+    that many items of each container count as part of the search.
+    """
+    if is_tensor(value):
+        return [("", value)], True
+    found: list[tuple[str, Tensor]] = []
+    pending, seen, complete = deque([("", value, 1)]), {id(value)}, True
+    while pending:
+        path, container, level = pending.popleft()
+        for key, item, is_field in islice(items_of(container), width):
+            if (most_items := most_items - 1) < 0:
+                return found, False
+            if id(type(item)) in SCALAR_TYPE_IDS:
+                continue
+            inner = f"{path}.{key}" if is_field else f"{path}[{brief(key)}]"
+            if is_tensor(item):
+                found.append((inner, item))
+            elif level == depth:
+                complete = False
+            elif id(item) not in seen:
+                seen.add(id(item))
+                pending.append((inner, item, level + 1))
+    return found, complete

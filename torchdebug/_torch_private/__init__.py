@@ -2,15 +2,15 @@
 
 Each is probed by one of the `private` functions, under the name of the feature that needs it.
 A torch that lacks one still imports: the feature asks `unavailable`, and steps aside with that sentence.
+The variables of torch's frames are not probed: code that reads one copes with its absence, and
+tests/test_torch_frames.py checks their names on each supported torch.
 This file imports no torch, as the extension needs `module_names` when it is loaded.
 """
 
-import inspect
 import logging
 from contextlib import suppress
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from types import CodeType
 from typing import Any, NoReturn
 
 from torchdebug._exceptions import UnavailableError
@@ -39,15 +39,6 @@ def private_fields(instance: object, feature: str, *names: str) -> None:
             _turn_off(feature, f"{getattr(instance, '__name__', type(instance).__name__)}.{name}")
 
 
-def private_names(path: str, feature: str, *names: str) -> None:
-    """Probe a function whose frames are read: for its variables, and for the attributes that it uses."""
-    function = inspect.unwrap(private(path, feature))
-    # Another library may have put its own function in front of torch's.
-    if getattr(function, "__globals__", {}).get("__name__") == path.partition(":")[0]:
-        for name in sorted(set(names) - _names_in(function.__code__)):
-            _turn_off(feature, f"`{name}` in {path.replace(':', '.')}")
-
-
 def private_module(name: str, feature: str) -> None:
     """Probe for a module without importing it."""
     with suppress(ImportError):
@@ -73,9 +64,3 @@ def _turn_off(feature: str, lacking: str) -> str:
     sentence = f"{feature} is off: torch {resolve_name('torch:__version__')} has no {lacking}."
     _missing.setdefault(feature, sentence)
     return sentence
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    strings = (each for each in code.co_consts if isinstance(each, str))
-    return {*code.co_varnames, *code.co_cellvars, *code.co_names, *strings}.union(*inner)

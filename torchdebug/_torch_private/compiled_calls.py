@@ -4,14 +4,13 @@ import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from types import FrameType
 
 import torch
 from torch import fx, nn
 
 from torchdebug._describe import is_tensor
-from torchdebug._torch_private import goes_without, private_module, private_names
+from torchdebug._torch_private import goes_without, private_module
 from torchdebug._torch_private.module_calls import children_of
 from torchdebug._torch_private.module_names import COMPILER
 
@@ -45,8 +44,6 @@ def traced_call(frames: Sequence[tuple[FrameType, int]]) -> TracedCall | None:
             arguments = frame.f_locals.get("args")
             arguments = arguments if isinstance(arguments, tuple | list) else found.operands if found else ()
             found = TracedCall(_path(source), kind, tuple(filter(is_tensor, arguments)))
-    if any(str(frame.f_globals.get("__name__")).startswith(COMPILER) for frame, _ in frames):
-        _probe()
     return None if goes_without(_TRACING, _INSTEAD) else found
 
 
@@ -54,14 +51,6 @@ def uncompiled(module: nn.Module) -> tuple[str, nn.Module]:
     """The path and the module that `torch.compile` wrapped in `module`; else `module` itself."""
     inner = children_of(module).get("_orig_mod")
     return ("", module) if inner is None else ("_orig_mod", inner)
-
-
-@cache
-def _probe() -> None:
-    """Only once the compiler is in use, as this would import it."""
-    private_names("torch._dynamo.eval_frame:OptimizedModule.__init__", _TRACING, "_orig_mod")
-    private_names("torch._dynamo.utils:run_node", _TRACING, "node", "args")
-    private_names("torch.fx.graph_module:_EvalCacheLoader._get_key", _TRACING, "<eval_with_key>.")
 
 
 def _node(frame: FrameType, line: int) -> fx.Node | None:

@@ -5,26 +5,12 @@ from types import FrameType
 
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from torchdebug._torch_private import goes_without, private_names
 from torchdebug._torch_private.module_names import COLLATION
-
-_BATCHES = "Reading a DataLoader's frames"
-_INSTEAD = "Reports do not say which samples failed."
-
-private_names(f"{COLLATION}:collate", _BATCHES, "batch")
-private_names("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch", _BATCHES, "possibly_batched_index")
-private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", _BATCHES, "_index_sampler")
-private_names(
-    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data",
-    _BATCHES,
-    "_rcvd_idx",
-    "_in_order",
-)
 
 
 def fetched_indices(frame: FrameType) -> Sequence[object] | None:
     """The dataset indices of the batch, if `frame` was fetching them in this process."""
-    if goes_without(_BATCHES, _INSTEAD) or frame.f_code.co_qualname != "_MapDatasetFetcher.fetch":
+    if frame.f_code.co_qualname != "_MapDatasetFetcher.fetch":
         return None
     indices = frame.f_locals.get("possibly_batched_index")
     return indices if type(indices) is list else None
@@ -32,8 +18,6 @@ def fetched_indices(frame: FrameType) -> Sequence[object] | None:
 
 def awaited_indices(frame: FrameType) -> Sequence[object] | None:
     """The same, if `frame` was waiting for a worker. The loader forgets them, so only if it goes in order."""
-    if goes_without(_BATCHES, _INSTEAD):
-        return None
     if frame.f_code.co_qualname != "_MultiProcessingDataLoaderIter._next_data":
         return None
     loader = vars(frame.f_locals["self"])
@@ -49,4 +33,4 @@ def awaited_indices(frame: FrameType) -> Sequence[object] | None:
 def collated_samples(frame: FrameType) -> object:
     """What `frame` was putting into a batch, if that was its work."""
     is_collating = frame.f_code.co_name == "collate" and frame.f_globals.get("__name__") == COLLATION
-    return frame.f_locals.get("batch") if is_collating and not goes_without(_BATCHES, _INSTEAD) else None
+    return frame.f_locals.get("batch") if is_collating else None

@@ -2,15 +2,14 @@
 
 import sys
 from collections import OrderedDict
-from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import FrameType
 from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
 from torchdebug._interpreter import short_name
-from torchdebug._torch_private import goes_without, private_fields, private_module, private_names
+from torchdebug._torch_private import goes_without, private_fields, private_module
 from torchdebug._torch_private.module_names import DECORATORS, OPERATORS
 
 PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
@@ -19,20 +18,18 @@ PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE = "torch.nn.modules.module"
 _PLUMBING = frozenset({"_wrapped_call_impl", "_call_impl", "__call__"})
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+_OWN_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_GLOBAL_HOOKS = ("_global_forward_pre_hooks", "_global_forward_hooks")
 
 _CALLS = "Reading torch's own frames"
 _CONTENTS = "Looking into modules"
-_HOOKS = "Following a tensor through hooks"
+_HOOKS = "Finding a module's hooks"
 
 private_module(OPERATORS, _CALLS)
 private_module(DECORATORS, _CALLS)
-private_names(f"{_MODULE}:Module._call_impl", _CALLS, "args", "kwargs")
-private_names(f"{_MODULE}:Module.__getattr__", _CALLS, "name")
 private_fields(nn.Module(), _CONTENTS, *TABLES)
-private_names(f"{_MODULE}:Module._wrapped_call_impl", _HOOKS, "args")
-private_names(f"{_MODULE}:Module._call_impl", _HOOKS, "inner", "bw_hook", "result")
-private_fields(nn.Module(), _HOOKS, "_forward_pre_hooks", "_forward_hooks")
-private_fields(nn.modules.module, _HOOKS, "_global_forward_pre_hooks", "_global_forward_hooks")
+private_fields(nn.Module(), _HOOKS, *_OWN_HOOKS)
+private_fields(nn.modules.module, _HOOKS, *_GLOBAL_HOOKS)
 
 
 def is_module(value: object) -> TypeGuard[nn.Module]:
@@ -78,36 +75,26 @@ def call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return frame.f_locals.get("args", ()), frame.f_locals.get("kwargs", {})
 
 
-def arguments_before_hooks(frame: FrameType) -> tuple[Any, ...] | None:
-    """If `frame` began a module call: the positional arguments that its caller gave."""
-    is_entry = frame.f_code.co_name == "_wrapped_call_impl" and frame.f_globals.get("__name__") == _MODULE
-    return frame.f_locals.get("args") if is_entry else None
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Return whether a forward hook or pre-hook, global or its own, runs when `module` is called."""
+    return any(_hook_tables(module))
 
 
-def can_see_hooks() -> bool:
-    return not goes_without(_HOOKS, "Reports do not say where a layer's input came from.")
-
-
-def forward_hooks(module: nn.Module, *, before: bool) -> list[str]:
-    """`forward hook NAME` for each that runs after `forward`, or before it. Global ones count."""
-    hooks = [hook for table in _hook_tables(module, before=before) for hook in table.values()]
-    return [_hook_in_words(_name_of(hook), is_before=before) for hook in hooks]
-
-
-def has_lost_hooks(module: nn.Module, *, before: bool) -> bool:
-    """Whether it once had such hooks, and has none now. A table that was emptied keeps its size."""
-    tables = _hook_tables(module, before=before)
-    return any(not table and sys.getsizeof(table) > sys.getsizeof(OrderedDict()) for table in tables)
+def may_have_had_hooks(module: nn.Module) -> bool:
+    """Like `has_forward_hooks`, but a removed hook counts too: a table that was emptied keeps its size."""
+    if goes_without(_HOOKS, "Reports assume that any module may have one."):
+        return True
+    return any(sys.getsizeof(table) > sys.getsizeof(OrderedDict()) for table in _hook_tables(module))
 
 
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
     """`forward hook NAME`, if that is what `frame` called to get to `following`."""
-    if not runs_hooks(frame) or not can_see_hooks():
+    if not runs_hooks(frame):
         return None
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
         return None
-    return _hook_in_words(short_name(following.f_code), is_before=is_before)
+    return f"forward {'pre-' * is_before}hook {short_name(following.f_code)}"
 
 
 def runs_hooks(frame: FrameType) -> bool:
@@ -115,25 +102,9 @@ def runs_hooks(frame: FrameType) -> bool:
     return frame.f_code.co_name == "inner" and frame.f_globals.get("__name__") == _MODULE
 
 
-def _hook_tables(module: nn.Module, *, before: bool) -> tuple[dict[int, object], ...]:
-    own, everyones = (
-        ("_forward_pre_hooks", "_global_forward_pre_hooks")
-        if before
-        else ("_forward_hooks", "_global_forward_hooks")
-    )
-    return vars(nn.modules.module).get(everyones, {}), _attributes(module).get(own, {})
-
-
-def _hook_in_words(name: str, *, is_before: bool) -> str:
-    return f"forward {'pre-' * is_before}hook {name}"
-
-
-def _name_of(hook: object) -> str:
-    if type(hook) is partial:
-        return _name_of(hook.func)
-    if type(hook) is MethodType:
-        return _name_of(hook.__func__)
-    return short_name(hook.__code__) if type(hook) is FunctionType else type(hook).__name__
+def _hook_tables(module: nn.Module) -> list[dict[int, object]]:
+    own = [_attributes(module).get(name, {}) for name in _OWN_HOOKS]
+    return own + [vars(nn.modules.module).get(name, {}) for name in _GLOBAL_HOOKS]
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 from types import FrameType
 
-from torchdebug._torch_private import goes_without, private, private_names
+from torchdebug._torch_private import goes_without, private
 
 _STEPS = "Reading an optimizer's frames"
 _INSTEAD = "A step that fails counts as half applied."
 _UPDATES = ("_single_tensor_", "_multi_tensor_", "_fused_")
 
-private_names("torch.optim.adam:Adam._init_group", _STEPS, "group", "p")
-private_names("torch.optim.adam:_single_tensor_adam", _STEPS, "param")
+private("torch.optim.adam:Adam._init_group", _STEPS)
+private("torch.optim.adam:_single_tensor_adam", _STEPS)
 private("torch.optim.adam:_multi_tensor_adam", _STEPS)
 private("torch.optim.adam:_fused_adam", _STEPS)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchdebug._torch_private import goes_without, private, private_fields, private_names, unavailable
+from torchdebug._torch_private import goes_without, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
 from torchdebug._torch_private.module_calls import TABLES
@@ -26,7 +26,6 @@ _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 private_fields(nn.Module(), ROLLBACK, *TABLES, *_HOOK_TABLES)
 private("torch:Tensor._backward_hooks", ROLLBACK)
 private("torch:Tensor._post_accumulate_grad_hooks", ROLLBACK)
-private_names("torch.utils.data.dataloader:_BaseDataLoaderIter.__init__", ROLLBACK, "_num_yielded")
 _BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
 
 

@@ -27,7 +27,7 @@ _NAMED_NODE = re.compile(r"Function '?(\w+)'? returned")
 
 
 @dataclass(frozen=True)
-class Backward:
+class FailedBackward:
     """The backward pass that an error came out of."""
 
     error: BaseException
@@ -38,7 +38,9 @@ class Backward:
     variables: Variables
 
     @classmethod
-    def of(cls, error: BaseException, frames: Sequence[Frame], variables: Variables) -> "Backward | None":
+    def of(
+        cls, error: BaseException, frames: Sequence[Frame], variables: Variables
+    ) -> "FailedBackward | None":
         for index in reversed(range(len(frames))):
             if started := backward_in(frames[index].live):
                 roots = tuple(root for root in started[0] if is_tensor(root))

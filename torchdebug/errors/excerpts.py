@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchdebug._introspect.frames import Frame, frames_of, is_top_level, shown_chain
-from torchdebug._introspect.source import Place, place_of, span_of
+from torchdebug._introspect.source import SourcePosition, place_of, span_of
 from torchdebug._torch_private.module_calls import is_plumbing
 from torchdebug.errors.failure import Failure, message_of
 from torchdebug.errors.folding import folded, folded_message, shortened
-from torchdebug.errors.operands import is_simple, loop_counters, statement_values, tensors_among
+from torchdebug.errors.operands import is_simple, loop_counters, statement_values
+from torchdebug.errors.variables import tensors_among
 from torchdebug.reports.error import Gap, Raised, ShownFrame, SourceLine, Variable
 
 _MOST_EXCEPTIONS = 5
@@ -79,7 +80,7 @@ def _excerpt(frame: Frame, failure: Failure, is_detailed: bool) -> ShownFrame:
     return ShownFrame(where, frame.line, _signature(frame), source, tuple(variables))
 
 
-def _source(frame: Frame, place: Place, before: int) -> tuple[SourceLine, ...]:
+def _source(frame: Frame, place: SourcePosition, before: int) -> tuple[SourceLine, ...]:
     span = span_of(frame) or (frame.line, 0, frame.line, 0)
     is_compound = hasattr(place.statement, "body")
     first = min(span[0], frame.line) if is_compound or not place.statement else place.statement.lineno

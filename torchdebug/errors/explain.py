@@ -10,7 +10,7 @@ from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location
 from torchdebug.errors.folding import shortened
 from torchdebug.errors.module_stack import ModuleCall, path_at_fault
-from torchdebug.errors.operands import tensors_among
+from torchdebug.errors.variables import tensors_among
 from torchdebug.reports.error import ErrorReport, Gap, ShownCall, Variable
 
 _MOST_CALLS = 18

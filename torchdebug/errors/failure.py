@@ -11,22 +11,28 @@ from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import class_name, in_words
 from torchdebug._introspect.peek import peek, scope_of
-from torchdebug._introspect.source import Place, called_name, is_raising, place_of, quoted
+from torchdebug._introspect.source import SourcePosition, called_name, is_raising, place_of, quoted
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug._tensor_info import TensorInfo, Values
-from torchdebug.errors.backward import Backward
+from torchdebug.errors.backward import FailedBackward
 from torchdebug.errors.findings import Findings, Location, NonFinite
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
 from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
-from torchdebug.errors.operands import operands_of, same_shaped, statement_values, tensors_among
-from torchdebug.errors.variables import Variables, first_tensors_in
+from torchdebug.errors.operands import operands_of, same_shaped, statement_values
+from torchdebug.errors.variables import Variables, tensors_among
 from torchdebug.reports.run_context import RunContext
 
 _MOST_READ = 8
 
 
 class Failure:
+    """Everything that can be learnt about one exception, which each diagnosis is handed.
+
+    It has the frames, the module calls, the failing expression with its operands, and the backward pass, each
+    worked out on first use. It keeps frames and tensors alive, so it must not outlive `explain`.
+    """
+
     def __init__(self, raised: BaseException) -> None:
         self.error, self.frames = origin_of(raised)
         """The error from torch, which `raised` may only pass on, and the frames that led to it."""
@@ -43,8 +49,8 @@ class Failure:
         return calls_in(self.error, self.frames)
 
     @cached_property
-    def backward(self) -> Backward | None:
-        return Backward.of(self.error, self.frames, self.variables)
+    def backward(self) -> FailedBackward | None:
+        return FailedBackward.of(self.error, self.frames, self.variables)
 
     @cached_property
     def layer(self) -> ModuleCall | None:
@@ -61,8 +67,8 @@ class Failure:
         return next((frame for frame in reversed(self.frames) if frame.library != "torch"), None)
 
     @cached_property
-    def place(self) -> Place:
-        return place_of(self.frame) if self.frame else Place(())
+    def place(self) -> SourcePosition:
+        return place_of(self.frame) if self.frame else SourcePosition(())
 
     @cached_property
     def scope(self) -> Mapping[str, object]:
@@ -112,12 +118,11 @@ class Failure:
         found: list[tuple[str, torch.Tensor]] = []
         for node in operands_of(self.operation):
             value = peek(same_shaped(node, self.scope) if by_shape else node, self.scope)
-            found += [
-                (f"`{name}`", tensor) for name, tensor in first_tensors_in(quoted(node)[1:-1], value, 1)
-            ]
+            named = tensors_among({quoted(node)[1:-1]: value}, depth=1)
+            found += [(f"`{name}`", tensor) for name, tensor in named.items()]
         return found
 
-    def places_outside_torch(self) -> Iterator[tuple[Frame, Place]]:
+    def places_outside_torch(self) -> Iterator[tuple[Frame, SourcePosition]]:
         """The innermost few, from the inside out."""
         frames = (frame for frame in reversed(self.frames) if frame.library != "torch")
         return ((frame, place_of(frame)) for frame in islice(frames, _MOST_READ))

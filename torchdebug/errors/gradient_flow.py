@@ -15,7 +15,13 @@ from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import attribute, is_a, peek, scope_of
-from torchdebug._introspect.source import Place, called_name, definition_of, last_binding, statements_of
+from torchdebug._introspect.source import (
+    SourcePosition,
+    called_name,
+    definition_of,
+    last_binding,
+    statements_of,
+)
 from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.nodes import Nearby
@@ -62,12 +68,14 @@ class _Context:
     depth: int = 0
 
 
-def flow_into(node: ast.expr, frame: Frame, place: Place, variables: Variables) -> Flow:
+def flow_into(node: ast.expr, frame: Frame, place: SourcePosition, variables: Variables) -> Flow:
     context = _Context(place.scope, frame.code.co_filename, node.lineno, scope_of(frame))
     return _Follower(variables).follow(node, context)
 
 
 class _Follower:
+    """Walks back from an expression through the source, to find out whether its value has a gradient."""
+
     def __init__(self, variables: Variables) -> None:
         self._homes = {id(module): Nearby(model, path) for model, path, module in variables.modules}
         self._steps = 0

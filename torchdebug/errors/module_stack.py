@@ -27,7 +27,7 @@ from torchdebug._torch_private import module_calls as torch_calls
 from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._torch_private.module_names import COMPILER
-from torchdebug.errors.backward import Backward
+from torchdebug.errors.backward import FailedBackward
 from torchdebug.errors.variables import Variables
 
 _NOT_CALLS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__getitem__", "__delattr__"})
@@ -35,6 +35,8 @@ _NOT_CALLS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__get
 
 @dataclass(frozen=True, eq=False)
 class ModuleCall:
+    """One call of a module's method that was in progress when an error was raised."""
+
     module: nn.Module
     method: str
     route: Route
@@ -74,7 +76,7 @@ def failing_module(error: BaseException) -> str | None:
     origin, frames = origin_of(error)
     if calls := calls_in(origin, frames):
         return path_at_fault(calls)
-    backward = Backward.of(origin, frames, Variables(frames))
+    backward = FailedBackward.of(origin, frames, Variables(frames))
     return backward.location.path if backward and backward.location else None
 
 

@@ -8,9 +8,9 @@ import torch
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import UNKNOWN, peek, scope_of
-from torchdebug._introspect.source import Place, called_name, statements_of, targets_of
+from torchdebug._introspect.source import SourcePosition, called_name, statements_of, targets_of
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
-from torchdebug.errors.variables import first_tensors_in, is_hidden
+from torchdebug.errors.variables import is_hidden
 
 _LONGEST_STRING = 40
 _KEEP_SHAPE = frozenset(
@@ -45,11 +45,7 @@ def values_in(nodes: Sequence[ast.AST], scope: Mapping[str, object]) -> dict[str
     return found
 
 
-def tensors_among(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return dict(pair for name, value in values.items() for pair in first_tensors_in(name, value))
-
-
-def statement_values(frame: Frame, place: Place) -> dict[str, object]:
+def statement_values(frame: Frame, place: SourcePosition) -> dict[str, object]:
     nodes: list[ast.AST] = list(place.expressions)
     # The target of `+=` is read as well as written.
     if isinstance(place.statement, ast.AugAssign) and nodes[0] is place.statement.target:
@@ -57,7 +53,7 @@ def statement_values(frame: Frame, place: Place) -> dict[str, object]:
     return values_in(nodes, scope_of(frame))
 
 
-def loop_counters(frame: Frame, place: Place) -> dict[str, object]:
+def loop_counters(frame: Frame, place: SourcePosition) -> dict[str, object]:
     """The simple variables of the loops around the statement, and those that the loops count up by one."""
     names = []
     for loop in place.loops:

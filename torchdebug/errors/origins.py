@@ -9,15 +9,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from torchdebug._describe import is_tensor
+from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug.errors.findings import Location, NonFinite
-from torchdebug.errors.sites import Site
+from torchdebug.errors.sites import OpCallSite
 
-Origin: TypeAlias = NonFinite[Site]
+Origin: TypeAlias = NonFinite[OpCallSite]
 
 
 class Origins:
+    """Records, for each storage with a NaN or an infinity, the operation where that value first appeared.
+
+    The tracer reports each operation's results. A result inherits the origin of a non-finite input, so that
+    an error about the loss can name an operation far upstream.
+    """
+
     def __init__(self) -> None:
         self._of_storage: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._newest: Origin | None = None
@@ -29,14 +35,14 @@ class Origins:
 
     def blamed(self, suspects: Iterable[torch.Tensor]) -> Origin | None:
         """For an error about `suspects`. Other NaNs, as in a metric or under a mask, may be harmless."""
-        spoilt = [(value, each) for each in suspects if not math.isfinite(value := extreme(each))]
-        worst_first = sorted(spoilt, key=lambda pair: not math.isnan(pair[0]))
+        non_finite = [(value, each) for each in suspects if not math.isfinite(value := extreme(each))]
+        worst_first = sorted(non_finite, key=lambda pair: not math.isnan(pair[0]))
         origins = (self._origin_of(tensor, value) for value, tensor in worst_first)
         return next(filter(None, origins), self._of_gradients or self._newest)
 
     def see_results(
         self,
-        site: Site,
+        site: OpCallSite,
         outputs: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
         overwritten: Mapping[int, float],
@@ -45,9 +51,9 @@ class Origins:
     ) -> None:
         """`overwritten` has, by `id`, the `extreme` that an input had before the operation wrote to it."""
         results = [(output, extreme(output)) for output in outputs]
-        spoilt = [(output, result) for output, result in results if not math.isfinite(result)]
+        non_finite = [(output, result) for output, result in results if not math.isfinite(result)]
         given = []
-        for tensor in inputs if spoilt else ():
+        for tensor in inputs if non_finite else ():
             value = overwritten[id(tensor)] if id(tensor) in overwritten else extreme(tensor)
             if not math.isfinite(value):
                 unknown = NonFinite(site, math.isnan(value), was_given=True)
@@ -82,7 +88,7 @@ class Origins:
             self._of_gradients = self.blamed(plain_tensors(losses))
         return False
 
-    def see_gradients(self, site: Site, made: Sequence[Any], given: Sequence[Any]) -> None:
+    def see_gradients(self, site: OpCallSite, made: Sequence[Any], given: Sequence[Any]) -> None:
         if self._of_gradients is None:
             bad = [value for value in map(extreme, plain_tensors(made)) if not math.isfinite(value)]
             if bad and are_finite(given):
@@ -107,11 +113,9 @@ def _may_be_meant(origin: Origin) -> bool:
 
 
 def plain_tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:
-    """Those in `values` and its lists that have an ordinary storage."""
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from plain_tensors(value)
-        elif is_tensor(value) and not has_own_dispatch(value):
+    """Yield the tensors in `values`, and in its lists, that have an ordinary storage."""
+    for value in tensors_in(values, depth=3):
+        if not has_own_dispatch(value):
             with unobserved():
                 is_plain = value.layout is torch.strided and not (value.is_nested or value.is_meta)
             if is_plain:

@@ -1,88 +1,65 @@
 """Where the input of the failing layer came from."""
 
 import ast
-from itertools import product
 from typing import NamedTuple
 
 from torch import nn
 
 from torchdebug._describe import describe_tensor, is_tensor
-from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.bindings import last_set_to, means_the_same
 from torchdebug._introspect.module_paths import Route, class_name, forward_code, in_words, routes_to
 from torchdebug._introspect.peek import is_a, peek, scope_of
 from torchdebug._introspect.source import place_of, quoted
-from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import (
-    arguments_before_hooks,
-    can_see_hooks,
     children_of,
-    forward_hooks,
-    has_lost_hooks,
+    has_forward_hooks,
     is_module,
+    may_have_had_hooks,
     plain_attributes_of,
-    runs_hooks,
 )
 from torchdebug._torch_private.storages import may_be_written
-from torchdebug.errors.bindings import last_set_to, may_have_changed, means_the_same
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
 
 _CHANGE_NOTHING = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
-_MOST_HOOKS = 2
 
 
 class _Source(NamedTuple):
     words: str
-    is_unchanged: bool = True
-    """Whether nothing but what `words` names can have shaped the value."""
+    modules: tuple[nn.Module, ...] = ()
+    """The modules that the value came out of or passed through, whose hooks could have changed it."""
 
 
 def source_of_input(failure: Failure) -> str:
-    """` from head.0 (Flatten)`; ` after` it, if something unseen can have come between; or nothing."""
-    if not can_see_hooks():
-        return ""
-    calls = failure.calls
-    value, through = calls[-1].first_argument, ""
-    holders: list[Frame] = []
-    is_unchanged = True
+    """Return words such as ` from head.0 (Flatten)`, or nothing if the source is unknown.
+
+    They begin with `after` instead if a hook or an in-place operation may have changed the value since.
+    """
+    value = failure.calls[-1].first_argument
+    source, passed = _find_source(failure.calls, value)
+    modules = [*passed, *(source.modules if source else ())]
+    note = " (a hook may have changed it)" * any(map(has_forward_hooks, modules))
+    if source is None:
+        return _nearest_layer(value, failure) + note
+    is_in_doubt = any(map(may_have_had_hooks, modules)) or (is_tensor(value) and may_be_written(value))
+    return f" {'after' if is_in_doubt else 'from'} {source.words}{note}"
+
+
+def _find_source(calls: list[ModuleCall], value: object) -> tuple[_Source | None, list[nn.Module]]:
+    """Follow `value` outwards through `calls`. Return its source, and the modules that handed it on."""
+    passed: list[nn.Module] = []
     for call, parent in zip(reversed(calls), [*reversed(calls[:-1]), None], strict=True):
+        passed.append(call.module)
         position = _position_of(value, call)
-        if any(runs_hooks(frame.live) for frame in call.frames):
-            given = _given_to(call)
-            if position is None or position >= len(given):
-                break
-            if _form(given[position]) != _form(value):
-                hook = _pre_hook_of(call, is_failing=call is calls[-1])
-                through += f" from {hook}, which got {_described(given[position])}"
-            value = given[position]
-            is_unchanged &= not _may_be_hooked_in_place(value, call.module)
-        holders += parent.frames if parent else filter(None, [call.caller])
-        source = _before(call, parent) if parent and position == 0 else None
-        # A module that hands its own input on says nothing about where that came from.
-        if not source and parent and _hands_on(parent, value):
-            if _is_chain(parent.module):
-                value = parent.first_argument
-                is_unchanged &= not _may_be_hooked_in_place(value, *children_of(parent.module).values())
-            continue
-        if source := source or (None if position is None else _in_source(call, parent, position)):
-            is_unchanged &= source.is_unchanged and not _may_be_changed_in(holders, value)
-            return f"{through} {'from' if is_unchanged else 'after'} {source.words}"
-        break
-    return through + _nearest_layer(value if through else calls[-1].first_argument, failure)
-
-
-def _may_be_hooked_in_place(value: object, *modules: nn.Module) -> bool:
-    return (is_tensor(value) and may_be_written(value)) and any(
-        forward_hooks(each, before=before) or has_lost_hooks(each, before=before)
-        for each, before in product(modules, (True, False))
-    )
-
-
-def _may_be_changed_in(frames: list[Frame], value: object) -> bool:
-    # A recursion has thousands of frames, and few places.
-    places = {(frame.code, frame.instruction): frame for frame in frames if frame.library != "torch"}
-    return any(may_have_changed(value, frame) for frame in places.values())
+        if parent and position == 0 and (source := _before(call, parent)):
+            return source, passed
+        if not (parent and _hands_on(parent, value)):
+            return None if position is None else _in_source(call, parent, position), passed
+        if _is_chain(parent.module):
+            value = parent.first_argument
+            passed += children_of(parent.module).values()
+    return None, passed
 
 
 def _nearest_layer(value: object, failure: Failure) -> str:
@@ -99,36 +76,12 @@ def _position_of(value: object, call: ModuleCall) -> int | None:
     return next((index for index, each in enumerate(call.arguments.values()) if each is value), None)
 
 
-def _given_to(call: ModuleCall) -> tuple[object, ...]:
-    return next(filter(None, (arguments_before_hooks(frame.live) for frame in call.frames)), ())
-
-
 def _form(value: object) -> object:
     """What a layer can object to."""
     if not is_tensor(value):
         return type(value)
     described = describe_tensor(value)
     return described.dtype, described.shape, described.device
-
-
-def _described(value: object) -> str:
-    return str(describe_tensor(value)) if is_tensor(value) else f"a {type(value).__name__}"
-
-
-def _pre_hook_of(call: ModuleCall, *, is_failing: bool) -> str:
-    """A hook may have been removed since it ran."""
-    hooks = forward_hooks(call.module, before=True)
-    name = hooks[0] if len(hooks) == 1 else "forward pre-hook" + "s" * bool(hooks)
-    return f"its {name}" if is_failing else f"the {name} of {in_words(call.path)}"
-
-
-def _from_module(path: str, module: nn.Module, passed: list[nn.Module]) -> _Source:
-    """Whether a hook that has finished changed anything is not known, so this says only that it ran."""
-    places = [(module, False), *product(passed, (True, False))]
-    hooks = [hook for each, before in places for hook in forward_hooks(each, before=before)]
-    is_known = not any(has_lost_hooks(each, before=before) for each, before in places)
-    by_way_of = f", by way of {listed(list(dict.fromkeys(hooks)), _MOST_HOOKS)}" if hooks else ""
-    return _Source(_titled(path, module) + by_way_of, is_known)
 
 
 def _is_chain(module: nn.Module) -> bool:
@@ -148,7 +101,7 @@ def _before(call: ModuleCall, parent: ModuleCall) -> _Source | None:
     source, passed = None, list[nn.Module]()
     for name, child in children_of(parent.module).items():
         if (path := parent.route.then(Route(name)).path) == call.route.path:
-            return source and _from_module(*source, passed)
+            return source and _Source(_titled(*source), (source[1], *passed))
         if _changes_nothing(child):
             passed.append(child)
         else:
@@ -178,5 +131,5 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> _S
         peek(node.func, scope) if isinstance(node, ast.Call) and means_the_same(node.func, place) else None
     )
     if parent and is_module(maker) and len(routes := routes_to(maker, parent.module)) == 1:
-        return _from_module(parent.route.then(routes[0]).path, maker, [])
+        return _Source(_titled(parent.route.then(routes[0]).path, maker), (maker,))
     return _Source(quoted(node) + (f" in {in_words(parent.path)}" if parent and parent.route.path else ""))

@@ -11,7 +11,8 @@ from torchdebug._introspect.source import is_raising, place_of
 from torchdebug._oom import is_sticky, out_of_memory
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._torch_private.module_names import DECORATORS
-from torchdebug.errors.operands import tensors_among, values_in
+from torchdebug.errors.operands import values_in
+from torchdebug.errors.variables import tensors_among
 from torchdebug.reports.run_context import RunContext
 
 _RAISED_BY_OPERATIONS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)

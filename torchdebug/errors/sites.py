@@ -15,8 +15,11 @@ from torchdebug.errors.findings import Location
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
-    """Cheap to take at every operation; paths are worked out only for the one that matters."""
+class OpCallSite:
+    """The line and the stack of module calls from which an operation was run.
+
+    The tracer records one for every operation, so module paths are worked out only later, by `location`.
+    """
 
     operation: str
     filename: str
@@ -25,7 +28,7 @@ class Site:
     """Innermost first."""
 
     @classmethod
-    def here(cls, operation: str) -> "Site":
+    def here(cls, operation: str) -> "OpCallSite":
         filename, line, modules = "", 0, []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:

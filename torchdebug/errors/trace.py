@@ -42,7 +42,7 @@ from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Findings, Refusal
 from torchdebug.errors.nodes import age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
-from torchdebug.errors.sites import Site
+from torchdebug.errors.sites import OpCallSite
 from torchdebug.errors.variables import Variables
 
 _MOST_NODES = 200_000
@@ -50,7 +50,7 @@ _MOST_TOUCHED = 32
 _MOST_WRITES = 16
 _UNINITIALISED = re.compile(r"(new_)?empty|resize|set_")
 
-_Writes: TypeAlias = deque[tuple[int, Site]]
+_Writes: TypeAlias = deque[tuple[int, OpCallSite]]
 """The last writes to one storage, each after its time."""
 
 
@@ -58,7 +58,7 @@ _Writes: TypeAlias = deque[tuple[int, Site]]
 class _Operation:
     """The operation that made an autograd node."""
 
-    site: Site
+    site: OpCallSite
     time: int
     touched: list[tuple[torch.Size, _Writes]] = field(default_factory=list)
 
@@ -120,7 +120,7 @@ class Tracer:
     def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operator = operator_for(function)
         # An operation's node is made just before it runs.
-        site, number = Site.here(operator.name.strip("_")), next_number() - 1
+        site, number = OpCallSite.here(operator.name.strip("_")), next_number() - 1
         inputs = list(plain_tensors([*args, *kwargs.values()]))
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in operator.written]
         written = list(plain_tensors(targets))
@@ -141,7 +141,7 @@ class Tracer:
         return result
 
     def _remember(
-        self, number: int, site: Site, touched: list[torch.Tensor], written: list[torch.Tensor]
+        self, number: int, site: OpCallSite, touched: list[torch.Tensor], written: list[torch.Tensor]
     ) -> None:
         self._time += 1
         if len(self._operations) >= _MOST_NODES:

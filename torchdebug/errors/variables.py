@@ -1,17 +1,16 @@
 """The tensors and models that a failure's frames can reach, by the names that a user would type."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
 
 import torch
 from torch import nn
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import modules_in
-from torchdebug._introspect.peek import attribute, entries, is_a
+from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
 
 _HIDDEN = re.compile(r"_+|_\d+|_i+\d*|_[iod]h|In|Out|__\w+__|_torchdebug.*|\..*")
@@ -24,17 +23,18 @@ def is_hidden(name: str) -> bool:
     return bool(_HIDDEN.fullmatch(name))
 
 
-def first_tensors_in(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
-    """`value` if it is a tensor; else the first few in its lists, tuples and dictionaries."""
-    if is_tensor(value):
-        yield name, value
-    elif depth:
-        for key, item in islice(entries(value), _MOST_ENTRIES):
-            if type(key) in (int, str):
-                yield from first_tensors_in(f"{name}[{key!r}]", item, depth - 1)
+def tensors_among(values: Mapping[str, object], depth: int = 2) -> dict[str, torch.Tensor]:
+    """Return the tensors among `values` and the first few inside each container, by names like `batch[0]`."""
+    return {
+        name + path: tensor
+        for name, value in values.items()
+        for path, tensor in tensors_by_path(value, _MOST_ENTRIES**2, depth=depth, width=_MOST_ENTRIES)[0]
+    }
 
 
 class Variables:
+    """An index of the models and tensors in a traceback's frames, used to name them as the user would."""
+
     def __init__(self, frames: Sequence[Frame]) -> None:
         middle = range(_MOST_FRAMES // 2, len(frames) - _MOST_FRAMES // 2)
         self._frames = [frame for index, frame in enumerate(frames) if index not in middle]
@@ -80,7 +80,7 @@ class Variables:
 
     @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [pair for name, value in self.named for pair in first_tensors_in(name, value)]
+        return [pair for name, value in self.named for pair in tensors_among({name: value}).items()]
 
     def parameters(self) -> Iterator[torch.Tensor]:
         tensors = (tensor for *_, module in self.modules for tensor in tensors_of(module).values())
@@ -91,7 +91,7 @@ class Variables:
         for model, path, module in self.modules:
             for name, value in (plain_attributes_of(module) | tensors_of(module)).items():
                 if is_a(value, torch.Tensor, list, tuple, dict):
-                    for _, tensor in first_tensors_in(name, value):
+                    for tensor in tensors_among({name: value}).values():
                         yield model, path, module, name, tensor
 
     def parameter_name(self, tensor: object) -> str | None:

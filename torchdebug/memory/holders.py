@@ -22,7 +22,7 @@ from torchdebug._torch_private.storages import (
 from torchdebug.memory.census import Address, Deadline, enter, kept_by, undisturbed
 from torchdebug.memory.naming import Name, Namer
 from torchdebug.memory.reach import Search
-from torchdebug.memory.scopes import Scope, Tier
+from torchdebug.memory.scopes import RootSet, Tier
 from torchdebug.reports.memory import Role
 
 # The shares of the time limit by which each stage must be over. The rest is for the caller.
@@ -30,7 +30,9 @@ _SEARCHED, _NAMED, _GRAPHS_READ = 0.55, 0.7, 0.85
 _ROLES = list(Role)
 
 
-class Who(NamedTuple):
+class HolderKey(NamedTuple):
+    """Identifies a holder: its full name, and the variable and function where that name starts."""
+
     name: str
     variable: str
     function: str
@@ -47,7 +49,7 @@ class Holding:
     sizes: Counter[Role] = field(default_factory=Counter)
     storages: int = 0
     shared: int = 0
-    sharers: Counter[Who] = field(default_factory=Counter)
+    sharers: Counter[HolderKey] = field(default_factory=Counter)
     behind_views: int = 0
     """Bytes that are alive only because a much smaller view refers to their storage."""
 
@@ -59,10 +61,10 @@ class Graph:
     roots: list[Node] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
     """When each node was made."""
-    sharers: set[Who] = field(default_factory=set)
+    sharers: set[HolderKey] = field(default_factory=set)
 
 
-class _Standing(IntEnum):
+class _ClaimKind(IntEnum):
     """How a holder comes by a storage. The lowest is charged."""
 
     OWNER = 0
@@ -73,23 +75,28 @@ class _Standing(IntEnum):
 
 
 class _Claim(NamedTuple):
-    who: Who
+    who: HolderKey
     role: Role
-    standing: _Standing
+    kind: _ClaimKind
     viewed: int
 
 
-class Ledger:
-    """Who holds what. It keeps storages and graphs alive, so let it go as soon as it has been read."""
+class Attribution:
+    """Attributes each storage that the given variables can reach to exactly one holder.
 
-    def __init__(self, scopes: Iterable[Scope], deadline: Deadline, *, earliest_graph_first: bool = False):
+    It finds the tensors, names them, and follows their autograd graphs to the saved tensors. Where several
+    names reach a storage, one is charged and the others are listed as sharing it. It keeps storages and
+    graphs alive, so drop it as soon as it has been read.
+    """
+
+    def __init__(self, scopes: Iterable[RootSet], deadline: Deadline, *, earliest_graph_first: bool = False):
         """Where graphs overlap the latest tensor is charged, such as the loss, unless told otherwise."""
         self.storages: dict[Address, torch.UntypedStorage] = {}
-        self.graphs: defaultdict[Who, Graph] = defaultdict(Graph)
-        self.nodes: dict[Node, Who] = {}
-        self.holdings: defaultdict[tuple[Who, str], Holding] = defaultdict(Holding)
+        self.graphs: defaultdict[HolderKey, Graph] = defaultdict(Graph)
+        self.nodes: dict[Node, HolderKey] = {}
+        self.holdings: defaultdict[tuple[HolderKey, str], Holding] = defaultdict(Holding)
         self._claims: defaultdict[Address, list[_Claim]] = defaultdict(list)
-        self._claim_counts: Counter[Who] = Counter()
+        self._claim_counts: Counter[HolderKey] = Counter()
         with undisturbed():
             search = Search(scopes, deadline, _SEARCHED)
             namer = Namer(search)
@@ -104,24 +111,24 @@ class Ledger:
                 self._charge(address, claims)
 
     def _claim_by_name(self, item: torch.Tensor | torch.UntypedStorage, name: Name, is_alias: bool) -> None:
-        who = Who(name.text, name.root.name, name.root.scope.function, name.root.scope.tier)
-        standing = _Standing.ALIAS if is_alias else _Standing.TENSOR
+        who = HolderKey(name.text, name.root.name, name.root.scope.function, name.root.scope.tier)
+        kind = _ClaimKind.ALIAS if is_alias else _ClaimKind.TENSOR
         if (name.closed and name.module) or name.within == "optimizer state":
-            standing = _Standing.OWNER
+            kind = _ClaimKind.OWNER
         self._claim_counts[who] += 1
         if not is_tensor(item):
             assert isinstance(item, torch.UntypedStorage)
             if has_memory(item):
-                self._claim(item, _Claim(who, Role.OTHER, standing, item.nbytes()))
+                self._claim(item, _Claim(who, Role.OTHER, kind, item.nbytes()))
             return
         node, role = graph_of(item), _role(item, name)
         if name.within == "optimizer state" and role is Role.PARAMETERS:  # They are the state's keys.
-            standing = _Standing.ALIAS
+            kind = _ClaimKind.ALIAS
         for storage in storages_of(item):
-            self._claim(storage, _Claim(who, role, standing, viewed_bytes(item)))
+            self._claim(storage, _Claim(who, role, kind, viewed_bytes(item)))
         if (gradient := gradient_of(item)) is not None:
             for storage in storages_of(gradient):
-                self._claim(storage, _Claim(who, Role.GRADIENTS, standing, storage.nbytes()))
+                self._claim(storage, _Claim(who, Role.GRADIENTS, kind, storage.nbytes()))
             node = node or graph_of(gradient)
         if node is not None:
             self.graphs[who].roots.append(node)
@@ -129,12 +136,12 @@ class Ledger:
     def _claim(self, storage: torch.UntypedStorage, claim: _Claim) -> None:
         self._claims[enter(storage, self.storages)].append(claim)
 
-    def _graph_order(self, who: Who, earliest_first: bool) -> tuple[int, int, int]:
+    def _graph_order(self, who: HolderKey, earliest_first: bool) -> tuple[int, int, int]:
         roots = self.graphs[who].roots
         latest = max(number_of(root) or 0 for root in roots)
         return (who.tier, -len(roots), latest) if earliest_first else (who.tier, -latest, -len(roots))
 
-    def _claim_graph(self, who: Who, deadline: Deadline) -> None:
+    def _claim_graph(self, who: HolderKey, deadline: Deadline) -> None:
         graph = self.graphs[who]
         pending: list[Node | None] = list(graph.roots)
         while pending:
@@ -152,7 +159,7 @@ class Ledger:
             pending += [following for following, _ in node.next_functions]
             for tensor in kept_by(node):
                 for storage in storages_of(tensor):
-                    self._claim(storage, _Claim(who, Role.GRAPHS, _Standing.GRAPH, storage.nbytes()))
+                    self._claim(storage, _Claim(who, Role.GRAPHS, _ClaimKind.GRAPH, storage.nbytes()))
 
     def _charge(self, address: Address, claims: list[_Claim]) -> None:
         size = self.storages[address].nbytes()
@@ -160,7 +167,7 @@ class Ledger:
             claims,
             key=lambda claim: (
                 claim.who.tier,
-                claim.standing,
+                claim.kind,
                 claim.viewed < size,
                 -self._claim_counts[claim.who],
             ),

@@ -15,9 +15,9 @@ from torchdebug._libraries import is_library_file
 from torchdebug._sizes import KIB
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.census import Deadline
-from torchdebug.memory.holders import Ledger
+from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import CpuMeter, Meter
-from torchdebug.memory.scopes import Scope, locals_of, scopes_of
+from torchdebug.memory.scopes import RootSet, locals_of, scopes_of
 from torchdebug.memory.trend import Rise, Sample, Trend
 from torchdebug.reports.leak import Leak
 from torchdebug.reports.memory import Role
@@ -137,17 +137,17 @@ class LeakWatch:
     def _survey(self, error: BaseException | None, deadline: Deadline) -> dict[_Variable, _Held]:
         failed = traceback.walk_tb(None if error is None else error.__traceback__)
         frames = dict.fromkeys([*_stack(), *(frame for frame, _ in failed)])
-        scopes = [*scopes_of(self._namespace), *locals_of(frames), Scope({}, barred=(error,))]
+        scopes = [*scopes_of(self._namespace), *locals_of(frames), RootSet({}, barred=(error,))]
         # In `hidden = f(hidden); loss = g(hidden)` it is the earlier tensor that carries the graph along.
-        ledger = Ledger(scopes, deadline, earliest_graph_first=True)
+        attribution = Attribution(scopes, deadline, earliest_graph_first=True)
         survey: defaultdict[_Variable, _Held] = defaultdict(_Held)
-        for (who, device), holding in ledger.holdings.items():
+        for (who, device), holding in attribution.holdings.items():
             if device == self._meter.name:
                 for name in {who.name, who.variable}:
                     held = survey[_Variable(name, who.function)]
                     held.size += holding.sizes[Role.GRAPHS] + holding.sizes[Role.OTHER]
                     held.storages += holding.storages
-        for who, graph in ledger.graphs.items():
+        for who, graph in attribution.graphs.items():
             for name in {who.name, who.variable}:
                 survey[_Variable(name, who.function)].nodes += graph.numbers
         return dict(survey)

@@ -18,7 +18,7 @@ from torchdebug._describe import is_tensor
 from torchdebug._sizes import MIB
 from torchdebug._torch_private.module_calls import BUFFERS, CHILDREN, PARAMETERS, TABLES
 from torchdebug._torch_private.storages import storages_of
-from torchdebug.memory.reach import Place, Root, Search
+from torchdebug.memory.reach import ReferenceChain, Root, Search
 
 _MOST_KEYS = 12
 _MOST_NAMES = 12
@@ -51,6 +51,8 @@ class Name:
 
 
 class Namer:
+    """Turns the chains of references that a `Search` found into expressions, such as `history['train']`."""
+
     def __init__(self, search: Search) -> None:
         self._aliases = search.aliases
         self._names: list[dict[int, list[Name]]] = [{} for _ in range(_MOST_DETOURS + 1)]
@@ -65,11 +67,11 @@ class Namer:
                     break
                 parent = parent[1]
 
-    def names(self, place: Place, detours: int = _MOST_DETOURS) -> list[Name]:
+    def names(self, place: ReferenceChain, detours: int = _MOST_DETOURS) -> list[Name]:
         """The name of this place, then other names for the same object."""
         known = self._names[detours]
         unnamed = []
-        link: Place | Root = place
+        link: ReferenceChain | Root = place
         while not isinstance(link, Root) and id(link) not in known:
             unnamed.append(link)
             link = link[1]
@@ -80,13 +82,13 @@ class Namer:
             known[id(link)] = names if len(names) == 1 else _distinct(names)
         return known[id(place)]
 
-    def _names_through_parent(self, place: Place, detours: int) -> list[Name]:
+    def _names_through_parent(self, place: ReferenceChain, detours: int) -> list[Name]:
         item, parent = place
         if isinstance(parent, Root):
             return [Name(parent.name, parent)]
         return [self._step(name, parent, item) for name in self.names(parent, detours)]
 
-    def _step(self, name: Name, parent: Place, item: Any) -> Name:
+    def _step(self, name: Name, parent: ReferenceChain, item: Any) -> Name:
         """The name of `item`, given that of the object that refers to it."""
         holder = parent[0]
         kind = type(holder)

@@ -16,7 +16,7 @@ import torch
 
 from torchdebug._libraries import is_library_file
 from torchdebug.memory.census import Deadline, among, family
-from torchdebug.memory.scopes import Scope
+from torchdebug.memory.scopes import RootSet
 
 _BATCH = 512
 _MOST_ALIASES = 8
@@ -29,29 +29,29 @@ _ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
 @dataclass(frozen=True)
 class Root:
     name: str
-    scope: Scope
+    scope: RootSet
 
 
-Place: TypeAlias = tuple[Any, "Place | Root"]
-"""An object, and the place of what refers to it."""
+ReferenceChain: TypeAlias = tuple[Any, "ReferenceChain | Root"]
+"""An object, paired with the chain that leads to whatever refers to it."""
 
 
 class Search:
-    """Breadth first, so that names are short.
+    """Finds the tensors and storages that some variables refer to, directly or not, before a deadline.
 
-    Large containers are taken a batch at a time, in turns. A data set of a million objects therefore
-    cannot use up the time before its small neighbours have been seen.
+    It goes breadth first, so that names are short. Large containers are taken a batch at a time, in turns, so
+    a data set of a million objects cannot use up the time before its small neighbours have been seen.
     """
 
-    def __init__(self, scopes: Iterable[Scope], deadline: Deadline, share: float) -> None:
-        self.found: list[Place] = []
+    def __init__(self, scopes: Iterable[RootSet], deadline: Deadline, share: float) -> None:
+        self.found: list[ReferenceChain] = []
         """Each tensor and storage, where it was first met."""
-        self.aliases: dict[int, list[Place]] = {}
+        self.aliases: dict[int, list[ReferenceChain]] = {}
         """By id, the other places where an object was met."""
         self._wanted = family(torch.Tensor, torch.UntypedStorage)
         self._promising = self._wanted | family(numpy.ndarray, ModuleType, type)
-        self._seen: dict[int, Place | None] = {id(sys.modules): None, id(vars(builtins)): None}
-        self._pending: deque[Place] = deque()
+        self._seen: dict[int, ReferenceChain | None] = {id(sys.modules): None, id(vars(builtins)): None}
+        self._pending: deque[ReferenceChain] = deque()
         self._turns: deque[Iterator[None]] = deque()
         for scope in scopes:
             self._seen |= dict.fromkeys(map(id, scope.barred))
@@ -68,35 +68,35 @@ class Search:
                 self._turns.rotate(-1)
         self._turns.clear()  # They refer back to this search, which would wait for the collector.
 
-    def _meet_variables(self, scope: Scope) -> Iterator[None]:
+    def _meet_variables(self, scope: RootSet) -> Iterator[None]:
         names, values = list(scope.variables), list(scope.variables.values())
         for start in range(0, len(names), _BATCH):
             batch = values[start : start + _BATCH]
-            if not self._is_barren(batch):
+            if not self._has_no_tensors(batch):
                 for name, value in zip(names[start : start + _BATCH], batch, strict=True):
                     if type(name) is str and not name.startswith("_torchdebug") and not _is_library(value):
                         self._meet((value, Root(name, scope)))
             yield
 
-    def _meet_members(self, members: list[Any], parent: Place) -> Iterator[None]:
+    def _meet_members(self, members: list[Any], parent: ReferenceChain) -> Iterator[None]:
         for start in range(0, len(members), _BATCH):
-            if not self._is_barren(batch := members[start : start + _BATCH]):
+            if not self._has_no_tensors(batch := members[start : start + _BATCH]):
                 self._meet_all(batch, parent)
             yield
 
-    def _enter(self, place: Place) -> None:
+    def _enter(self, place: ReferenceChain) -> None:
         members = _members(place[0])
         if len(members) > _BATCH:
             self._turns.append(self._meet_members(members, place))
         else:
             self._meet_all(members, place)
 
-    def _meet_all(self, members: list[Any], parent: Place) -> None:
+    def _meet_all(self, members: list[Any], parent: ReferenceChain) -> None:
         for member in members:
             if not issubclass(type(member), (type, ModuleType)):
                 self._meet((member, parent))
 
-    def _meet(self, place: Place) -> None:
+    def _meet(self, place: ReferenceChain) -> None:
         key, kind = id(place[0]), id(type(place[0]))
         if kind in _ATOMS:
             return
@@ -108,7 +108,7 @@ class Search:
         elif self._seen[key] and len(others := self.aliases.setdefault(key, [])) < _MOST_ALIASES:
             others.append(place)
 
-    def _is_barren(self, level: list[Any]) -> bool:
+    def _has_no_tensors(self, level: list[Any]) -> bool:
         """Whether a full batch leads to no new tensor. Plain data is dismissed here at the speed of C."""
         if len(level) < _BATCH:
             return False

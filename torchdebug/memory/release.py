@@ -6,7 +6,7 @@ from typing import Any
 from torchdebug._sizes import MIB
 from torchdebug._torch_private.cuda import release_workspaces
 from torchdebug.memory.census import Deadline
-from torchdebug.memory.holders import Ledger
+from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import meters
 from torchdebug.memory.report import report_on
 from torchdebug.memory.reset import reset_devices
@@ -37,7 +37,7 @@ def release(let_go: Callable[[], Sequence[str]], namespace: Mapping[str, Any]) -
 
 def outputs_holding_tensors(namespace: Mapping[str, Any]) -> set[str]:
     """The entries of the output cache, as `Out[7]`, that keep memory which no variable keeps."""
-    holdings = Ledger(scopes_of(namespace), Deadline(_SECONDS)).holdings
+    holdings = Attribution(scopes_of(namespace), Deadline(_SECONDS)).holdings
     return {
         each.variable
         for (who, _), holding in holdings.items()

@@ -3,19 +3,18 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from typing import cast
-
-import torch
 
 from torchdebug.memory.census import Deadline, enter, live_storages, undisturbed
-from torchdebug.memory.holders import Holding, Ledger, Who
+from torchdebug.memory.eager import runs_eagerly
+from torchdebug.memory.holders import Attribution, HolderKey, Holding
 from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meters
-from torchdebug.memory.scopes import Scope, last_traceback, locals_of, scopes_of
+from torchdebug.memory.scopes import RootSet, last_traceback, locals_of, scopes_of
 from torchdebug.reports.memory import DeviceMemory, Holder, MemoryReport, Role
 
 _SECONDS = 1.3
 
 
+@runs_eagerly
 def memory_report() -> MemoryReport:
     """Say what is allocated on the CPU and on each accelerator in use, and which variables hold it.
 
@@ -23,9 +22,7 @@ def memory_report() -> MemoryReport:
     last traceback. It runs none of the user's code, allocates nothing on a device and starts no CUDA
     context. A search that would take more than about a second stops early, and the report says so.
     """
-    if torch.compiler.is_dynamo_compiling():  # It would trace the search, and fail.
-        return cast(MemoryReport, torch.compiler.disable(memory_report)())
-    caller = sys._getframe(1)
+    caller = sys._getframe(2)  # Frame 1 is the decorator's.
     functions = locals_of(frame for frame, _ in traceback.walk_stack(caller))
     scopes = scopes_of(caller.f_globals)
     if (main := vars(sys.modules["__main__"])) is not caller.f_globals:
@@ -33,27 +30,27 @@ def memory_report() -> MemoryReport:
     return report_on([*scopes, *functions])
 
 
-def report_on(scopes: Iterable[Scope]) -> MemoryReport:
+def report_on(scopes: Iterable[RootSet]) -> MemoryReport:
     deadline = Deadline(_SECONDS)
     with undisturbed():
-        holders, on_cpu = _take_stock([*scopes, last_traceback()], deadline)
+        holders, on_cpu = _find_holders([*scopes, last_traceback()], deadline)
     devices = tuple(_describe(meter, holders.get(meter.name, []), on_cpu) for meter in meters())
     return MemoryReport(devices, deadline.was_hit)
 
 
-def _take_stock(scopes: list[Scope], deadline: Deadline) -> tuple[dict[str, list[Holder]], int]:
+def _find_holders(scopes: list[RootSet], deadline: Deadline) -> tuple[dict[str, list[Holder]], int]:
     """The holders on each device, and the bytes on the CPU, which has no allocator to ask."""
-    ledger = Ledger(scopes, deadline)
+    attribution = Attribution(scopes, deadline)
     holders: dict[str, list[Holder]] = {}
-    for (who, device), holding in ledger.holdings.items():
+    for (who, device), holding in attribution.holdings.items():
         holders.setdefault(device, []).append(_holder(who, holding))
-    storages = ledger.storages
-    for storage in live_storages(deadline, ledger.nodes):
+    storages = attribution.storages
+    for storage in live_storages(deadline, attribution.nodes):
         enter(storage, storages)
     return holders, sum(storage.nbytes() for (device, _), storage in storages.items() if device.type == "cpu")
 
 
-def _holder(who: Who, holding: Holding) -> Holder:
+def _holder(who: HolderKey, holding: Holding) -> Holder:
     # A way back from the holder's own parts, such as a compiled model's `forward`, is nothing to delete.
     others = [other for other in holding.sharers if not other.name.startswith(f"{who.name}.")]
     sharers = sorted(others, key=lambda other: (-holding.sharers[other], other))

@@ -2,22 +2,19 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from typing import cast
 
-import torch
-
+from torchdebug.memory.eager import runs_eagerly
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.reset import DeviceReset, ResetReport
 
 
+@runs_eagerly
 def reset_caches() -> ResetReport:
     """Collect garbage, then have the CPU and each accelerator in use release its cache.
 
     No live tensor is touched and no CUDA context is started. The report has each device's memory before
     and after.
     """
-    if torch.compiler.is_dynamo_compiling():  # It would trace the CPU's census, and fail.
-        return cast(ResetReport, torch.compiler.disable(reset_caches)())
     return reset_devices(meters())
 
 

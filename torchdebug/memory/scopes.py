@@ -20,7 +20,9 @@ class Tier(IntEnum):
 
 
 @dataclass(frozen=True)
-class Scope:
+class RootSet:
+    """A group of variables from which the search for tensors starts."""
+
     variables: dict[str, Any]
     tier: Tier = Tier.VARIABLE
     function: str = ""
@@ -29,17 +31,17 @@ class Scope:
     """Objects that lead to everything, such as the shell. The search does not enter them."""
 
 
-def scopes_of(namespace: Mapping[str, Any]) -> list[Scope]:
+def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
     """The variables of a namespace and, if it is IPython's, its output cache apart from them."""
     variables = dict(namespace)
     outputs, getter = variables.get("_oh"), variables.get("get_ipython")
     if type(outputs) is not dict or type(getter) is not MethodType:
-        return [Scope(variables, barred=(namespace,))]
+        return [RootSet(variables, barred=(namespace,))]
     for name in output_aliases(variables, outputs):
         del variables[name]
     return [
-        Scope(variables, barred=(namespace, outputs, getter.__self__)),
-        Scope({f"Out[{number}]": value for number, value in outputs.items()}, Tier.OUTPUT),
+        RootSet(variables, barred=(namespace, outputs, getter.__self__)),
+        RootSet({f"Out[{number}]": value for number, value in outputs.items()}, Tier.OUTPUT),
     ]
 
 
@@ -50,15 +52,15 @@ def output_aliases(namespace: Mapping[str, Any], outputs: Mapping[int, Any]) -> 
     return [name for name in names if name in namespace and id(namespace[name]) in cached]
 
 
-def last_traceback() -> Scope:
+def last_traceback() -> RootSet:
     kept = [getattr(sys, name, None) for name in ("last_exc", "last_value", "last_traceback")]
-    return Scope({"the last traceback": kept}, Tier.TRACEBACK)
+    return RootSet({"the last traceback": kept}, Tier.TRACEBACK)
 
 
-def locals_of(frames: Iterable[FrameType]) -> list[Scope]:
+def locals_of(frames: Iterable[FrameType]) -> list[RootSet]:
     """The locals of those frames that run a function of the user's."""
     return [
-        Scope(read_locals(frame), function=frame.f_code.co_name)
+        RootSet(read_locals(frame), function=frame.f_code.co_name)
         for frame in frames
         if is_function(frame.f_code) and not is_library_file(frame.f_code.co_filename)
     ]

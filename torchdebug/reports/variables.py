@@ -21,7 +21,7 @@ _NUMBERS = ("size", "parameters", "state", "batch size", "workers")
 
 
 @dataclass(frozen=True)
-class Variable:
+class VariableRow:
     name: str
     cells: tuple[str | Text, ...]
     """One for each column of its kind."""
@@ -30,7 +30,7 @@ class Variable:
 @dataclass(frozen=True)
 class Group:
     kind: Kind
-    variables: tuple[Variable, ...]
+    variables: tuple[VariableRow, ...]
     left_out: tuple[str, ...] = ()
     """The names of the variables for which there was no room."""
 

@@ -17,8 +17,7 @@ import torch
 
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import is_a
-from torchdebug.shell.contents import brief, first_items, length_of
-from torchdebug.shell.sources import type_name
+from torchdebug._introspect.values import brief, first_items, length_of, type_name
 
 _MOST_ITEMS = 10_000
 _DEEPEST = 20

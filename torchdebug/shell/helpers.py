@@ -9,13 +9,14 @@ import torch
 
 from torchdebug._describe import chunks, describe_tensor, is_tensor, stored_values
 from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.tensors import tensors_by_path
+from torchdebug._introspect.values import brief
 from torchdebug._text import counted, listed
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug.memory.report import memory_report
 from torchdebug.reports.parts import Part, Report, Table, Text
 from torchdebug.reports.variables import PlainReport
-from torchdebug.shell.contents import brief, tensors_by_path
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.plots import plot_tensor
 
@@ -119,9 +120,7 @@ class Helpers(Report):
 
 def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     found: list[tuple[str, torch.Tensor]]
-    if is_tensor(value):
-        found = [("", value)]
-    elif is_a(value, torch.nn.Module):
+    if is_a(value, torch.nn.Module):
         found = [(f".{path}", each) for path, each in (*value.named_parameters(), *value.named_buffers())]
     elif is_a(value, torch.optim.Optimizer):
         found = tensors_by_path(list(vars(value)["state"].values()), _MOST_ITEMS)[0]

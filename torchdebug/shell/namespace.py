@@ -9,10 +9,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from torchdebug._introspect.values import brief
 from torchdebug._text import counted, listed
 from torchdebug.reports.parts import Part, Report
 from torchdebug.shell import annotations
-from torchdebug.shell.contents import brief
 from torchdebug.shell.sources import read
 from torchdebug.shell.table import Lister
 

@@ -5,8 +5,8 @@ import sys
 
 from IPython.core.getipython import get_ipython
 
+from torchdebug._introspect.values import brief
 from torchdebug.reports.parts import Part, Text
-from torchdebug.shell.contents import brief
 from torchdebug.shell.last_error import last_error
 from torchdebug.shell.opening import open_prompt
 from torchdebug.shell.prompt import Conversation, show
@@ -20,7 +20,7 @@ NO_FRAMES = "That error has no frames to look at: it was never raised, or no cod
 _MOVE = re.compile(r"(%?)(up|u|down|d|frame|f|where|w|frames|bt)(?:\s+([\w.(<][\w.()\[\]<>]*))?")
 
 
-class _Moving(Conversation):
+class _PostMortemConversation(Conversation):
     def __init__(self, session: Session) -> None:
         self._session = session
         super().__init__(self._selected_scope())
@@ -92,4 +92,4 @@ def post_mortem(exc: BaseException | None = None) -> None:
 
 
 def prompt_in(session: Session) -> None:
-    open_prompt(_Moving(session), session.overview(), session.error)
+    open_prompt(_PostMortemConversation(session), session.overview(), session.error)

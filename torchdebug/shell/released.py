@@ -18,12 +18,12 @@ class Remembered:
     tables: tuple[VariablesReport, ...]
 
 
-class Holder(Protocol):
+class FrameOwner(Protocol):
     def release(self, error: BaseException, remembered: Remembered) -> None:
         """Let go of everything that came from the frames of `error`, if it holds any."""
 
 
-holders: WeakSet[Holder] = WeakSet()
+holders: WeakSet[FrameOwner] = WeakSet()
 
 
 def remember_frames(error: BaseException) -> None:

@@ -16,9 +16,10 @@ _ABSENT = object()
 
 
 class Scope:
-    """Sees through `layers`, of which the first that has a name wins.
+    """The namespace in which code typed at a debug prompt runs.
 
-    With `write_back`, an assignment goes to the layer that the name came from, and a new name to the first.
+    It merges `layers`, such as a frame's locals and globals, and the first layer that has a name wins. With
+    `write_back`, an assignment goes to the layer that the name came from, and a new name to the first.
     Without it, assignments stay in the scope.
     """
 

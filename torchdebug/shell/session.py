@@ -16,7 +16,11 @@ from torchdebug.shell.table import Lister
 
 
 class Session:
-    """`notebook` has the names that a frame lacks, so that `plt` works in a frame of torch's too."""
+    """One post-mortem: the frames of an error, the selected one, and a scope for running code in each.
+
+    Names that a frame lacks are looked up in `notebook`, so that `plt` works in a frame of torch's too. Once
+    the frames have been cleared to free memory, only their labels and tables of variables remain.
+    """
 
     def __init__(self, error: BaseException | Remembered, notebook: Mapping[str, object]) -> None:
         origin = error if isinstance(error, Remembered) else remembered_for(error) or error

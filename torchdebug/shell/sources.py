@@ -1,31 +1,15 @@
 """Reading and writing the variables of a mapping, dataclass, named tuple or frame."""
 
 import ctypes
-import dataclasses
 import re
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
 from torchdebug._interpreter import LOCALS_ARE_A_COPY, drop_copied_locals, own_variables, read_locals
-from torchdebug._introspect.peek import UNKNOWN, attribute, is_a
+from torchdebug._introspect.values import fields_of, type_name
 
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|open|get_ipython")
-
-
-def type_name(value: object) -> str:
-    """Read past any metaclass, which may be a user's code."""
-    return str(vars(type)["__name__"].__get__(type(value)))
-
-
-def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a named tuple or of a dataclass instance; None for anything else."""
-    if is_a(value, tuple) and type(names := attribute(value, "_fields")) is tuple:
-        return dict(zip(names, tuple.__iter__(value), strict=False))
-    if is_a(value, type) or attribute(value, "__dataclass_fields__") is UNKNOWN:
-        return None
-    stored = {field.name: attribute(value, field.name) for field in dataclasses.fields(type(value))}
-    return {name: item for name, item in stored.items() if item is not UNKNOWN}
 
 
 def read(source: object) -> dict[Any, Any]:

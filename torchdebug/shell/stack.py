@@ -10,11 +10,11 @@ from types import FrameType
 from torchdebug._interpreter import short_name
 from torchdebug._introspect.frames import Frame, frames_of
 from torchdebug._introspect.module_paths import ROOT
+from torchdebug._introspect.values import type_name
 from torchdebug._text import listed
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in
 from torchdebug.reports.frames import FrameInfo
-from torchdebug.shell.sources import type_name
 
 _LINES_BEFORE, _LINES_AFTER = 6, 2
 _LONGEST_MESSAGE = 200
@@ -27,7 +27,10 @@ class NoSuchFrame(LookupError):
 
 @dataclass(frozen=True)
 class Stack:
-    """Plain data. The frames of the last error come first, outermost first."""
+    """The numbered frames of an error and of those chained to it, as plain data that pins no memory.
+
+    The frames of the last error come first, outermost first.
+    """
 
     frames: tuple[FrameInfo, ...]
     start: int

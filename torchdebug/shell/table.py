@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchdebug._describe import MOST_ELEMENTS_READ, describe_tensor, is_tensor
 from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._introspect.tensors import tensors_by_path
+from torchdebug._introspect.values import brief, length_of, type_name
 from torchdebug._sizes import format_size
 from torchdebug._tensor_info import TensorInfo
 from torchdebug._text import counted, listed
@@ -18,10 +20,8 @@ from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug.reports.parts import Text
-from torchdebug.reports.variables import Group, Kind, Variable, VariablesReport
+from torchdebug.reports.variables import Group, Kind, VariableRow, VariablesReport
 from torchdebug.shell.annotations import contradictions
-from torchdebug.shell.contents import brief, length_of, tensors_by_path
-from torchdebug.shell.sources import type_name
 
 Cells = tuple[str | Text, ...]
 
@@ -74,14 +74,14 @@ class Lister:
         return VariablesReport(groups, tuple(definitions), flagged)
 
     def _group(self, kind: Kind, members: list[tuple[str, object]]) -> Group:
-        shown: list[Variable] = []
+        shown: list[VariableRow] = []
         left_out = []
         for index, (name, value) in enumerate(members):
             # A tensor with a NaN gets a row even when the table is full.
             is_candidate = kind == "Tensors" and self._reads_left > 0 and index < _MOST_TENSORS_READ
             cells = self._cells(kind, value) if index < _MOST_ROWS or is_candidate else ()
             if index < _MOST_ROWS or (len(shown) < 2 * _MOST_ROWS and any(map(_is_warning, cells))):
-                shown.append(Variable(name, cells))
+                shown.append(VariableRow(name, cells))
             else:
                 left_out.append(name)
         return Group(kind, tuple(shown), tuple(left_out))

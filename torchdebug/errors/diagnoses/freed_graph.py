@@ -18,12 +18,13 @@ from torchdebug._introspect.source import (
     targets_of,
 )
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug.errors.backward import FREED, Backward
+from torchdebug.errors.backward import FREED, FailedBackward
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_of
-from torchdebug.errors.operands import tensors_among, values_in
+from torchdebug.errors.operands import values_in
+from torchdebug.errors.variables import tensors_among
 
 _RETAIN = "or pass retain_graph=True to the first"
 _CARRIED = (
@@ -64,14 +65,16 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         )
 
 
-def carrier(failure: Failure, backward: Backward, problem: str) -> str | None:
+def carrier(failure: Failure, backward: FailedBackward, problem: str) -> str | None:
     """A sentence on what brings a node with `problem` from one step into the next, if something does."""
     graph = set(backward.nodes)
     causes = chain(_kept_by_a_module(failure, graph, problem), _kept_by_the_loop(failure, graph, problem))
     return next((cause.sentence for cause in causes if cause.is_carried), None)
 
 
-def _shared_with_another_loss(failure: Failure, backward: Backward, graph: set[Node]) -> Iterator[_Cause]:
+def _shared_with_another_loss(
+    failure: Failure, backward: FailedBackward, graph: set[Node]
+) -> Iterator[_Cause]:
     place = failure.place
     if place.scope is None or place.statement is None:
         return

@@ -13,8 +13,8 @@ from torchdebug._introspect.peek import attribute, is_a
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
-from torchdebug.errors.operands import tensors_among
 from torchdebug.errors.provenance import source_of_input
+from torchdebug.errors.variables import tensors_among
 
 Complaint: TypeAlias = tuple[str, str] | None
 """What the layer got, and a guess at the cure."""

@@ -17,8 +17,9 @@ from torchdebug._introspect.source import called_name, last_binding, place_of, q
 from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.module_stack import ModuleCall
-from torchdebug.errors.operands import shares_memory, tensors_among, values_in
+from torchdebug.errors.operands import shares_memory, values_in
 from torchdebug.errors.provenance import source_of_input
+from torchdebug.errors.variables import tensors_among
 
 Aspect: TypeAlias = Literal["device", "dtype"]
 

@@ -12,7 +12,7 @@ from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.source import called_name, definition_of, quoted, statements_of
 from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
-from torchdebug.errors.backward import OVERWRITTEN, Backward
+from torchdebug.errors.backward import OVERWRITTEN, FailedBackward
 from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.nodes import Nearby
@@ -49,7 +49,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
         yield f"{suspects}`{failure.host.trace}` gives the line that overwrote it."
 
 
-def _parameter(failure: Failure, backward: Backward) -> str | None:
+def _parameter(failure: Failure, backward: FailedBackward) -> str | None:
     """The name of the parameter that was overwritten, if it was one."""
     if backward.overwritten is None or backward.nearby is None:
         return None

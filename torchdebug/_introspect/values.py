@@ -1,5 +1,6 @@
-"""Looking inside values without running any of their code."""
+"""Lists and summarises the contents of arbitrary values without running any of their code."""
 
+import dataclasses
 from collections import UserDict, UserList, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -10,39 +11,30 @@ import numpy as np
 import torch
 
 from torchdebug._describe import describe_tensor, is_tensor
-from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._introspect.peek import UNKNOWN, attribute, is_a
 from torchdebug._text import counted
-from torchdebug.shell.sources import fields_of, type_name
 
-_DEEPEST = 8
 _LONGEST_TEXT = 60
 _COLLECTIONS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
 _SCALARS = (bool, float, complex, type(None), range, torch.dtype, torch.device, torch.Size, np.bool_)
 # By identity, since a metaclass decides how its classes compare and hash.
 _PLAIN = {id(kind) for kind in (*_SCALARS, np.float32, np.float64, np.int32, np.int64)}
-_LEAVES = _PLAIN | {id(int), id(str), id(bytes)}
+SCALAR_TYPE_IDS = _PLAIN | {id(int), id(str), id(bytes)}
 
 
-def tensors_by_path(value: object, most_items: int) -> tuple[list[tuple[str, torch.Tensor]], bool]:
-    """The tensors in nested containers, each with its path such as `['x'][0]`, and whether that is all."""
-    found: list[tuple[str, torch.Tensor]] = []
-    pending, seen, complete = deque([("", value, 0)]), {id(value)}, True
-    while pending:
-        path, container, depth = pending.popleft()
-        for key, item, is_field in _items(container):
-            if (most_items := most_items - 1) < 0:
-                return found, False
-            if id(type(item)) in _LEAVES:
-                continue
-            place = f"{path}.{key}" if is_field else f"{path}[{brief(key)}]"
-            if is_tensor(item):
-                found.append((place, item))
-            elif depth == _DEEPEST:
-                complete = False
-            elif id(item) not in seen:
-                seen.add(id(item))
-                pending.append((place, item, depth + 1))
-    return found, complete
+def type_name(value: object) -> str:
+    """Read past any metaclass, which may be a user's code."""
+    return str(vars(type)["__name__"].__get__(type(value)))
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a named tuple or of a dataclass instance; None for anything else."""
+    if is_a(value, tuple) and type(names := attribute(value, "_fields")) is tuple:
+        return dict(zip(names, tuple.__iter__(value), strict=False))
+    if is_a(value, type) or attribute(value, "__dataclass_fields__") is UNKNOWN:
+        return None
+    stored = {field.name: attribute(value, field.name) for field in dataclasses.fields(type(value))}
+    return {name: item for name, item in stored.items() if item is not UNKNOWN}
 
 
 def brief(value: Any) -> str:
@@ -75,11 +67,11 @@ def length_of(value: object) -> int | None:
 
 def first_items(value: object, most: int) -> list[tuple[Any, Any]]:
     """The first keys or positions of a container, with what is stored there."""
-    return [(key, item) for key, item, _ in islice(_items(value), most)]
+    return [(key, item) for key, item, _ in islice(items_of(value), most)]
 
 
-def _items(value: Any) -> Iterator[tuple[Any, Any, bool]]:
-    """Each key and item, and whether the key is the name of a field."""
+def items_of(value: Any) -> Iterator[tuple[Any, Any, bool]]:
+    """Yield each key and item of a container or dataclass, and whether the key is the name of a field."""
     value, kind = _unwrapped(value), type(value)
     if is_a(value, dict):
         return ((key, item, False) for key, item in dict.items(value))
