@@ -10,7 +10,7 @@ lab: .venv/.lab
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -18,6 +18,7 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests of one file share a job, so each file stays with one worker.
 test-long: .venv/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 

@@ -53,13 +53,8 @@ def test_the_reference_lists_every_option():
     assert [flag for flag in PARSER.flags if f"`{flag}" not in reference] == ["-h", "--help"]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=() if path.stem == "quickstart" else pytest.mark.long)
-        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path):
     saved, executed = nbformat.read(path, as_version=4), execute(path)
     for document in (saved, executed):

@@ -33,6 +33,7 @@ print(run.report)
 """
 
 
+@pytest.mark.long
 def test_a_missing_private_api_turns_its_feature_off_with_a_sentence():
     finished = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
@@ -63,6 +64,7 @@ except torch.OutOfMemoryError as error:
 """
 
 
+@pytest.mark.long
 def test_without_the_fields_of_a_tensor_a_run_trains_and_refuses_to_retry():
     finished = subprocess.run([sys.executable, "-c", HIDDEN_FIELDS], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
@@ -145,4 +147,4 @@ def test_every_feature_can_be_done_without():
     assert " is off: " not in said.pop("")
     assert not [feature for feature, text in said.items() if "could not explain" in text]
     silent = {feature for feature, text in said.items() if f"{feature} is off: " not in text}
-    assert len(said) > 12 and silent == ONLY_WITH_RANKS
+    assert len(said) > 15 and silent == ONLY_WITH_RANKS

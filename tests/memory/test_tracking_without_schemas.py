@@ -16,6 +16,7 @@ print(meter.allocated - before)
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["OpOverload", "_schema"])
 def test_the_cpu_is_still_metered_where_torch_has_renamed_a_part_of_its_operators(name):
     finished = subprocess.run([sys.executable, "-c", SCRIPT, name], capture_output=True, text=True)

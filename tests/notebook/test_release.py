@@ -150,7 +150,7 @@ def test_release_leaves_an_underscore_that_the_user_assigned(notebook):
     assert notebook["_"].nbytes == 2 * MIB
 
 
-@pytest.mark.cuda(devices=1)
+@pytest.mark.cuda
 def test_a_gpu_returns_to_what_the_variables_hold(notebook):
     notebook.run("""
         layers = [torch.nn.Linear(2048, 2048), torch.nn.ReLU()]

@@ -175,7 +175,8 @@ def test_in_a_real_kernel():
     drill = """if len(log) == 2 and not failed:
         failed = True
         raise torch.OutOfMemoryError("CUDA out of memory")"""
-    *_, trained, _, failed, _, paused = run_in_kernel(
+    clearing = f"{LOOPS['plain']}    clear_output(wait=True)\n    print('seen', seen)"
+    *_, trained, _, failed, _, paused, _, cleared = run_in_kernel(
         "%load_ext torchdebug",
         SETUP + "failed = False",
         f"%%time\n%%train_step\n{LOOPS['plain']}    {drill}".replace(
@@ -186,6 +187,8 @@ def test_in_a_real_kernel():
         "%%train_step\n\nfor x, y in data:\n    train_step(x, y)\n    model(x[:, :5])",
         "log = []",
         f"%%train_step --shell\n{LOOPS['plain']}",
+        f"{SETUP}from IPython.display import clear_output",
+        f"%%train_step\n{clearing}",
     )
     assert [output.output_type for output in trained.outputs].count("error") == 0
     assert sum("image/png" in output.get("data", {}) for output in trained.outputs) == 1
@@ -194,15 +197,9 @@ def test_in_a_real_kernel():
     assert "Cell In[5], line 5" in text_of(failed) and "(Linear.forward) 0" in text_of(failed)
     assert any("image/png" in output.get("data", {}) for output in failed.outputs)
     assert "AdamW" in text_of(paused) and "4 steps" in text_of(paused)
-
-
-def test_the_plot_and_summary_outlast_clear_output():
-    loop = f"{LOOPS['plain']}    clear_output(wait=True)\n    print('seen', seen)"
-    *_, cell = run_in_kernel(
-        "%load_ext torchdebug", f"{SETUP}from IPython.display import clear_output", f"%%train_step\n{loop}"
-    )
-    assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1
-    assert text_of(cell).startswith("seen 24") and text_of(cell).count("4 steps on cpu") == 1
+    # The plot and the summary outlast clear_output.
+    assert sum("image/png" in output.get("data", {}) for output in cleared.outputs) == 1
+    assert text_of(cleared).startswith("seen 24") and text_of(cleared).count("4 steps on cpu") == 1
 
 
 def test_time_at_the_prompt_is_not_the_runs(notebook, monkeypatch):
