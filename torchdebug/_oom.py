@@ -1,32 +1,40 @@
-"""Telling from an exception whether memory ran out, and whether the device survived. Needs no torch."""
+"""Telling from an exception whether memory ran out, and whether the device survived. Imports no torch."""
 
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchdebug._sizes import GIB, KIB, MIB
 from torchdebug._text import plain_message
 
+_DRIVER = r"(?:(?:CUDA|HIP) (?:driver |runtime )?error|Triton Error \[(?:CUDA|HIP)\]): "
 _CERTAIN = re.compile(
     r"(?:CUDA|XPU|HIP|MPS backend|CPU) out of memory|would exceed allowed memory"
-    r"|(?:CUDA|HIP) (?:driver )?error: out of memory"
+    rf"|{_DRIVER}out of memory|Cuda failure (?:2 )?'out of memory'|Failed to CUDA (?:host )?c?alloc"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|Invalid buffer size: \d"
     r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
     r"|(?:CUBLAS|CUSOLVER|CUSPARSE|CUDNN)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
     r"|CUDNN_STATUS_\w*(?:DEVICE|HOST)_ALLOCATION_FAILED"
 )
 _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine|Unable to find a valid cuDNN algorithm"
+    r"|(?:CUBLAS|CUDNN)_STATUS_NOT_INITIALIZED|when calling `cu(?:blas|solverDn|sparse)Create"
 )
-_REQUEST = re.compile(r"(?:[Tt]ried to allocate|Requested\s*:) (\d+(?:\.\d+)?) ?(?:bytes|([KMGT])i?B)")
+_REQUEST = re.compile(
+    r"(?:[Tt]ried to allocate|Requested\s*:|Invalid buffer size:) (\d+(?:\.\d+)?) ?(?:bytes|([KMGT])i?B)"
+)
 _BYTES_IN = {None: 1, "K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}  # MPS writes GB and means GiB.
 
 _CUDA_OUT_OF_MEMORY = 2
-_STICKY_CODES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+_STICKY_CODES = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 _STICKY = re.compile(
-    r"(?:CUDA|HIP) (?:driver )?error: (?:device-side assert|an illegal (?:memory access|instruction)"
+    rf"{_DRIVER}(?:device-side assert|an illegal (?:memory access|instruction)"
     r"|the launch timed out|hardware stack error|misaligned address|invalid program counter"
-    r"|operation not supported on global/shared address space|unspecified launch failure)"
+    r"|operation not supported on global/shared address space|unspecified launch failure"
+    r"|uncorrectable (?:ECC|NVLink) error)"
 )
+_FROM_A_GPU_LIBRARY = re.compile(r"CUDA|HIP|CU[A-Z]+_|cu[A-Z]|Triton|NCCL|unable to find an engine")
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,21 @@ def out_of_memory(error: BaseException) -> OutOfMemory | None:
 
 
 def is_sticky(error: BaseException) -> bool:
-    """Whether `error` leaves the CUDA context unusable until the process restarts."""
-    return isinstance(error, RuntimeError) and (
-        _error_code(error) in _STICKY_CODES or bool(_STICKY.search(plain_message(error)))
-    )
+    """Return whether `error` comes from a CUDA context that is unusable until the process restarts.
+
+    After a failed kernel, the next library to be called reports it in its own words, which may be those
+    for running out of memory. So where the message does not settle it, the device is asked.
+    """
+    if not isinstance(error, RuntimeError):
+        return False
+    message = plain_message(error)
+    if _error_code(error) in _STICKY_CODES or _STICKY.search(message):
+        return True
+    if "torch" not in sys.modules or not _FROM_A_GPU_LIBRARY.search(message):
+        return False
+    from torchdebug._torch_private.cuda import device_fault
+
+    return device_fault() is not None
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.errors.test_explain import error_of
 from torchdebug import explain
+from torchdebug._oom import OutOfMemory, is_sticky, out_of_memory
 from torchdebug._sizes import GIB, MIB
 from torchdebug.errors.module_stack import failing_module
 
@@ -117,3 +118,35 @@ def test_after_a_sticky_error_no_device_data_is_touched(simulator):
     assert "unreliable" in text
     assert "restart" in text
     assert "ids: int64[3] cuda:0\n" in text
+
+
+@pytest.mark.cuda(simulated=True)
+def test_after_an_assert_a_librarys_own_words_are_not_taken_for_memory(simulator):
+    block(MIB)
+    no_handle = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+    assert out_of_memory(no_handle) and not is_sticky(no_handle)
+    simulator.cudasim_inject_assert(0)
+    assert out_of_memory(no_handle) is None and is_sticky(no_handle)
+    assert not is_sticky(RuntimeError("a mistake of the user's"))
+    text = "\n".join(explain(no_handle).causes)
+    assert "still reports: CUDA error: device-side assert triggered." in text
+    assert "restart" in text and "out of range" in text
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Triton Error [CUDA]: out of memory", OutOfMemory(None, certain=True)),
+        ("Invalid buffer size: 14.50 GB", OutOfMemory(14 * GIB + 512 * MIB, certain=True)),
+        ("NCCL error\nLast error:\nCuda failure 2 'out of memory'", OutOfMemory(None, certain=True)),
+        (
+            "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+            OutOfMemory(None, certain=False),
+        ),
+        ("Triton Error [CUDA]: an illegal memory access was encountered", None),
+        ("CUDA error: uncorrectable ECC error encountered", None),
+    ],
+)
+def test_the_wordings_of_other_libraries(message, expected):
+    assert out_of_memory(RuntimeError(message)) == expected
+    assert is_sticky(RuntimeError(message)) == (expected is None)

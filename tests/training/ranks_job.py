@@ -5,7 +5,9 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torchdebug
+from torchdebug.training.distributed import votes
 
 FAULTY = 1
 
@@ -114,6 +117,13 @@ def uneven():
     return {"steps": run.report.steps, "peak": run.report.peak}
 
 
+def without_gloo(trap):
+    """One rank's connection for votes cannot start, while the job's own has."""
+    interface = {"GLOO_SOCKET_IFNAME": "no-such-interface"} if dist.get_rank() == FAULTY else {}
+    with patch.dict(os.environ, interface), patch.object(votes, "_TIME_TO_CONNECT", timedelta(seconds=2)):
+        return train(trap, {})
+
+
 def collectives(options):
     with torch.profiler.profile() as profile:
         train(Trap(), options)
@@ -137,6 +147,7 @@ SCENARIOS = {
     "memory all": lambda: train(Trap(), {}, rows=2048),
     "collectives": lambda: {"counts": [collectives(None), collectives({"retries": 0})]},
     "uneven": uneven,
+    "no gloo": lambda: without_gloo(Trap()),
     "always": lambda: train(Trap("backward", "always"), {}),
     "updated": lambda: train(Trap("updated", 2), {}),
     "bug": lambda: train(Trap("forward", 3, ValueError), {}),

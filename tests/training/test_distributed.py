@@ -59,6 +59,11 @@ def test_one_rank_prints_the_report_with_every_peak(job):
     assert reports == sum("peak" in (job[name][0] or ()) for name in SCENARIOS) + 1
 
 
+def test_a_job_trains_on_when_one_rank_cannot_connect_for_votes(job):
+    assert digests(job["no gloo"]) == digests(job["plain"])
+    assert job["log"].count("Steps will not be retried: the ranks could not connect over gloo") == 1
+
+
 def test_ranks_may_have_uneven_inputs_under_join(job):
     assert [result.get("steps", result) for result in job["uneven"]] == [2, 3, 4]
 

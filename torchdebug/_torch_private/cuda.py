@@ -1,4 +1,4 @@
-"""CUDA's contexts, allocator settings and allocation history."""
+"""CUDA's contexts, streams, generators, allocator settings and allocation history."""
 
 from typing import Any
 
@@ -23,6 +23,38 @@ def has_context(index: int) -> bool:
     if not goes_without(_CONTEXTS, instead) and has_primary_context(index):
         return True
     return torch.cuda.max_memory_reserved(index) > 0
+
+
+def device_fault() -> str | None:
+    """Return the error that has made a GPU of this process unusable, or None if all of them still work.
+
+    After a kernel has failed, every CUDA call reports it. This one neither waits nor allocates.
+    """
+    if not torch.cuda.is_initialized():
+        return None
+    try:
+        if not torch.cuda.is_current_stream_capturing():  # A query would invalidate the capture.
+            for index in filter(has_context, range(torch.cuda.device_count())):
+                torch.cuda.current_stream(index).query()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def is_on_side_stream() -> bool:
+    """Return whether kernels now go to a stream other than the default, as they do in a graph capture."""
+    if not torch.cuda.is_initialized():
+        return False
+    return bool(torch.cuda.current_stream(torch.cuda.current_device()).stream_id)
+
+
+def set_state_quietly(generator: torch.Generator, state: torch.Tensor) -> None:
+    """Set a generator's state without making cuDNN's RNNs seed their dropout again.
+
+    `set_state` asks for that with a flag on the generator object, so it is called on a second object that
+    shares the first one's state.
+    """
+    (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
 
 
 def allocator_settings() -> str | None:

@@ -43,7 +43,10 @@ Before = Callable[[str, bool, Any], None]
 
 @contextmanager
 def watching_collectives(before: Before, launched: Callable[[Any], None]) -> Iterator[None]:
-    """This sees the reducer's, FSDP's and the user's own alike. `launched` is given each one's `Work`."""
+    """Call `before` and `launched` around every collective: the reducer's, FSDP's and the user's own.
+
+    `launched` is given the `Work`, or None where there is none, as for NCCL with `async_op=False`.
+    """
     library = torch.library.Library("c10d", "IMPL")
     try:
         for name in (*COLLECTIVES, *POINT_TO_POINT):
@@ -64,8 +67,8 @@ def _kernel(
     result = getattr(torch.ops.c10d, name).default.redispatch(
         keys & _keys_below(_BACKEND_SELECT), *args, **kwargs
     )
-    if isinstance(work := result[-1] if isinstance(result, tuple) else result, torch.ScriptObject):
-        launched(dist.Work.unbox(work))
+    work = result[-1] if isinstance(result, tuple) else result
+    launched(dist.Work.unbox(work) if isinstance(work, torch.ScriptObject) else None)
     return result
 
 

@@ -21,10 +21,20 @@ _MOVES_STORAGE = {"resize_", "resize_as_", "set_", "record_stream"}
 _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
 # A second run could differ, or would have to wait for the device.
 _UNREPEATABLE_TAGS = {"nondeterministic_bitwise", "dynamic_output_shape", "data_dependent_output"}
+# On a GPU these use atomics, or let threads race for an index that occurs twice. No tag says so.
+_RACY_ON_GPU = {
+    *("index_add", "index_copy", "index_put", "index_reduce", "_index_put_impl", "_unsafe_index_put", "put"),
+    *("scatter", "scatter_add", "scatter_reduce", "_unsafe_masked_index_put_accumulate"),
+    *("cumsum", "cumprod", "logcumsumexp", "histc", "kthvalue", "median", "nanmedian"),
+    *("max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
+}
+_TRANSPOSED = 6  # The position of that argument of a convolution.
 
 
 @dataclass(frozen=True, slots=True)
 class Operator:
+    """The facts about one overload of an operator that dispatch modes need, read once from its schema."""
+
     function: Any
     """Runs it."""
     name: str
@@ -36,6 +46,9 @@ class Operator:
     is_foreign: bool = False
     """Not one of torch's own: its schema is not to be trusted."""
     is_repeatable: bool = False
+    """Running it again on the same arguments gives the same bits, unless `varies_on_gpu` says otherwise."""
+    may_vary: bool = False
+    """Whether `varies_on_gpu` needs to be asked."""
     forgets_versions: bool = False
     """Under a dispatch mode it writes to its first argument, a list, without bumping the versions."""
 
@@ -73,11 +86,31 @@ def _describe(function: Any) -> Operator:
         is_random="nondeterministic_seeded" in tags,
         is_foreign=is_foreign,
         forgets_versions=name.startswith("_foreach_") and name.endswith("_"),
+        may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
         is_repeatable=namespace == "aten"
         and name not in _MOVES_STORAGE | _HIDDEN_STATE
         and not tags & _UNREPEATABLE_TAGS
         and not any(argument.is_out for argument in schema.arguments),
     )
+
+
+def varies_on_gpu(operator: Operator, args: Any) -> bool:
+    """Return whether this call of an operator that `may_vary` could give other bits if it ran again."""
+    if args[0].is_cpu:
+        return False
+    if operator.name != "convolution":
+        return True
+    # cuDNN keeps its benchmarks per thread, so autograd's thread could choose another kernel.
+    # A transposed convolution runs a backward kernel, and some of those use atomics.
+    cudnn = torch.backends.cudnn
+    is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return bool(cudnn.benchmark or (args[_TRANSPOSED] and not is_deterministic))
+
+
+def is_multi_tensor(function: Any) -> bool:
+    """Return whether a torch function is of the foreach or fused kind. See Note [The write detector]."""
+    name = getattr(function, "__name__", "")
+    return "foreach" in name or "fused" in name
 
 
 def convolution_settings() -> tuple[tuple[Any, str, Any], ...]:

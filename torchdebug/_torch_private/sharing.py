@@ -1,4 +1,17 @@
-"""Storages: who uses one, and whether anything wrote to it behind the dispatcher's back."""
+"""Storages: who uses one, and whether anything wrote to it without going through the dispatcher.
+
+Note [The write detector]
+
+A version counter misses writes through `.data`, NumPy and raw pointers. The write detector sees them by
+means of torch's copy-on-write flag. A lazy clone that is dropped at once leaves its source flagged. Any
+request for a writable pointer clears the flag, and copies nothing, since the storage has one owner again.
+
+- A cleared flag means "may have been written". Many kernels ask for write access to what they only read.
+- A set flag does not rule out CUDA's foreach and fused kernels, which write through a const pointer, and of
+  which some bump no version either. A caller must see those operators itself, or assume that they ran.
+- The flag belongs to the storage, so it covers every view.
+- Whoever arms the detector disarms it. `resize_` and `record_stream` go wrong on a flagged storage.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -25,8 +38,6 @@ _ExcludeKey = private("torch._C:_SetExcludeDispatchKeyGuard", CHECKPOINTING)
 _VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
 private("torch:UntypedStorage._cdata", CHECKPOINTING)
 
-# A lazy clone that is dropped at once leaves its source marked copy-on-write. Any writable access clears the
-# mark, a raw pointer's and NumPy's included, and copies nothing as the storage has one owner again.
 arm_write_detector: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
 is_unwritten: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
 
@@ -39,7 +50,7 @@ def can_detect_writes(tensor: Tensor) -> bool:
 
 
 def disarm_write_detector(storage: UntypedStorage) -> None:
-    """`resize_` and `record_stream` go wrong on a sealed storage."""
+    """Clear the copy-on-write flag, by asking for a writable pointer."""
     storage.data_ptr()
 
 

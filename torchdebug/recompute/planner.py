@@ -16,12 +16,12 @@ from torch import Tensor, UntypedStorage
 from torchdebug.recompute.costs import cost_of
 from torchdebug.recompute.masks import is_mask, route_through_bits
 from torchdebug.recompute.policy import Policy
-from torchdebug.recompute.profiles import Call, Lesson, Lessons
-from torchdebug.recompute.recipes import Operation, Place, Read, Value
+from torchdebug.recompute.profiles import Call, MemoryProfile, MemoryProfileCache
+from torchdebug.recompute.recipes import Operation, OutputPosition, Read, Value
 from torchdebug.recompute.saved import Slot
 
-# In cost per byte. An element-wise operation comes to 2 or 3; a dear result is kept even if it is not saved.
-_DEAR = 6
+# In cost per byte. An element-wise operation comes to 2 or 3; a costly result is kept even if not saved.
+_COSTLY = 6
 # Until a step has shown better: backward holds about this many tensors of the largest size at once.
 _TEMPORARIES = 4
 # For buffers inside operations, and for a plan that differs from the one that was measured.
@@ -55,11 +55,13 @@ class _Pass:
 
 
 class Planner(Policy):
+    """The policy of `fit`: it keeps results while there is room, and learns from each step's peak."""
+
     def __init__(self, allocated: Callable[[], int], budget: Callable[[int], int]) -> None:
         """`budget` is told the size of the largest result, once it is known that the pass will be tight."""
         super().__init__()
         self._allocated, self._budget = allocated, budget
-        self._lessons = Lessons()
+        self._profiles = MemoryProfileCache()
         self._pass: _Pass | None = None
 
     def wants_scope(self, call: Call, gradients: Callable[[], int]) -> bool:
@@ -69,24 +71,24 @@ class Planner(Policy):
         if len(now.calls) < _MOST_CALLS:
             now.calls.add(call)
         now.headroom = 0
-        if (lesson := self._lessons.about(call)) is None:
+        if (profile := self._profiles.about(call)) is None:
             now.is_new = True
             now.reserve += gradients()
             return True
-        now.reserve = max(now.reserve, lesson.overshoot)
-        if not now.is_tight and now.start + lesson.need > now.budget:
-            now.is_tight, now.budget = True, self._budget_from(now.start, lesson.largest)
+        now.reserve = max(now.reserve, profile.overshoot)
+        if not now.is_tight and now.start + profile.need > now.budget:
+            now.is_tight, now.budget = True, self._budget_from(now.start, profile.largest)
         if not (now.is_tight or now.is_new):
-            now.largest = max(now.largest, lesson.largest)
+            now.largest = max(now.largest, profile.largest)
         return now.is_tight or now.is_new
 
     def learn(self, peak: int) -> None:
         """Backward has ended, and `peak` was the most in use since the forward pass began."""
         if (now := self._pass) is not None:
             overshoot = now.reserve if now.high is None else max(0, peak - now.high)
-            lesson = Lesson(peak - now.start + now.dropped - now.extras, overshoot, now.largest)
+            profile = MemoryProfile(peak - now.start + now.dropped - now.extras, overshoot, now.largest)
             for call in now.calls:
-                self._lessons.add(call, lesson)
+                self._profiles.add(call, profile)
         self.forget_pass()
 
     def forget_pass(self) -> None:
@@ -97,17 +99,17 @@ class Planner(Policy):
         if operation is None or (self._pass is not None and self._pass.headroom <= 0):
             self._make_room()
 
-    def made(self, operation: Operation, place: Place, slot: Slot, tensor: Tensor) -> None:
+    def made(self, operation: Operation, position: OutputPosition, slot: Slot, tensor: Tensor) -> None:
         now, value = self._pass, slot.value
         assert now is not None and value is not None
         now.headroom -= slot.nbytes + _TEMPORARIES * max(0, slot.nbytes - now.largest) * now.is_new
         now.largest = max(now.largest, slot.nbytes)
         value.cost = cost_of(operation, tensor)
-        if isinstance(place, Read) and isinstance(place.source, Value):
-            value.cost += place.source.cost  # The result that it overwrote has to be made first.
+        if isinstance(position, Read) and isinstance(position.source, Value):
+            value.cost += position.source.cost  # The result that it overwrote has to be made first.
         if slot.is_saved:
             self._keep(value, tensor.untyped_storage(), slot)
-        elif now.is_tight and value.cost >= _DEAR * slot.nbytes:
+        elif now.is_tight and value.cost >= _COSTLY * slot.nbytes:
             if is_mask(operation, slot, tensor):
                 self._keep(*route_through_bits(slot, value, tensor), slot)
             else:
@@ -142,7 +144,7 @@ class Planner(Policy):
         assert self._pass is not None
         value.storage = storage
         worth = value.cost / value.nbytes
-        entry = (worth if worth >= _DEAR else 0, next(_order), weakref.ref(value), weakref.ref(slot))
+        entry = (worth if worth >= _COSTLY else 0, next(_order), weakref.ref(value), weakref.ref(slot))
         self._pass.current.append(entry)
 
     def _make_room(self) -> None:

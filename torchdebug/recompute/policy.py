@@ -4,12 +4,15 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from torchdebug.recompute.recipes import Operation, Place
+from torchdebug.recompute.recipes import Operation, OutputPosition
 from torchdebug.recompute.saved import Slot
 
 
 class Policy:
-    """The recorder tells its policy what happens. This one keeps nothing, which takes the least memory."""
+    """Receives a scope's events from the recorder, and decides which results to keep for backward.
+
+    This base class keeps none, which takes the least memory.
+    """
 
     def __init__(self) -> None:
         self.spared = 0
@@ -18,7 +21,7 @@ class Policy:
     def before(self, operation: Operation | None) -> None:
         """An operation is about to run; None stands for one that is not recorded."""
 
-    def made(self, operation: Operation, place: Place, slot: Slot, tensor: Tensor) -> None:
+    def made(self, operation: Operation, position: OutputPosition, slot: Slot, tensor: Tensor) -> None:
         """`slot` has a new value."""
 
     def returned(self, result: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MOST_LESSONS = 256
+_MOST_PROFILES = 256
 
 
 class Call(NamedTuple):
@@ -15,7 +15,9 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class MemoryProfile:
+    """The memory that one call took in an earlier step."""
+
     need: int
     """The bytes that forward and backward take when nothing is recomputed."""
     overshoot: int
@@ -24,21 +26,23 @@ class Lesson:
     """The bytes of its largest result."""
 
 
-class Lessons:
+class MemoryProfileCache:
+    """The latest profiles by call, from which the planner predicts whether a step will fit."""
+
     def __init__(self) -> None:
-        self._known: dict[Call, Lesson] = {}
+        self._known: dict[Call, MemoryProfile] = {}
 
-    def about(self, call: Call) -> Lesson | None:
-        """Its own lesson, or the smallest of a call that was no smaller in any dimension."""
-        if lesson := self._known.get(call):
-            return lesson
-        larger = [lesson for other, lesson in self._known.items() if _covers(other, call)]
-        return min(larger, key=lambda lesson: lesson.need, default=None)
+    def about(self, call: Call) -> MemoryProfile | None:
+        """Return the call's own profile, or the smallest of a call that was no smaller in any dimension."""
+        if profile := self._known.get(call):
+            return profile
+        larger = [profile for other, profile in self._known.items() if _covers(other, call)]
+        return min(larger, key=lambda profile: profile.need, default=None)
 
-    def add(self, call: Call, lesson: Lesson) -> None:
+    def add(self, call: Call, profile: MemoryProfile) -> None:
         self._known.pop(call, None)
-        self._known[call] = lesson
-        if len(self._known) > _MOST_LESSONS:
+        self._known[call] = profile
+        if len(self._known) > _MOST_PROFILES:
             del self._known[next(iter(self._known))]
 
 

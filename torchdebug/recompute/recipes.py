@@ -21,6 +21,7 @@ from torchdebug._torch_private.autograd import (
     backward_id,
     keeps_graph,
 )
+from torchdebug._torch_private.cuda import set_state_quietly
 from torchdebug._torch_private.operators import Operator
 from torchdebug.recompute.kept import Geometry, Input, as_bytes, view
 
@@ -56,10 +57,16 @@ class Read:
 
 
 # Where an operation leaves a value: the index of a result, or the argument that it wrote.
-Place: TypeAlias = int | Read
+OutputPosition: TypeAlias = int | Read
 
 
 class Operation:
+    """One recorded call of an operator: the recipe for its results.
+
+    Tensor arguments are replaced by `Read` objects. The generator's state and the backend's switches are
+    noted where the result depends on them. Results are held weakly, and `order` is the order of replay.
+    """
+
     __slots__ = ("args", "kwargs", "operator", "order", "random", "reads", "results", "settings")
 
     def __init__(
@@ -67,21 +74,21 @@ class Operation:
     ) -> None:
         self.operator, self.args, self.kwargs, self.reads = operator, args, kwargs, reads
         self.order = next(_order)
-        self.results: list[tuple[Place, weakref.ref[Value]]] = []
+        self.results: list[tuple[OutputPosition, weakref.ref[Value]]] = []
         self.random: RandomState | None = None
         self.settings: tuple[tuple[Any, str, Any], ...] = ()
 
-    def makes(self, place: Place, nbytes: int, segment: object) -> Value:
+    def makes(self, position: OutputPosition, nbytes: int, segment: object) -> Value:
         value = Value(self, nbytes, segment)
-        self.results.append((place, weakref.ref(value)))
+        self.results.append((position, weakref.ref(value)))
         return value
 
 
 class RandomState:
-    """Where the generator that an operation draws from stands."""
+    """The state of the generator that an operation draws from, taken just before it runs."""
 
     def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
-        self.generator = generator or (torch.default_generator if device.type == "cpu" else None)
+        self.generator = generator or _default_generator(device)
         self.device = device
         if self.generator is None:
             self.state: Tensor = torch.get_device_module(device).get_rng_state(device)
@@ -92,7 +99,14 @@ class RandomState:
         if self.generator is None:
             torch.get_device_module(self.device).set_rng_state(self.state, self.device)
         else:
-            self.generator.set_state(self.state)
+            set_state_quietly(self.generator, self.state)
+
+
+def _default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type != "cuda":
+        return torch.default_generator if device.type == "cpu" else None
+    current = torch.cuda.current_device()  # This also starts CUDA, which fills in the generators.
+    return torch.cuda.default_generators[current if device.index is None else device.index]
 
 
 def flatten(result: Any) -> list[Any]:
@@ -123,7 +137,7 @@ def held_by(value: Value) -> Iterator[UntypedStorage]:
             pending += [read.source for read in source.operation.reads] if source.operation else []
 
 
-class _Loans:
+class _RetainedResults:
     """Under `retain_graph` the recipes stay, and a segment's results go when backward leaves it."""
 
     def __init__(self) -> None:
@@ -132,11 +146,11 @@ class _Loans:
 
     def move_to(self, segment: object) -> None:
         if segment is not self.segment:
-            self.recall()
+            self.release()
             self.segment = segment
-            after_backward(self.recall)
+            after_backward(self.release)
 
-    def recall(self) -> None:
+    def release(self) -> None:
         with _replaying:
             for reference in self.values:
                 if (value := reference()) is not None and value.operation is not None:
@@ -144,18 +158,18 @@ class _Loans:
             self.segment, self.values = None, []
 
 
-_loans = _Loans()
+_retained = _RetainedResults()
 
 
 def _replay(target: Value) -> None:
-    on_loan = backward_id() != NOT_IN_BACKWARD and keeps_graph()
-    if on_loan:
-        _loans.move_to(target.segment)
+    is_retained = backward_id() != NOT_IN_BACKWARD and keeps_graph()
+    if is_retained:
+        _retained.move_to(target.segment)
     pending = sorted(_missing(target), key=lambda operation: -operation.order)
     # The casts of autocast were recorded as operations. Some kernels look at the grad mode, which was on.
     with NoAutocast(), torch.enable_grad():
         while pending:
-            _run(pending.pop(), on_loan)
+            _run(pending.pop(), is_retained)
 
 
 def _missing(target: Value) -> set[Operation]:
@@ -169,7 +183,7 @@ def _missing(target: Value) -> set[Operation]:
     return operations
 
 
-def _run(operation: Operation, on_loan: bool) -> None:
+def _run(operation: Operation, is_retained: bool) -> None:
     tensors = {read: _tensor(read) for read in operation.reads}
     with ExitStack() as undo:
         if operation.random is not None:
@@ -181,14 +195,14 @@ def _run(operation: Operation, on_loan: bool) -> None:
                 setattr(owner, name, setting)
         kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
         results = flatten(operation.operator.function(*_fill(operation.args, tensors), **kwargs))
-    for place, reference in operation.results:
+    for position, reference in operation.results:
         if (value := reference()) is not None and value.operation is not None:
             if value.storage is None:
                 value.storage = (
-                    results[place] if isinstance(place, int) else tensors[place]
+                    results[position] if isinstance(position, int) else tensors[position]
                 ).untyped_storage()
-            if on_loan:
-                _loans.values.append(reference)
+            if is_retained:
+                _retained.values.append(reference)
             else:
                 value.operation = None
 

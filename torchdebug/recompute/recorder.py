@@ -1,4 +1,20 @@
-"""Records each operation in a scope as a recipe. What cannot be recorded safely is stored, never guessed."""
+"""Records the operations in a checkpoint scope, so that backward can replay them.
+
+Note [Recording and replay]
+
+Each result that the scope makes is a `Value`, whose recipe is the `Operation` that made it. Autograd saves
+a `Saved` in place of the tensor, and unpacking that replays the recipes which it needs. These invariants
+make the replay exact:
+
+- A storage is in `SourceTable.slots` only while its recipe describes its bytes. A recorded write gives it a
+  new `Value`. Any other write, seen here or by the write detector, takes it out, and it is stored.
+- A recipe reads only values of its own segment and `Input`s, so a replay never leaves its segment.
+- An `Input` is copied before a write that we see coming. After any other write, replay raises.
+- An operation is recorded only if running it again gives the same bits. When in doubt, its result is stored.
+- Replay has no side effects. It writes to copies, and puts generators and backend switches back.
+- Recipes are made and read on CUDA's default stream only, since no event orders a replay with other
+  streams. A graph is never captured on the default stream, so nothing is recorded during a capture.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,14 +24,15 @@ from torch import Tensor, UntypedStorage, is_grad_enabled
 
 from torchdebug._torch_private.autograd import backward_id, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.cuda import is_on_side_stream
 from torchdebug._torch_private.dispatch import OperationMode, note_failure
-from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for
+from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for, varies_on_gpu
 from torchdebug._torch_private.sharing import NoDispatch, arm_write_detector, can_detect_writes, is_unwritten
 from torchdebug.recompute.kept import geometry_of, protect
-from torchdebug.recompute.ledger import Ledger
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Operation, RandomState, Read, Value, flatten
 from torchdebug.recompute.saved import Saved, Slot, pack_other, plain_storage
+from torchdebug.recompute.sources import SourceTable
 
 # A result this much smaller than its operation's largest tensor, such as a norm's mean, is cheaper to store.
 _SLIGHT = 32
@@ -29,9 +46,15 @@ class _Unrecordable(Exception):
 
 
 class Recorder(OperationMode):
+    """The dispatch mode and the saved-tensor hook of one scope.
+
+    The mode runs each operation and gives its results recipes. `pack` hands autograd a reference to the
+    recipe in place of the tensor. The policy hears of both, and may keep results to spare their replay.
+    """
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, self.ledger = policy, Ledger(policy)
+        self.policy, self.sources = policy, SourceTable(policy)
         self.saved_storages: set[int] = set()
         """The ids of those that autograd saved and the scope did not make."""
         self._below = top_hooks()
@@ -40,10 +63,12 @@ class Recorder(OperationMode):
     @never_compiled
     def pack(self, tensor: Tensor) -> Any:
         storage = plain_storage(tensor)
-        if storage is not None and (slot := self.ledger.current(tensor, storage)) is not None:
+        if storage is not None and id(storage) in self.sources.slots and is_on_side_stream():
+            self.sources.release(self.sources.slots[id(storage)], storage)
+        if storage is not None and (slot := self.sources.current(tensor, storage)) is not None:
             if not slot.is_saved:
                 slot.is_saved = True
-                self.ledger.cutter.saved(slot)
+                self.sources.segmenter.saved(slot)
                 self.policy.saved(slot, storage)
             return Saved(tensor, slot)
         self.saved_storages.add(id(storage))
@@ -57,14 +82,13 @@ class Recorder(OperationMode):
         try:
             if operator.is_view:
                 result = operator.function(*args, **kwargs)
-            # With gradients off this may be a custom Function or compiled code, whose kernels reuse buffers.
-            elif not (operator.is_repeatable and is_grad_enabled() and backward_id() == self._backward_id):
+            elif not self._can_replay(operator, args):
                 result = self._run_unrecorded(operator, args, kwargs)
             elif operator.written:
                 result = self._record_write(operator, args, kwargs)
             else:
-                if self.ledger.cutter.is_due():
-                    self.ledger.cutter.cut()
+                if self.sources.segmenter.is_due():
+                    self.sources.segmenter.cut()
                     self.policy.cut()
                 result = self._record(operator, args, kwargs, ())
         except RuntimeError as error:
@@ -72,6 +96,12 @@ class Recorder(OperationMode):
             raise
         self.policy.returned(result)
         return result
+
+    def _can_replay(self, operator: Operator, args: Any) -> bool:
+        # With gradients off this may be a custom Function or compiled code, whose kernels reuse buffers.
+        if not (operator.is_repeatable and is_grad_enabled() and backward_id() == self._backward_id):
+            return False
+        return not (is_on_side_stream() or (operator.may_vary and varies_on_gpu(operator, args)))
 
     def _record_write(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         written = _written(operator, args, kwargs)
@@ -83,7 +113,7 @@ class Recorder(OperationMode):
             return operator.function(*args, **kwargs)
         pairs = zip(written, storages, strict=True)
         is_ours = all(
-            storage is not None and self.ledger.current(tensor, storage) for tensor, storage in pairs
+            storage is not None and self.sources.current(tensor, storage) for tensor, storage in pairs
         )
         if operator.name.endswith("_") and not is_ours:  # Nothing would come of it but an outer tensor.
             return self._run_unrecorded(operator, args, kwargs)
@@ -120,7 +150,7 @@ class Recorder(OperationMode):
             if type(read.source) is Value and not is_unwritten(tensor):
                 _arm(tensor)
         for read, tensor, slot in overwritten:
-            slot.value = operation.makes(read, slot.nbytes, self.ledger.cutter.segment)
+            slot.value = operation.makes(read, slot.nbytes, self.sources.segmenter.segment)
             self.policy.made(operation, read, slot, tensor)
         if type(result) is Tensor:
             self._adopt(operation, 0, result, tensors, largest)
@@ -136,7 +166,7 @@ class Recorder(OperationMode):
             if isinstance(argument, Tensor):
                 if (storage := plain_storage(argument)) is None:
                     raise _Unrecordable
-                read = Read(self.ledger.source(argument, storage), geometry_of(argument))
+                read = Read(self.sources.source(argument, storage), geometry_of(argument))
                 tensors.append((read, argument, storage))
                 argument = read
             elif type(argument) is list:
@@ -154,7 +184,7 @@ class Recorder(OperationMode):
                 protect(storage)
                 if isinstance(read.source, Value):
                     read.source.storage = None
-                    overwritten.append((read, tensor, self.ledger.slots[id(storage)]))
+                    overwritten.append((read, tensor, self.sources.slots[id(storage)]))
         return overwritten
 
     def _adopt(
@@ -171,13 +201,15 @@ class Recorder(OperationMode):
             if other is storage or ("device" in operation.kwargs and tensor.device != result.device):
                 return nbytes
         if _arm(result):
-            slot = self.ledger.follow(operation.makes(index, nbytes, self.ledger.cutter.segment), storage)
+            slot = self.sources.follow(
+                operation.makes(index, nbytes, self.sources.segmenter.segment), storage
+            )
             self.policy.made(operation, index, slot, result)
         return nbytes
 
     def _run_unrecorded(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        written, slots = _written(operator, args, kwargs), self.ledger.slots
-        sealed = []
+        written, slots = _written(operator, args, kwargs), self.sources.slots
+        armed = []
         for tensor in flatten([*args, *kwargs.values()]):
             if (storage := _any_storage(tensor)) is None:
                 continue
@@ -186,14 +218,14 @@ class Recorder(OperationMode):
                 operator.is_foreign and operator.name[-1] == "_"
             )
             if (slot := slots.get(id(storage))) is not None and (is_written or operator.is_foreign):
-                self.ledger.release(slot, storage)
+                self.sources.release(slot, storage)
             elif slot is not None and is_unwritten(tensor):
-                sealed.append((tensor, id(storage)))
+                armed.append((tensor, id(storage)))
             if is_written:
                 protect(storage)
         self.policy.before(None)
         result = operator.function(*args, **kwargs)
-        for tensor, key in sealed:
+        for tensor, key in armed:
             if key in slots and not is_unwritten(tensor):
                 _arm(tensor)
         return result

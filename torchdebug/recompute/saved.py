@@ -62,7 +62,10 @@ class Slot:
 
 
 class Saved(Packed):
-    """Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here."""
+    """What autograd holds in place of a saved tensor: the slot to recompute it from, or else the tensor.
+
+    Any saved-tensor hook turns autograd's check for in-place writes off, so the check is made here.
+    """
 
     __slots__ = ("__weakref__", "geometry", "origin", "source", "version", "version_source")
 

@@ -57,35 +57,35 @@ def open_scope(policy: Policy) -> Iterator[None]:
         _thread.is_open = False
         outputs = _settle_results(recorder)
     _settle_inputs(recorder)
-    policy.closed(outputs, max(0, recorder.ledger.cutter.spared))
+    policy.closed(outputs, max(0, recorder.sources.segmenter.spared))
 
 
 def _settle_results(recorder: Recorder) -> int:
     """Returns the bytes of the results that are still in use."""
     lets_go = isinstance(recorder.policy, Survivors)
-    touched = recorder.policy.mark(recorder.ledger.slots) if isinstance(recorder.policy, Survivors) else []
+    touched = recorder.policy.mark(recorder.sources.slots) if isinstance(recorder.policy, Survivors) else []
     outputs = 0
-    for slot, storage in recorder.ledger.live_slots():
+    for slot, storage in recorder.sources.live_slots():
         disarm_write_detector(storage)
         if is_in_use(storage):
             outputs += slot.nbytes
             if not lets_go or slot in touched:
-                recorder.ledger.release(slot, storage)
+                recorder.sources.release(slot, storage)
     # The graph keeps the recorder alive through its hook, and the recorder must not keep results alive.
-    recorder.ledger.slots.clear()
-    recorder.ledger.cutter.cut()
+    recorder.sources.slots.clear()
+    recorder.sources.segmenter.cut()
     return outputs
 
 
 def _settle_inputs(recorder: Recorder) -> None:
     """Plain autograd lets a tensor that it did not save change before backward, so copy the cheap ones."""
     changeable = []
-    for (key, _), reference in recorder.ledger.inputs.items():
+    for (key, _), reference in recorder.sources.inputs.items():
         if (held := reference()) is not None and not held.is_copy:
             held.is_saved = key in recorder.saved_storages
             if not held.is_saved and not held.is_parameter and is_in_use(held.storage):
                 changeable.append(held)
-    allowance = max(_COPIES_AT_LEAST, recorder.ledger.cutter.spared * _COPIES_SHARE)
+    allowance = max(_COPIES_AT_LEAST, recorder.sources.segmenter.spared * _COPIES_SHARE)
     for held in sorted(changeable, key=lambda held: held.span[1] - held.span[0]):
         allowance -= held.span[1] - held.span[0]
         if allowance < 0:

@@ -13,8 +13,12 @@ _UNSAVED_PER_LIVE = 32
 _RECENT = 32
 
 
-class Cutter:
-    """Cuts where little is live, which finds the ends of blocks with no knowledge of the model."""
+class Segmenter:
+    """Divides a scope into segments, which backward replays one at a time.
+
+    A cut stores the tensors that are live across it. So it cuts where little is live, which finds the ends
+    of a model's blocks with no knowledge of the model.
+    """
 
     def __init__(self) -> None:
         self.segment = object()

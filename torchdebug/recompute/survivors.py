@@ -1,6 +1,6 @@
 """Tensors that outlive their scope are not stored either, when an operation after the block saves them.
 
-They wear a subclass whose `__torch_function__` pushes the hooks for one call, so that nothing stays on
+They are given a subclass whose `__torch_function__` pushes the hooks for one call, so that nothing stays on
 autograd's stack of hooks. They become plain tensors again when backward first needs one of them.
 """
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from torchdebug._torch_private.autograd import NoSubclassOverrides, top_hooks
+from torchdebug._torch_private.cuda import is_on_side_stream
+from torchdebug._torch_private.operators import is_multi_tensor
 from torchdebug._torch_private.sharing import (
     NoDispatch,
     arm_write_detector,
@@ -38,6 +40,8 @@ _marks: dict[int, _Mark] = {}
 
 
 class Recomputable(Tensor):
+    """The class of a scope's result between the end of the scope and backward."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
@@ -99,6 +103,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     below = top_hooks()
     # What enters another scope is stored, or the boundary between the two would vanish.
     may_drop = may_push() and (below is None or below[1] is not unpack)
+    may_drop = may_drop and not is_multi_tensor(func) and not is_on_side_stream()
     slots: dict[int, Slot] = {}
     for tensor, mark in marks:
         if may_drop and mark.slot.value is not None and version(tensor) == mark.version:

@@ -1,5 +1,6 @@
-"""This rank's dealings with the others. Outside torch.distributed every method does nothing."""
+"""This rank's coordination with the others. Outside torch.distributed every method does nothing."""
 
+import logging
 from collections import deque
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +16,7 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.process_group import LOST_PEER, default_store
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
-from torchdebug.training.distributed.board import Board, is_gone
+from torchdebug.training.distributed.rank_store import RankStore
 from torchdebug.training.distributed.termination import Termination
 from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
 
@@ -32,14 +33,21 @@ class PeerOutOfMemory(BaseException):
 
 
 class Ranks:
+    """Coordinates one run with the same run on the other ranks.
+
+    It votes before each collective, agrees on retries, and at the end works out which rank is at fault. It
+    joins the others at the first distributed model or collective that it sees. See Note [The ranks' votes].
+    """
+
     def __init__(self, *, retries: bool) -> None:
         self.peaks: tuple[tuple[str, int], ...] = ()
         self._wants_votes = retries and not unavailable(fence.RETRYING_TOGETHER)
-        self._board: Board | None = None
+        self._store: RankStore | None = None
         self._votes: Votes | None = None
+        self._why_no_votes: str | None = None
         self._termination: Termination | None = None
         self._undo = ExitStack()
-        self._is_watching = self._has_side_channels = self._is_sharded = False
+        self._is_watching = self._has_side_channels = self._is_sharded = self._is_launching = False
         self._models: WeakSet[DistributedDataParallel] = WeakSet()
         self._unsettled: list[DistributedDataParallel] = []
         self._works: deque[Any] = deque(maxlen=_MOST_WORKS)
@@ -50,12 +58,12 @@ class Ranks:
     @property
     def rank(self) -> int | None:
         """None unless this run is one of several that work together."""
-        return None if self._board is None else self._board.rank
+        return None if self._store is None else self._store.rank
 
     def start(self) -> None:
         if self._wants_votes and not self._is_watching and _is_distributed():
             self._is_watching = True
-            self._undo.enter_context(fence.watching_collectives(self._before_collective, self._works.append))
+            self._undo.enter_context(fence.watching_collectives(self._before_collective, self._launched))
 
     def stop(self) -> None:
         self._stop_watching()
@@ -93,10 +101,12 @@ class Ranks:
 
     def obstacle(self, step: int) -> str | None:
         """Why the ranks cannot retry together, as far as this one can tell."""
-        if self._board is None:
+        if self._store is None:
             return None
         if self._votes is None:
-            return unavailable(fence.RETRYING_TOGETHER)
+            return self._why_no_votes or unavailable(fence.RETRYING_TOGETHER)
+        if self._is_launching:
+            return "a collective failed on this rank after the others had entered it"
         if reason := next(filter(None, map(fence.why_not_rewindable, self._models)), None):
             return reason
         if self._is_sharded:
@@ -124,14 +134,14 @@ class Ranks:
         return None
 
     def refuse_retry(self, reason: str) -> PeerFailedError:
-        assert self._board is not None
-        what = f"ran out of memory, and rank {self._board.rank} cannot roll back: {reason}"
-        return self._board.blame(self._failed[0], what)
+        assert self._store is not None
+        what = f"ran out of memory, and rank {self._store.rank} cannot roll back: {reason}"
+        return self._store.blame(self._failed[0], what)
 
     def failure(self) -> PeerFailedError:
         """Why a retry that this rank was ready for is off."""
-        assert self._board is not None
-        return self._board.blame(self._failed[0], "ran out of memory")
+        assert self._store is not None
+        return self._store.blame(self._failed[0], "ran out of memory")
 
     def rewind(self) -> None:
         while self._works:
@@ -141,32 +151,32 @@ class Ranks:
 
     def share(self, own: Decision | None) -> list[Decision]:
         """The decisions of all ranks that ran out of memory. This ends the attempt."""
-        if self._board is None or not self._failed:
+        if self._store is None or not self._failed:
             return [] if own is None else [own]
         failed, self._failed, self._round = self._failed, [], self._round + 1
         if own is not None:
-            self._board.post_decision(f"decision/{self._round}", own)
-        others = [rank for rank in failed if rank != self._board.rank]
-        found = self._board.decisions(f"decision/{self._round}", others, _DECISION_SECONDS)
+            self._store.post_decision(f"decision/{self._round}", own)
+        others = [rank for rank in failed if rank != self._store.rank]
+        found = self._store.decisions(f"decision/{self._round}", others, _DECISION_SECONDS)
         return sorted([*found, *([own] if own else [])], key=lambda decision: decision.rank or 0)
 
     def leave(self, error: BaseException | None, step: int, peak: int) -> PeerFailedError | None:
         """Returns the error to raise in place of `error`, if another rank is at fault."""
         self._stop_watching()
-        if (board := self._board) is None or (termination := self._termination) is None:
+        if (store := self._store) is None or (termination := self._termination) is None:
             return None
         termination.hold()
-        board.post("peak", peak)
-        fault = self._fault(board, termination, error, step)
+        store.post("peak", peak)
+        fault = self._fault(store, termination, error, step)
         if self._votes is not None:
             self._votes.close()
-        board.post("left", True)
-        if fault is not None and is_gone(fault):
+        store.post("left", True)
+        if fault is not None and store.known_fault is not None and store.known_fault.is_gone:
             termination.await_launcher()
         elif error is not None or fault is not None:
-            board.collect("left", board.peers, _PARTING_SECONDS)
+            store.collect("left", store.peers, _PARTING_SECONDS)
         else:
-            peaks = board.collect("peak", list(range(board.size)), _PARTING_SECONDS * (board.rank == 0))
+            peaks = store.collect("peak", list(range(store.size)), _PARTING_SECONDS * (store.rank == 0))
             self.peaks = tuple((f"rank {rank}", size) for rank, size in peaks.items())
         return fault
 
@@ -176,18 +186,18 @@ class Ranks:
 
     def _part(self) -> None:
         """SIGTERM is about to end this rank. If the others were not sent one too, they are to name it."""
-        board = self._board
-        assert board is not None
-        board.post("terminated", True)
-        board.post("left", True)
-        if len(board.collect("left", board.peers, _SIGNAL_SECONDS)) < len(board.peers):
-            board.blame_gone(board.rank)
-            if self._votes is not None:  # They can read the board only while the rank that hosts it lives.
+        store = self._store
+        assert store is not None
+        store.post("terminated", True)
+        store.post("left", True)
+        if len(store.collect("left", store.peers, _SIGNAL_SECONDS)) < len(store.peers):
+            store.blame_gone(store.rank)
+            if self._votes is not None:  # They can read the store only while the rank that hosts it lives.
                 self._votes.close()
-                board.collect("left", board.peers, _PARTING_SECONDS)
+                store.collect("left", store.peers, _PARTING_SECONDS)
 
     def _fault(
-        self, board: Board, termination: Termination, error: BaseException | None, step: int
+        self, store: RankStore, termination: Termination, error: BaseException | None, step: int
     ) -> PeerFailedError | None:
         if isinstance(error, PeerFailedError):
             return error
@@ -196,7 +206,7 @@ class Ranks:
                 self.vote(END_OF_RUN)
                 return None
             if isinstance(error, RuntimeError) and any(words in str(error) for words in LOST_PEER):
-                if self._votes is not None and board.fault() is None:
+                if self._votes is not None and store.fault() is None:
                     self._votes.cast(END_OF_RUN)  # To learn who is gone.
                 return termination.await_fault()
         except PeerFailedError as found:
@@ -207,7 +217,7 @@ class Ranks:
             return self.refuse_retry("it was outside its training step")
         where = f" in {module}" if (module := failing_module(error)) else ""
         summary = str(error).partition("\n")[0]
-        board.blame(board.rank, f"failed{where} at step {step}: {type(error).__name__}: {summary}")
+        store.blame(store.rank, f"failed{where} at step {step}: {type(error).__name__}: {summary}")
         return None
 
     def _is_uneven(self) -> bool:
@@ -215,10 +225,15 @@ class Ranks:
         return any(map(fence.allows_uneven_inputs, self._models))
 
     def _join(self) -> None:
-        if self._board is None and (store := default_store()) is not None:
-            self._board = Board(store)
-            self._termination = Termination(self._board, self._part)
-            self._votes = Votes(self._board) if self._wants_votes else None
+        if self._store is None and (job_store := default_store()) is not None:
+            self._store = RankStore(job_store)
+            self._termination = Termination(self._store, self._part)
+            try:
+                self._votes = Votes(self._store) if self._wants_votes else None
+            except ConnectionError as error:
+                self._why_no_votes = str(error)
+                if self._store.rank == 0:
+                    logging.getLogger("torchdebug").warning("Steps will not be retried: %s.", error)
 
     def _before_collective(self, name: str, involves_all: bool, tensors: object) -> None:
         if involves_all:
@@ -226,6 +241,12 @@ class Ranks:
             self.vote(name, tensors)
         else:
             self._has_side_channels = True
+        self._is_launching = True
+
+    def _launched(self, work: Any) -> None:
+        self._is_launching = False
+        if work is not None and self._votes is not None:
+            self._works.append(work)
 
 
 def _is_distributed() -> bool:

@@ -19,8 +19,8 @@ import psutil
 from torchdebug._exceptions import PeerFailedError
 from torchdebug._patching import wrapped
 from torchdebug.training.distributed.arrival import on_arrival
-from torchdebug.training.distributed.board import Board, wait_for
 from torchdebug.training.distributed.forks import undone_in_forks
+from torchdebug.training.distributed.rank_store import RankStore, wait_for
 
 # Torchrun looks at its ranks ten times a second.
 _LAUNCHER_SECONDS = 2
@@ -38,16 +38,16 @@ class Termination:
     A handler of the user's own is left in charge.
     """
 
-    def __init__(self, board: Board, part: Callable[[], None]) -> None:
+    def __init__(self, store: RankStore, part: Callable[[], None]) -> None:
         """`part` is called before this rank is ended for no other's fault."""
-        self._board, self._part = board, part
+        self._store, self._part = store, part
         self._launcher = [socket.gethostname(), os.getppid()]
         self._is_held = self._has_come = False
         self._responding = threading.RLock()
         self._untold: PeerFailedError | None = None
         """Another rank's fault, until the main thread has heard of it."""
         self._undo, self._listening = ExitStack(), ExitStack()
-        board.post("process", {"launcher": self._launcher, "pid": os.getpid()})
+        store.post("process", {"launcher": self._launcher, "pid": os.getpid()})
         if os.name == "posix" and _is_main_thread() and _handler() is signal.SIG_DFL:
             self._undo.enter_context(undone_in_forks(self._undo.close))
             self._undo.callback(self._stop_handling)
@@ -86,13 +86,13 @@ class Termination:
 
     def _fault(self) -> PeerFailedError | None:
         """The one that has been posted, or else that of a rank whose process is gone."""
-        board = self._board
-        if (posted := board.fault()) is not None:
+        store = self._store
+        if (posted := store.fault()) is not None:
             return posted
-        processes = board.collect("process", board.peers, 0).items()
+        processes = store.collect("process", store.peers, 0).items()
         gone = [rank for rank, its in processes if its["launcher"] == self._launcher and _is_gone(its["pid"])]
-        left = board.collect("left", gone, 0)  # Only now, as a rank may have left and gone meanwhile.
-        return next((board.blame_gone(rank) for rank in gone if rank not in left), None)
+        left = store.collect("left", gone, 0)  # Only now, as a rank may have left and gone meanwhile.
+        return next((store.blame_gone(rank) for rank in gone if rank not in left), None)
 
     def _as_default(self, ask: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A later handler, such as Lightning's, calls the one that it replaced: it must not find ours."""
@@ -132,7 +132,7 @@ class Termination:
                 return
             self._has_come = True
             _later(_GRACE_SECONDS, self._end_grace)
-            if self._board.knows_fault:  # This rank is raising already.
+            if self._store.known_fault:  # This rank is raising already.
                 return
             if (fault := self._fault()) is not None:
                 self._untold = fault
@@ -146,7 +146,7 @@ class Termination:
     def _end_grace(self) -> None:
         if self._untold is not None:
             logging.getLogger("torchdebug").error(
-                "Rank %d is stuck in a call of C++ or CUDA, and %s.", self._board.rank, self._untold
+                "Rank %d is stuck in a call of C++ or CUDA, and %s.", self._store.rank, self._untold
             )
         _die()
 

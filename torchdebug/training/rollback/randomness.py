@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdebug._torch_private.cuda import set_state_quietly
+
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -46,4 +48,7 @@ def restorer_of(generator: Any) -> Callable[[], object]:
         return lambda: None
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
+    # At offset 0 cuDNN's RNNs have yet to seed their dropout from it, and must do so again in a rerun.
+    if isinstance(generator, torch.Generator) and generator.device.type == "cuda" and generator.get_offset():
+        return partial(set_state_quietly, generator, generator.get_state())
     return partial(generator.set_state, generator.get_state())

@@ -17,12 +17,17 @@ from torchdebug.recompute.kept import Input, Span, span_of
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Value
 from torchdebug.recompute.saved import Slot
-from torchdebug.recompute.segments import Cutter
+from torchdebug.recompute.segments import Segmenter
 
 
-class Ledger:
+class SourceTable:
+    """Maps each storage that a scope meets to the source from which a replay gets its bytes.
+
+    That is a `Value` while its recipe is valid and in the current segment, and otherwise an `Input`.
+    """
+
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.cutter = policy, Cutter()
+        self.policy, self.segmenter = policy, Segmenter()
         self.slots: dict[int, Slot] = {}
         """By the id of their storage: those whose recipe tells what the storage holds."""
         self.inputs: dict[tuple[int, Span], weakref.ref[Input]] = {}
@@ -30,7 +35,7 @@ class Ledger:
     def follow(self, value: Value, storage: UntypedStorage) -> Slot:
         key = id(storage)
         slot = self.slots[key] = Slot(value, weakref.ref(storage, partial(self.slots.pop, key)))
-        self.cutter.made(slot)
+        self.segmenter.made(slot)
         return slot
 
     def release(self, slot: Slot, storage: UntypedStorage) -> None:
@@ -38,7 +43,7 @@ class Ledger:
         del self.slots[id(storage)]
         disarm_write_detector(storage)
         slot.pin(storage)
-        self.cutter.spared -= slot.nbytes * slot.is_saved
+        self.segmenter.spared -= slot.nbytes * slot.is_saved
 
     def live_slots(self) -> Iterator[tuple[Slot, UntypedStorage]]:
         for slot in list(self.slots.values()):
@@ -50,14 +55,14 @@ class Ledger:
         if (slot := self.slots.get(id(storage))) is None:
             return None
         value, is_untouched = slot.value, is_unwritten(tensor) or not can_detect_writes(tensor)
-        if is_untouched and value is not None and value.segment is self.cutter.segment:
+        if is_untouched and value is not None and value.segment is self.segmenter.segment:
             return slot
         self.release(slot, storage)
         if is_untouched and value is not None:
             value.stored, value.operation = self._new_input(tensor, storage, (0, slot.nbytes)), None
             self.policy.stored(slot.pinned, tensor)
-            self.cutter.stored += slot.nbytes
-            self.cutter.spared -= slot.nbytes * (not slot.is_saved)
+            self.segmenter.stored += slot.nbytes
+            self.segmenter.spared -= slot.nbytes * (not slot.is_saved)
         return None
 
     def source(self, tensor: Tensor, storage: UntypedStorage) -> Value | Input:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -18,14 +18,24 @@ _DIED, _TERMINATED = "died without a word", "was ended by SIGTERM"
 T = TypeVar("T")
 
 
-class Board:
-    """The store can go away with the rank that hosts it. Then nothing is posted and nothing is found."""
+class Fault(NamedTuple):
+    rank: int
+    what: str
+    is_gone: bool
+    """Whether the rank's process has ended, as opposed to having raised an error."""
+
+
+class RankStore:
+    """One run's keys in the job's store: each rank's messages by topic, and the first fault of any rank.
+
+    The store can go away with the rank that hosts it. Then nothing is posted and nothing is found.
+    """
 
     def __init__(self, store: "dist.Store") -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
-        self.store = dist.PrefixStore(f"torchdebug/run/{run}", _own_connection(store))
-        self.knows_fault = False
+        self.client = dist.PrefixStore(f"torchdebug/run/{run}", _own_connection(store))
+        self.known_fault: Fault | None = None
 
     @property
     def peers(self) -> list[int]:
@@ -33,31 +43,33 @@ class Board:
 
     def post(self, topic: str, value: object) -> None:
         with suppress(RuntimeError):
-            self.store.set(f"{topic}/{self.rank}", json.dumps(value))
+            self.client.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def collect(self, topic: str, ranks: list[int], seconds: float) -> dict[int, Any]:
         """What these ranks have posted, once all have or the time is up."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
         with suppress(RuntimeError):
-            wait_for(lambda: not keys or self.store.check(list(keys.values())), seconds)
+            wait_for(lambda: not keys or self.client.check(list(keys.values())), seconds)
             return {
-                rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])
+                rank: json.loads(self.client.get(key))
+                for rank, key in keys.items()
+                if self.client.check([key])
             }
         return {}
 
-    def blame(self, rank: int, what: str) -> PeerFailedError:
+    def blame(self, rank: int, what: str, *, is_gone: bool = False) -> PeerFailedError:
         """The first fault to be posted stands, so that every rank names the same one."""
-        fault = json.dumps([rank, what])
+        fault = json.dumps(Fault(rank, what, is_gone))
         with suppress(RuntimeError):
-            fault = self.store.compare_set("fault", "", fault).decode()
+            fault = self.client.compare_set("fault", "", fault).decode()
         return self._error(fault)
 
     def blame_gone(self, rank: int) -> PeerFailedError:
-        return self.blame(rank, _TERMINATED if self.collect("terminated", [rank], 0) else _DIED)
+        return self.blame(rank, _TERMINATED if self.collect("terminated", [rank], 0) else _DIED, is_gone=True)
 
     def fault(self) -> PeerFailedError | None:
         with suppress(RuntimeError):
-            return self._error(self.store.get("fault").decode()) if self.store.check(["fault"]) else None
+            return self._error(self.client.get("fault").decode()) if self.client.check(["fault"]) else None
         return None
 
     def post_decision(self, topic: str, decision: Decision) -> None:
@@ -70,9 +82,8 @@ class Board:
         ]
 
     def _error(self, fault: str) -> PeerFailedError:
-        self.knows_fault = True
-        rank, what = json.loads(fault)
-        return PeerFailedError(f"rank {rank} {what}", rank)
+        known = self.known_fault = Fault(*json.loads(fault))
+        return PeerFailedError(f"rank {known.rank} {known.what}", known.rank)
 
 
 def _own_connection(store: "dist.Store") -> "dist.Store":
@@ -81,10 +92,6 @@ def _own_connection(store: "dist.Store") -> "dist.Store":
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
     return store.clone() if isinstance(inner, dist.TCPStore) else store
-
-
-def is_gone(fault: PeerFailedError) -> bool:
-    return str(fault).split(maxsplit=2)[-1] in (_DIED, _TERMINATED)
 
 
 def wait_for(find: Callable[[], T], seconds: float) -> T:
