@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test lint test-long test-models test-slow test-stacks benchmark
+.PHONY: demo lab test lint test-long test-gpu test-models test-slow test-stacks benchmark
 
 demo: .venv/.demo
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb --page build/quickstart.html
@@ -21,6 +21,10 @@ lint: .venv/.lint
 # The tests of one file share a job, so each file stays with one worker.
 test-long: .venv/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
+
+# This installs nothing, so that it runs offline: it uses .venv if there is one, and otherwise $(PYTHON).
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.real_gpu
 
 test-models: .venv/.test
 	$(BIN)/python -m pytest -m download
