@@ -12,6 +12,8 @@ from tests.real_gpu.machine import IS_SIMULATED
 def gpt2(small=IS_SIMULATED):
     """GPT-2 124M."""
     sizes = {"n_layer": 3, "n_embd": 96, "vocab_size": 512, "bos_token_id": 0, "eos_token_id": 0}
+    # Otherwise the attention kernel is chosen from computed values, which a dry run does not have.
+    sizes["attn_implementation"] = "eager"
     config = GPT2Config(use_cache=False, **(sizes if small else {}))
     with torch.device("cuda"):
         model = GPT2LMHeadModel(config).train()

@@ -13,10 +13,11 @@ def compare_modes(build):
         assert_same(plain, ours, mode)
         peaks[mode] = ours.peak
     assert peaks["all"] < plain.peak, peaks
-    # With a whole card to itself, fit recomputes nothing.
-    tight = train(build, checkpoint="fit", limit=(plain.peak + peaks["all"]) // 2)
+    # With a whole card to itself, fit recomputes nothing. The limit must also hold the allocator's gaps.
+    tight = train(build, checkpoint="fit", limit=(7 * plain.peak + peaks["all"]) // 8)
+    assert tight.report.spared, "nothing was recomputed"
     assert_same(plain, tight, "fit, under a limit")
-    return {"peak bytes": peaks | {"fit, under a limit": tight.peak}}
+    return {"peak bytes": peaks | {"fit, under a limit": tight.peak}, "retries": len(tight.report.decisions)}
 
 
 def check_gpt2():

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.real_gpu.support import arm, assert_recovers, assert_same, fail_if_armed, train
+from tests.real_gpu.support import arm, assert_recovers, assert_same, fail_if_armed, ordinary_step, train
 from tests.real_gpu.workloads import gpt2
 
 
@@ -41,11 +41,20 @@ def check_fused_update():
     assert_recovers(gpt2, failing_in("update"), snapshot="step", fused=True)
 
 
-def check_a_card_that_is_too_small():
+def check_a_card_that_shrinks():
+    """Memory goes away in the middle of a step that `fit` had room for, so an ordinary operator fails."""
     plain, least = train(gpt2), train(gpt2, checkpoint="all")
-    room = (3 * plain.peak + least.peak) // 4
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
-    ours = train(gpt2, checkpoint="off")
+    share = (3 * plain.peak + least.peak) / 4 / torch.cuda.mem_get_info()[1]
+
+    def shrink(*_):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(share)
+
+    def step(work, optimizer, number):
+        with work.blocks[0].register_forward_pre_hook(shrink if number == 3 else lambda *_: None):
+            ordinary_step(work, optimizer, number)
+
+    ours = train(gpt2, step, checkpoint="fit")
     assert any(decision.retried for decision in ours.report.decisions), ours.report
     assert_same(plain, ours, "after a retry")
     return {"decisions": list(map(str, ours.report.decisions))}
