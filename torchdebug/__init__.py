@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from torchdebug.memory.report import memory_report
     from torchdebug.memory.reset import reset_caches
     from torchdebug.recompute.scope import gradient_checkpoint_scope
+    from torchdebug.script import TrainingRun
     from torchdebug.shell.debug_shell import debug_shell
     from torchdebug.shell.namespace import Namespace
     from torchdebug.shell.post_mortem import post_mortem
-    from torchdebug.training.run import TrainingRun
 
 __all__ = [
     "Namespace",
@@ -39,7 +39,7 @@ __all__ = [
 
 _HOMES = {
     "Namespace": "shell.namespace",
-    "TrainingRun": "training.run",
+    "TrainingRun": "script",
     "configure_allocator": "memory.allocator",
     "debug_shell": "shell.debug_shell",
     "explain": "errors.explain",

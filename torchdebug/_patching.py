@@ -1,28 +1,40 @@
-"""Wrapping a hook that other libraries wrap too. Needs no torch."""
+"""Replacing an attribute for a while, where other libraries may replace it too. Needs no torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 
 @contextmanager
-def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, calling `owner.name(...)` calls `wrapper(original, ...)`.
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Inside the block, `owner.name` is `replacement`.
 
-    Someone may wrap it in turn. It then has to stay after the block, but only passes calls on.
+    If someone wraps it in turn, their patch stays after the block, and so `replacement` must stay harmless.
     """
-    was_own, original, is_active = name in vars(owner), getattr(owner, name), True
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
-
-    setattr(owner, name, hook)
+    was_own, original = name in vars(owner), vars(owner).get(name)
     try:
+        setattr(owner, name, replacement)
         yield
     finally:
-        is_active = False
-        if vars(owner).get(name) is hook:
+        if vars(owner).get(name) is replacement:
             if was_own:
                 setattr(owner, name, original)
             else:
                 delattr(owner, name)
+
+
+@contextmanager
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, calling `owner.name(...)` calls `wrapper(original, ...)`."""
+    original, is_active = getattr(owner, name), True
+
+    @wraps(original)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    try:
+        with patched(owner, name, hook):
+            yield
+    finally:
+        is_active = False

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.training.faults import SETUP
 from torchdebug._sizes import GIB, MIB
 
 MODEL = """
@@ -28,6 +29,7 @@ def actions(notebook):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.cuda(memory="10GiB", devices=1)
 def test_gpt2_dies_on_a_10_gib_card_without_the_magic_and_trains_with_it(notebook):
     notebook.run("""
@@ -169,3 +171,79 @@ def test_changing_a_container_does_not_copy_many_tensors(notebook, line):
     notebook.run(f"%%train_step -o plain{LOOP}")
     notebook.run(f"%%train_step -o report{LOOP}    {line}")
     assert notebook["report"].peak == pytest.approx(notebook["plain"].peak, abs=MIB)
+
+
+@pytest.mark.cuda(simulated=True)
+@pytest.mark.parametrize(
+    "change", ["nn.utils.clip_grad_norm_(model.parameters(), 1)", "scaler.unscale_(opt)"]
+)
+def test_a_foreach_write_to_accumulated_gradients_is_refused(notebook, change):
+    notebook.run(f"{MODEL}scaler, armed = torch.amp.GradScaler(), True")
+    cell = notebook.attempt(f"""
+        %%train_step
+        for number in range(2):
+            scaler.scale(model(x[:8]).sum()).backward()
+            if number: {change}
+            if number and armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+    """)
+    assert "were changed after backward, by clipping or unscaling" in cell.text
+
+
+@pytest.mark.cuda(simulated=True)
+def test_gradients_that_a_foreach_kernel_zeroes_are_accumulated_again(notebook):
+    notebook.run(f"""{MODEL}
+opt, armed, additions = torch.optim.AdamW(model.parameters(), fused=True), [True], []
+def fail(_):
+    if number == 2 and armed: armed.pop(); raise torch.OutOfMemoryError("CUDA out of memory.")
+model[0][0].weight.register_hook(fail)
+last = model[-1][-1].weight
+""")
+    cell = notebook.run("""
+        %%train_step
+        for number in range(3):
+            opt.zero_grad(set_to_none=False)
+            before = getattr(last.grad, "_version", 0)
+            model(x[:8]).sum().backward()
+            additions.append(last.grad._version - before)
+            opt.step()
+    """)
+    assert "succeeded" in cell.text and notebook["additions"][1:] == [1, 1]
+
+
+TWO_CARDS = f"""{MODEL}
+class Spread(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = nn.Linear(512, 512).cuda(0), model.cuda(1)
+    def forward(self, x): return self.rest(self.first(x).cuda(1))
+model = Spread()
+opt = torch.optim.SGD(model.parameters())
+"""
+
+
+@pytest.mark.cuda(simulated=True)
+def test_the_second_card_of_a_model_has_the_limit_and_is_judged_by_its_own_figures(notebook):
+    notebook.run(TWO_CARDS)
+    cell = notebook.run(f"%%train_step -o report --checkpoint fit --limit 900m{LOOP}")
+    assert not actions(notebook) and "so it acted as all" in cell.text
+    notebook.attempt(f"%%train_step -o report --checkpoint off --retries 0 --limit 600m{LOOP}")
+    assert 500 * MIB < notebook["report"].decisions[-1].in_use <= 600 * MIB
+
+
+def test_a_forward_on_other_threads_is_retried_and_said_not_to_be_checkpointed(notebook):
+    notebook.run(f"""{SETUP}
+from concurrent.futures import ThreadPoolExecutor
+class Threaded(nn.Sequential):
+    def forward(self, x):
+        with ThreadPoolExecutor() as pool: return pool.submit(self[0], x).result()
+model, armed = Threaded(model), True
+model[0](data[0][0])
+""")
+    cell = notebook.run("""
+        %%train_step
+        for x, y in data:
+            model(x).sum().backward()
+            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            opt.step()
+    """)
+    assert "succeeded" in cell.text and "as under DataParallel, where nothing is checkpointed" in cell.text

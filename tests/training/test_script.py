@@ -15,7 +15,7 @@ from tests.training.faults import FailAt, frozen
 from torchdebug._sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.reports.figures import to_png
-from torchdebug.training import steps
+from torchdebug.training.state import steps
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "run-v1.json"
 

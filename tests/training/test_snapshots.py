@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.training.faults import LOOPS, SETUP, frozen
-from tests.training.test_ladder import DEEP, with_drill
+from tests.training.test_remedies import DEEP, with_drill
 from torchdebug import snapshots
 from torchdebug._sizes import format_size
 
@@ -75,7 +75,7 @@ def test_a_full_disk_loses_no_earlier_snapshot(notebook, tmp_path):
 def test_a_kill_during_a_write_loses_no_earlier_snapshot(tmp_path):
     script = f"""
 import os, pathlib, torch
-from torchdebug.training.snapshot_writer import SnapshotWriter
+from torchdebug.training.output.snapshot_writer import SnapshotWriter
 writer, model = SnapshotWriter(pathlib.Path({str(tmp_path)!r})), torch.nn.Linear(2, 2)
 writer.write(dict(model=model), [], 1, 1)
 os.fsync = lambda _: os._exit(9)

@@ -8,7 +8,7 @@ import pytest
 
 import torchdebug
 from tests.training.test_script import Job
-from torchdebug.training import progress
+from torchdebug.training.output import progress
 
 
 class Terminal(io.StringIO):
@@ -46,7 +46,7 @@ def test_the_progress_line_leaves_the_users_output_as_it_is(monkeypatch, say, ex
     terminal, job, log = Terminal(), Job(), logging.Logger("user")
     log.addHandler(logging.StreamHandler(terminal))
     draw_on(terminal, monkeypatch)
-    monkeypatch.setattr("torchdebug.training.run._log", lambda *_: print("the summary"))
+    monkeypatch.setattr("torchdebug.script._log", lambda *_: print("the summary"))
     with torchdebug.TrainingRun(job.model, job.optimizer) as run:
         for number, batch in enumerate(job.batches):
             run.step(job.step, batch)

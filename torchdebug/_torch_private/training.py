@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from torchdebug._patching import patched
 from torchdebug._torch_private import goes_without, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
@@ -43,19 +44,6 @@ class Backward:
     def __init__(self, roots: Any, gradients: Any, keeps_graph: bool, accumulates: bool) -> None:
         self.roots, self.gradients = roots, gradients
         self.keeps_graph, self.accumulates = keeps_graph, accumulates
-
-
-@contextmanager
-def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
-    inherited, original = name not in vars(owner), vars(owner).get(name)
-    try:
-        setattr(owner, name, replacement)
-        yield
-    finally:
-        if not inherited:
-            setattr(owner, name, original)
-        elif name in vars(owner):
-            delattr(owner, name)
 
 
 @contextmanager

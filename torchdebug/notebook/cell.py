@@ -12,14 +12,14 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
-from torchdebug.notebook.cell_sites import HANDLE, CellSites, calls_backward_but_no_step, may_build_model
-from torchdebug.training.attempts import attempts
+from torchdebug.notebook.cell_units import HANDLE, CellUnits, calls_backward_but_no_step, may_build_model
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
-from torchdebug.training.engine import Run
+from torchdebug.training.retry.unit import RestartAttempt
 from torchdebug.training.rollback.collector import StateCollector
 from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.savepoint import Savepoint
-from torchdebug.training.sites import CutShort, Stop
+from torchdebug.training.run import Run
+from torchdebug.training.state.steps import Stop
 
 
 class Cell:
@@ -29,7 +29,7 @@ class Cell:
         self.shell, self.filename = shell, filename
         self._has_no_optimizer = calls_backward_but_no_step(statements)
         self._may_build_model = may_build_model(statements)
-        self.found = CellSites(statements, shell.user_ns)
+        self.found = CellUnits(statements, shell.user_ns)
         statements = self.found.statements
         last = statements[-1] if statements else None
         self._last = self._compile(ast.Expression(last.value), "eval") if isinstance(last, ast.Expr) else None
@@ -49,7 +49,7 @@ class Cell:
         return cls(shell, tree.body, filename, is_quiet=_ends_with_semicolon(transformed))
 
     def unit(self, number: int) -> "Cell":
-        """Only one site's code, to run once."""
+        """Only one unit's code, to run once."""
         once: Any = ast.parse("for _ in (None,): pass").body[0]  # For its `break` and `continue`.
         body = copy.deepcopy(self.found.bodies[number])
         if number == 0:
@@ -59,27 +59,27 @@ class Cell:
 
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
-        namespace, usage = self.shell.user_ns, self.found.sites[0].usage
-        reach = StateCollector(usage)
-        reach.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
-        reached = set(map(id, reach.models.values()))
+        namespace, usage = self.shell.user_ns, self.found.units[0].usage
+        collector = StateCollector(usage)
+        collector.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
+        reached = set(map(id, collector.models.values()))
         variables = {
             name: value for name, value in namespace.items() if id(value) in reached and name[0] != "_"
         }
-        run.meet_models(variables | reach.models)
-        if reach.models and not self._may_build_model:
-            run.models.check_globs()
+        run.state.models.register(variables | collector.models)
+        if collector.models and not self._may_build_model:
+            run.state.models.check_globs()
         if self._has_no_optimizer:
-            run.expects_updates = False
+            run.state.models.expects_updates = False
 
-    def execute(self, run: Run, resume: Savepoint | None = None) -> object:
-        """`resume` is the savepoint for the first unit."""
+    def execute(self, run: Run, savepoint: Savepoint | None = None) -> object:
+        """`savepoint` is for the first unit, where it has one already."""
         shell, value = self.shell, None
-        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, resume)
+        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, savepoint)
         try:
             with run:
-                for _ in range(run.options.repeat):
-                    if run.ending == "stopped":
+                for _ in range(run.state.options.repeat):
+                    if run.state.steps.is_stopped:
                         break
                     value = None
                     for attempt in handle.attempts(0):
@@ -104,21 +104,21 @@ class Cell:
 class _Handle:
     """What the rewritten cell calls."""
 
-    signals = (Stop, CutShort, InexactRetry, PeerOutOfMemory)
+    signals = (Stop, RestartAttempt, InexactRetry, PeerOutOfMemory)
     """Ours, which the user's bare `except` must not see."""
 
-    def __init__(self, run: Run, found: CellSites, resume: Savepoint | None) -> None:
-        self._run, self._sites, self._resume = run, found.sites, resume
+    def __init__(self, run: Run, found: CellUnits, savepoint: Savepoint | None) -> None:
+        self._runner, self._units, self._savepoint = run.retries, found.units, savepoint
         self.stoppable = suppress(Stop)
 
     def attempts(self, number: int) -> Iterator[AbstractContextManager[None]]:
-        resume = None
-        if self._resume is not None and number == min(1, len(self._sites) - 1):
-            resume, self._resume = self._resume, None
-        return attempts(self._run, self._sites[number], resume)
+        savepoint = None
+        if self._savepoint is not None and number == min(1, len(self._units) - 1):
+            savepoint, self._savepoint = self._savepoint, None
+        return self._runner.attempts(self._units[number], savepoint)
 
     def next(self, iterator: Any, *default: object) -> Any:
-        savepoint = self._run.turns[-1].savepoint if self._run.turns else None
+        savepoint = self._runner.stack[-1].savepoint if self._runner.stack else None
         return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)
 
 

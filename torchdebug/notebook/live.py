@@ -12,10 +12,8 @@ from IPython.display import DisplayHandle
 from torchdebug._patching import wrapped
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.parts import Part, Preformatted, Text
-from torchdebug.reports.run import RunReport
-from torchdebug.training.engine import Run
-from torchdebug.training.listener import Listener
-from torchdebug.training.progress import progress_line
+from torchdebug.reports.run import RunReport, StepRecord
+from torchdebug.training.output.listener import Listener, RunView
 
 _FIRST_PLOT_SECONDS = 1.0
 _TEXT_SECONDS = 0.5
@@ -41,24 +39,25 @@ class LiveListener(Listener):
         self._seconds_drawing = 0.0
         self._plot_due, self._text_due = time.monotonic() + _FIRST_PLOT_SECONDS, 0.0
 
-    def started(self, run: Run) -> None:
+    def started(self, run: RunView) -> None:
+        super().started(run)
         self._undo.enter_context(wrapped(self._shell.display_pub, "clear_output", self._note_clearing))
 
-    def stepped(self, run: Run) -> None:
+    def step_ended(self, record: StepRecord) -> None:
         if time.monotonic() >= self._text_due:
-            self._refresh(run)
+            self._refresh()
 
-    def decided(self, run: Run, decision: Decision) -> None:
+    def decided(self, decision: Decision) -> None:
         if decision.retried:
-            self._refresh(run)
+            self._refresh()
 
-    def logged(self, run: Run, line: str) -> None:
+    def logged(self, line: str) -> None:
         print(line)
 
-    def ended(self, run: Run) -> None:
+    def ended(self) -> None:
         self._undo.close()
-        if run.steps.count or self._is_shown:
-            report = run.report()
+        if self.run.progress().steps or self._is_shown:
+            report = self.run.report()
             if self._was_cleared:
                 self._give_up_places()
             self._reserve_places()
@@ -66,21 +65,22 @@ class LiveListener(Listener):
             self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
             self._draw(report)
 
-    def _refresh(self, run: Run) -> None:
+    def _refresh(self) -> None:
         from torchdebug.reports.html import to_html
 
         self._reserve_places()
-        lines = [progress_line(run), *map(str, run.record.decisions[-_DECISIONS_SHOWN:])]
+        progress, report = self.run.progress(), self.run.report()
+        lines = [str(progress), *map(str, report.decisions[-_DECISIONS_SHOWN:])]
         parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
-        total = run.options.max_steps
+        total = progress.max_steps
         bar = (
             "<progress></progress>"
             if total is None
-            else f'<progress value="{run.steps.count}" max="{total}"></progress>'
+            else f'<progress value="{progress.steps}" max="{total}"></progress>'
         )
         self._text.update({"text/plain": "\n".join(lines), "text/html": bar + to_html(parts)}, raw=True)
         if (started := time.monotonic()) >= self._plot_due:
-            self._draw(run.report())
+            self._draw(report)
             self._plot_due = time.monotonic() + min(self._seconds_drawing / _DRAWING_SHARE, 30)
         self._text_due = max(started, time.monotonic()) + _TEXT_SECONDS
 

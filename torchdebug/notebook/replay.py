@@ -10,22 +10,22 @@ from IPython.core.interactiveshell import InteractiveShell
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug.notebook.cell import Cell
 from torchdebug.reports.run_context import RunContext
-from torchdebug.training.engine import Run
-from torchdebug.training.listener import Listener
+from torchdebug.training.output.listener import Listener
 from torchdebug.training.rollback.gradients import InexactRetry
-from torchdebug.training.steps import BACKWARD
+from torchdebug.training.run import Run
+from torchdebug.training.state.steps import BACKWARD
 
 _OFFER = "`%replay` rolls this step back and runs it alone with --trace."
 
 
 def offer_replay(run: Run, error: Exception) -> None:
     """End the error's report with the offer, where a trace would tell more and the step can be taken back."""
-    if (context := RunContext.of(error)) is None or run.failed is None or run.options.trace:
+    if (context := RunContext.of(error)) is None or (failed := run.retries.failed) is None:
         return
-    if out_of_memory(error) or any(map(is_sticky, chain(error))):
+    if run.state.options.trace or out_of_memory(error) or any(map(is_sticky, chain(error))):
         return
-    turn, needs_trace = run.failed[1], context.phase == BACKWARD or isinstance(error, FloatingPointError)
-    if needs_trace and turn.is_unit and not turn.obstacle(error):
+    execution, needs_trace = failed[1], context.phase == BACKWARD or isinstance(error, FloatingPointError)
+    if needs_trace and execution.is_step and not execution.why_not_restorable(error):
         replace(context, notes=(*context.notes, _OFFER)).attach(error)
 
 
@@ -37,18 +37,18 @@ def replay_failure(shell: InteractiveShell) -> object:
         (frame.f_locals for frame in reversed(frames) if frame.f_code is Cell.execute.__code__), {}
     )
     failed: Run | None = variables.get("run")
-    if failed is None or failed.failed is None or not failed.failed[1].is_unit:
+    if failed is None or failed.retries.failed is None or not failed.retries.failed[1].is_step:
         raise UsageError(
             "%replay: there is no failed step; it works right after a step fails under %%train_step"
         )
-    turn, cell = failed.failed[1], variables["self"]
-    if obstacle := turn.obstacle(error):
-        raise UsageError(f"%replay cannot roll the step back exactly: {obstacle}")
-    assert turn.savepoint is not None
-    turn.savepoint.roll_back()
-    failed.failed = None
+    execution, cell = failed.retries.failed[1], variables["self"]
+    if reason := execution.why_not_restorable(error):
+        raise UsageError(f"%replay cannot roll the step back exactly: {reason}")
+    assert execution.savepoint is not None
+    execution.savepoint.roll_back()
+    failed.retries.failed = None
     options = replace(
-        failed.options,
+        failed.state.options,
         trace=True,
         repeat=1,
         max_steps=None,
@@ -58,12 +58,15 @@ def replay_failure(shell: InteractiveShell) -> object:
         reset="never",
     )
     run = Run(options, shell.user_ns, Listener())
-    run.steps.count, run.expects_updates = turn.mark.steps, failed.expects_updates
-    unit = cell.unit(cell.found.sites.index(turn.site))
+    run.state.steps.count, run.state.models.expects_updates = (
+        execution.mark.steps,
+        failed.state.models.expects_updates,
+    )
+    unit = cell.unit(cell.found.units.index(execution.unit))
     unit.prepare(run)
-    savepoint = turn.savepoint
-    del error, frames, variables, failed, turn
-    print(f"Replaying step {run.steps.count + 1} with --trace.")
+    savepoint = execution.savepoint
+    del error, frames, variables, failed, execution
+    print(f"Replaying step {run.state.steps.count + 1} with --trace.")
     try:
         value = unit.execute(run, savepoint)
     except InexactRetry as reason:

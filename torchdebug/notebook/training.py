@@ -12,9 +12,9 @@ from torchdebug.notebook.cell import Cell
 from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error
 from torchdebug.notebook.replay import offer_replay
-from torchdebug.training.engine import Run
 from torchdebug.training.options import Options
-from torchdebug.training.progress import TextListener
+from torchdebug.training.output.progress import TextListener
+from torchdebug.training.run import Run
 
 _NOTHING_TRAINED = (
     "%%train_step: the cell ran as usual, but trained nothing: there was no backward or optimizer step."
@@ -30,22 +30,22 @@ def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any])
     parsed["modules"] = tuple(parsed["modules"])
     options = Options(**parsed)
     cell = Cell.parse(shell, line, body)
-    run = Run(options, shell.user_ns, LiveListener(shell) if hasattr(shell, "kernel") else _Printed())
+    listener = LiveListener(shell) if hasattr(shell, "kernel") else _Printed()
+    run = Run(options, shell.user_ns, listener, lambda: release_last_error(shell))
     cell.prepare(run)
-    run.release_tracebacks = lambda: release_last_error(shell)
     if opens_shell:
         from torchdebug.shell.debug_shell import debug_shell
 
-        run.before_first_step = lambda: debug_shell(shell.user_ns, shell.user_global_ns)
+        run.pause_before_first_step(lambda: debug_shell(shell.user_ns, shell.user_global_ns))
     try:
         value = cell.execute(run)
     except Exception as error:
         offer_replay(run, error)
         raise
     finally:
-        if output and run.ending != "running":
-            shell.user_ns[output] = run.report()
-    if not run.steps.count:
+        if output and (report := run.report()).ending != "running":
+            shell.user_ns[output] = report
+    if not run.state.steps.count:
         print(_NOTHING_TRAINED)
     return value
 
@@ -54,7 +54,7 @@ class _Printed(TextListener):
     def __init__(self) -> None:
         super().__init__(print, print)
 
-    def ended(self, run: Run) -> None:
-        super().ended(run)
-        if run.steps.count:  # The decisions have been printed as they were made.
-            print(replace(without_last_failure(run.report()), decisions=()))
+    def ended(self) -> None:
+        super().ended()
+        if self.run.progress().steps:  # The decisions have been printed as they were made.
+            print(replace(without_last_failure(self.run.report()), decisions=()))

@@ -1,133 +1,106 @@
-"""What a run does at each forward, backward and update that the observer sees."""
+"""The events of a run. Everything that watches a run, or acts on one, is a `Subscriber`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.graph import with_plain_formulas
 from torchdebug._torch_private.training import Backward
-from torchdebug.recompute.kept import any_inputs, protect
-from torchdebug.recompute.saved import plain_storage
-from torchdebug.training.appetite import parameters_of
-from torchdebug.training.distributed import votes
-from torchdebug.training.models import device_of, is_plain_layer
-from torchdebug.training.sites import Role
-from torchdebug.training.steps import BACKWARD, FORWARD, REST, UPDATE
+from torchdebug.reports.decision import Decision
+from torchdebug.reports.run import StepRecord
 
-if TYPE_CHECKING:
-    from torchdebug.training.engine import Run
+Around: TypeAlias = AbstractContextManager[object] | None
 
 
-def before_call(run: "Run", module: nn.Module, args: Any) -> bool:
-    """For each outermost call. Returns whether it is part of training."""
-    if run.ending == "stopped":  # The rest of the cell may evaluate; a backward would end it.
-        return False
-    if is_plain_layer(module) and not module.state_dict(keep_vars=True):
-        return False
-    for savepoint in run.savepoints():
-        if id(module) not in savepoint.collector.seen:
-            savepoint.include({type(module).__name__: module})
-    # Not a transform or a frozen encoder that is called on plain data.
-    has_graph = any(isinstance(each, Tensor) and each.requires_grad for each in args)
-    if not torch.is_grad_enabled() or not (
-        has_graph or any(each.requires_grad for each in module.parameters())
-    ):
-        return False
-    if run.models.note_training(module):
-        run.place(device_of(module))
-        run.ranks.meet(module)
-    run.events += 1
-    run.begin_step()
-    if not run.turns or run.turns[-1].site.role in (Role.UNIT, Role.UNKNOWN):  # Not around the loop.
-        run.steps.enter(FORWARD)
-    for turn in run.turns:
-        turn.has_forward = True
-    return True
+class Call(NamedTuple):
+    """A call of a module."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_outermost: bool
+    is_training: bool
+    """Whether gradients are on, and the outermost module or one of its inputs needs them."""
 
 
-@contextmanager
-def around_backward(run: "Run", backward: Backward, *, is_inside_call: bool) -> Iterator[None]:
-    run.events += 1
-    run.place(next((root.device for root in backward.roots if isinstance(root, Tensor)), None))
-    if not is_inside_call:
-        run.begin_step()
-    turn = run.turns[-1] if run.turns else None
-    if backward.accumulates and run.finite:
-        run.finite.add_losses(backward.roots)
-    if turn is not None:
-        turn.before_backward(backward)
-    run.steps.enter(BACKWARD)
-    with around_gradients(run, backward, is_nested=False), with_plain_formulas(backward.roots):
-        yield
-    run.steps.enter(REST if backward.accumulates else FORWARD)
-    if backward.accumulates:
-        run.scopes.after_backward()
-        if not run.first_leaves:
-            run.first_leaves = {key for each in run.savepoints() for key in each.gradients.leaves}
-        if turn is not None:
-            turn.after_backward()
-            run.comparison.after_backward(turn)
-        run.steps.has_backward = True
-        if run.finite and not run.has_optimizer():
-            run.finite.check(run.models.parameters())
+class Subscriber:
+    """Override the events that you need. They come on the run's own thread, in the order of subscription.
 
+    A method whose name starts with `around` may return a context manager, which is entered for the event.
+    """
 
-@contextmanager
-def around_gradients(run: "Run", backward: Backward, *, is_nested: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        for turn in run.turns:
-            if turn.savepoint is not None and (not turn.has_snapshot or turn.split):
-                turn.savepoint.gradients.copy(run.ranks.shared_weights())
-                stack.enter_context(turn.savepoint.gradients.around(backward, is_nested=is_nested))
-        yield
+    wants_submodules = False
+    """Whether `around_call` is also for the calls inside a training call. That costs time, so turn it off."""
 
+    def around_run(self) -> Around:
+        return None
 
-def before_update(run: "Run", optimizer: Optimizer) -> None:
-    run.events += 1
-    run.steps.enter(UPDATE)
-    if run.guard.under_way is not optimizer:  # L-BFGS comes here after each evaluation.
-        _prepare_update(run, optimizer)
-    for parameter in parameters_of(optimizer) if any_inputs() else ():
-        if (storage := plain_storage(parameter)) is not None:
-            protect(storage, unless_saved=True)
+    def model_found(self, model: nn.Module) -> None:
+        """The user has named this model, or it is about to be trained for the first time."""
 
+    def device_selected(self, *, has_changed: bool) -> None:
+        """The first training has shown which device to watch. It may differ from the earlier guess."""
 
-def after_update(run: "Run") -> None:
-    run.guard.end()
-    run.steps.enter(REST)
-    run.steps.is_complete = run.steps.is_open
-    for turn in run.turns:
-        turn.note_updated()
+    def around_call(self, call: Call) -> Around:
+        return None
 
+    def before_backward(self, backward: Backward) -> None:
+        """`backward.accumulates` is false for `torch.autograd.grad`."""
 
-@contextmanager
-def around_scaled_step(run: "Run") -> Iterator[None]:
-    """A scaled loss may overflow harmlessly, and a step that GradScaler skips is a step all the same."""
-    if run.finite:
-        run.finite.forget_losses()
-    yield
-    run.steps.is_complete = run.steps.is_open
+    def around_backward(self, backward: Backward, *, is_nested: bool) -> Around:
+        """A nested backward, as reentrant checkpointing makes, may be on the engine's own thread."""
+        return None
 
+    def after_backward(self, backward: Backward) -> None:
+        """Gradients have been accumulated."""
 
-def _prepare_update(run: "Run", optimizer: Optimizer) -> None:
-    run.expects_updates, run.stepped[optimizer] = True, None
-    if not run.steps.is_open:
-        run.steps.open()
-    # GradScaler hands a fused optimizer its verdict, and the kernel skips the step.
-    if run.finite and not hasattr(optimizer, "found_inf"):
-        names = {id(parameter): name for name, parameter in run.models.parameters()}
-        numbered = enumerate(parameters_of(optimizer))
-        run.finite.check((names.get(id(each), f"parameter {number}"), each) for number, each in numbered)
-    if run.options.retries:
-        run.guard.make_room(optimizer, run.steps.count + 1, run.ranks.rank)
-    if run.turns:
-        run.ranks.vote(votes.UPDATE)
-    for turn in run.turns:
-        if turn.has_snapshot and turn.savepoint is not None:
-            turn.savepoint.include({type(optimizer).__name__: optimizer})
-        turn.note_update(optimizer)
-    run.guard.begin(optimizer)
+    def gradients_unscaled(self, scaler: GradScaler) -> None:
+        """An enabled GradScaler is about to unscale."""
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        """An enabled GradScaler is about to step an optimizer, or to skip it."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """No weight has been written yet, so raising an error here prevents the update."""
+
+    def update_started(self, optimizer: Optimizer) -> None:
+        """From here on the weights may have changed. This must not raise."""
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The update is complete."""
+
+    def update_abandoned(self, optimizer: Optimizer) -> None:
+        """The update began and never ended."""
+
+    def data_taken(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data` was read, on any thread. A write to the result bumps no version."""
+
+    def data_replaced(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data` is about to be assigned, on any thread."""
+
+    def prompt_opened(self) -> None:
+        """The user is about to type at a `debug_shell`."""
+
+    def step_ended(self, record: StepRecord) -> None:
+        """This comes for every step, so it must be quick."""
+
+    def epoch_ended(self, number: int) -> None:
+        """Epochs are counted from 1."""
+
+    def decided(self, decision: Decision) -> None:
+        """This comes once for a decision, and again with its outcome."""
+
+    def rewound(self) -> None:
+        """The run has gone back to the start of a retry unit, and the count of steps with it."""
+
+    def forked(self) -> None:
+        """This is a forked process, such as a DataLoader's worker. It has the run, but trains nothing."""
+
+    def run_ended(self, error: BaseException | None) -> None:
+        """The last step has ended. This is skipped if nothing was trained, or if the device is broken."""
+
+    def report_fields(self) -> dict[str, Any]:
+        """Return this subscriber's part of the `RunReport`, which may be asked for at any time."""
+        return {}

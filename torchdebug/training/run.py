@@ -1,192 +1,177 @@
-"""`TrainingRun`: what `%%train_step` does, for scripts."""
+"""A run: wiring its parts together, starting it, and ending it however it ends."""
 
-import inspect
-import logging
-import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pkgutil import resolve_name
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
+import torch
 
 from torchdebug._exceptions import OptionError
-from torchdebug.reports.run import RunReport
-from torchdebug.training.attempts import attempts
-from torchdebug.training.engine import Run
+from torchdebug._oom import chain, is_sticky, out_of_memory
+from torchdebug.memory.meter import meters
+from torchdebug.reports.run import Ending, RunReport
+from torchdebug.reports.run_context import RunContext
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.checks import checks_for
+from torchdebug.training.distributed.ranks import Ranks
+from torchdebug.training.events import Subscriber
+from torchdebug.training.hooks import Hooks
+from torchdebug.training.optimizer.guard import UpdateGuard
 from torchdebug.training.options import Options
-from torchdebug.training.progress import TextListener
-from torchdebug.training.rollback.usage import Usage
-from torchdebug.training.sites import Role, Site
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-logger = logging.getLogger("torchdebug")
+from torchdebug.training.output.listener import Listener, Progress, StepLog
+from torchdebug.training.output.snapshot_writer import EpochSnapshots
+from torchdebug.training.retry.runner import RetryRunner
+from torchdebug.training.state import RunState
+from torchdebug.training.state.models import devices_of
+from torchdebug.training.state.steps import Stop
 
 
-class TrainingRun:
-    """Trains inside checkpoint scopes, watches memory, and survives running out of it.
+class Run:
+    """One `%%train_step` cell or `TrainingRun` block. Entering it patches torch, and leaving it undoes that.
 
-        with torchdebug.TrainingRun(model, optimizer, checkpoint="fit") as run:
-            for batch in loader:
-                loss = run.step(train_step, batch)
-        run.report.save("run.html")
-
-    The options are those of `%%train_step`. Models and optimizers are also found as they are used, so
-    naming them is optional; give a list for several. Messages go to the logger "torchdebug".
-
-    Raises `ValueError` for an option that cannot be used.
+    `release_tracebacks` lets go of an earlier error's frames, when memory runs out.
     """
 
     def __init__(
         self,
-        model: nn.Module | Sequence[nn.Module] | None = None,
-        optimizer: Optimizer | Sequence[Optimizer] | None = None,
-        *,
-        repeat: int = 1,
-        max_steps: int | None = None,
-        checkpoint: Literal["all", "fit", "off"] = "all",
-        modules: str | Sequence[str] = (),
-        limit: str | int | None = None,
-        reset: Literal["never", "epoch"] | int = "epoch",
-        retries: int = 3,
-        split: bool = False,
-        snapshot: Literal["step", "epoch"] | None = None,
-        snapshot_dir: str | os.PathLike[str] | None = None,
-        check_finite: bool = False,
-        trace: bool = False,
-        compare: bool = False,
-        shell: bool = False,
-        log: bool = False,
+        options: Options,
+        namespace: Mapping[str, Any],
+        listener: Listener,
+        release_tracebacks: Callable[[], object] | None = None,
     ) -> None:
-        self._options = Options(
-            repeat=repeat,
-            max_steps=max_steps,
-            checkpoint=checkpoint,
-            modules=(modules,) if isinstance(modules, str) else tuple(modules),
-            limit=limit,
-            reset=reset,
-            retries=retries,
-            split=split,
-            snapshot=snapshot,
-            snapshot_dir=snapshot_dir,
-            check_finite=check_finite,
-            trace=trace,
-            compare=compare,
-            log=log,
-        )
-        self._models, self._optimizers = (
-            _named("model", model, nn.Module),
-            _named("optimizer", optimizer, Optimizer),
-        )
-        self._opens_shell = shell
-        self._run: Run | None = None
-        self._report: RunReport | None = None
-        self._sites: dict[object, Site] = {}
+        self._subscribers: list[Subscriber] = []
+        self.state = state = RunState(options, namespace, self._subscribers)
+        state.monitor.release_tracebacks = release_tracebacks
+        self._ranks = ranks = Ranks(retries=options.retries > 0)
+        checkpointing, guard = Checkpointing(state), UpdateGuard(state, lambda: ranks.rank)
+        self.retries = RetryRunner(state, checkpointing, guard, ranks)
+        self._hooks, self._listener = Hooks(state, self._subscribers), listener
+        # Whatever can prevent an update comes before the retry runner, where the ranks agree to make it.
+        self._subscribers += [
+            *([EpochSnapshots(options.folder, state, lambda: ranks.rank)] if options.folder else []),
+            state.epochs,
+            checkpointing,
+            *checks_for(state),
+            guard,
+            self.retries,
+            *([StepLog(listener)] if options.log else []),
+            listener,
+        ]
+        self._ending: Ending = "running"
+        self._seconds: float | None = None
+        self._undo = ExitStack()
 
-    @property
-    def report(self) -> RunReport:
-        """The run so far, or the whole of it once the block has been left."""
-        return self._report or self._active().report()
-
-    def __enter__(self) -> "TrainingRun":
-        caller = sys._getframe(1)
-        run = Run(self._options, caller.f_globals, _Logged())
-        run.meet_models(self._models)
-        if self._models:
-            run.models.check_globs()
-        if self._opens_shell:
-            resolve_name("torchdebug:debug_shell")(caller)  # It lies above us.
-        self._run, self._report, self._sites = run.__enter__(), None, {}
+    def __enter__(self) -> "Run":
+        if Hooks.active is not None:
+            raise OptionError("a training run is already active; use %%train_step or TrainingRun, not both")
+        state = self.state
+        with ExitStack() as stack:
+            stack.enter_context(self._hooks.installed())
+            stack.callback(state.monitor.close)
+            if (device := self._likely_device()) is not None:
+                state.monitor.move_to(device)
+            state.epochs.reset_caches()
+            for each in self._subscribers:
+                if (context := each.around_run()) is not None:
+                    stack.enter_context(context)
+            self._listener.started(self)
+            self._undo = stack.pop_all()
+        state.steps.start_clock()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        run = self._active()
+        is_stop = isinstance(error, Stop)
         try:
-            return run.__exit__(kind, error, traceback)
+            self._conclude(None if is_stop else error)
         finally:
-            self._run, self._report, run.failed = None, run.report(), None
+            self._undo.__exit__(kind, error, traceback)
+            self._listener.ended()
+        return is_stop
 
-    def step(
-        self, function: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Result:
-        """Call `function` as one retry unit, and return its result. The arguments are the batch for `split`.
+    def pause_before_first_step(self, pause: Callable[[], object]) -> None:
+        """What `pause` runs is no part of the run."""
+        self.state.steps.before_first_step = self._hooks.paused()(pause)
 
-        At `max_steps` the next call leaves the `with` block, without an error.
-        """
-        run = self._active()
-        if not callable(function):
-            raise OptionError("run.step takes the function and its arguments: run.step(train_step, batch)")
-        names = _argument_names(function, len(args))
-        fixed: dict[str, Any] = {**self._models, **self._optimizers, "the step function": function}
-        batch: dict[str, Any] = {**dict(zip(names, args, strict=True)), **kwargs}
-        site = self._site(function)
-        site.usage, site.batch = Usage(frozenset(fixed | batch), frozenset(batch)), tuple(batch)
-        try:
-            for _ in range(self._options.repeat):
-                run.stop_if_done()
-                site.namespace = variables = fixed | batch
-                for attempt in attempts(run, site):
-                    with attempt:
-                        result = function(
-                            *(variables[name] for name in names), **{key: variables[key] for key in kwargs}
-                        )
-        finally:
-            site.namespace = {}
-        return result
+    def progress(self) -> Progress:
+        state, steps = self.state, self.state.steps
+        figures = state.options.max_steps, state.epochs.count, steps.seconds, state.monitor.peak
+        return Progress(steps.count, *figures, self._ranks.rank, steps.activity > 0)
 
-    @contextmanager
-    def epoch(self) -> Iterator[None]:
-        """Mark the block as one epoch: caches are reset after it, and `snapshot_dir` gets a file."""
-        run = self._active()
-        yield
-        run.end_epoch()
-
-    def _site(self, function: object) -> Site:
-        # By its code, since a lambda in the loop is a new function each time.
-        key = getattr(function, "__code__", type(function))
-        if key not in self._sites:
-            self._sites[key] = Site(Role.UNKNOWN, {}, Usage(), has_trained=True, is_function=True)
-        return self._sites[key]
-
-    def _active(self) -> Run:
-        if self._run is None:
-            raise RuntimeError("the run is not active: use it as `with TrainingRun(...) as run:`")
-        return self._run
-
-
-class _Logged(TextListener):
-    def __init__(self) -> None:
-        super().__init__(lambda text: _log(logging.INFO, text), lambda text: _log(logging.WARNING, text))
-
-    def ended(self, run: Run) -> None:
-        super().ended(run)
-        if run.events and not run.ranks.rank:
-            _log(logging.INFO, str(run.report()))
-
-
-def _log(level: int, text: str) -> None:
-    """A script that never set logging up still gets to see its run."""
-    if logger.hasHandlers() or logger.level:
-        logger.log(level, text)
-    else:
-        print(text, file=sys.stderr)
-
-
-def _named(noun: str, given: Any, kind: type) -> dict[str, Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    if wrong := [item for item in items if not isinstance(item, kind)]:
-        raise OptionError(
-            f"{noun} must be a torch {kind.__name__} or a list of them, not {type(wrong[0]).__name__}"
+    def report(self) -> RunReport:
+        state, steps, monitor = self.state, self.state.steps, self.state.monitor
+        return RunReport(
+            ending="stopped"
+            if steps.is_stopped and self._ending in ("running", "finished")
+            else self._ending,
+            device=monitor.meter.name,
+            capacity=monitor.meter.capacity(),
+            limit=monitor.limit,
+            checkpoint=state.options.checkpoint,
+            steps=steps.count,
+            epochs=state.epochs.count,
+            seconds=steps.seconds if self._seconds is None else self._seconds,
+            peak=monitor.peak,
+            reserved=monitor.reserved,
+            resets=monitor.reset_count,
+            freed=monitor.freed,
+            history=tuple(steps.history),
+            phases=steps.phases,
+            reset_history=tuple(monitor.resets),
+            decisions=tuple(state.log.decisions),
+            other_peaks=(*self._ranks.peaks, *monitor.other_peaks()),
+            notes=tuple(state.log.notes.values()),
+            **self._subscribers_fields(),
         )
-    return {noun if len(items) == 1 else f"{noun}{number}": item for number, item in enumerate(items)}
 
+    def _subscribers_fields(self) -> dict[str, Any]:
+        return {name: value for each in self._subscribers for name, value in each.report_fields().items()}
 
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    code = getattr(function, "__code__", None)
-    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
-    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+    def _conclude(self, error: BaseException | None) -> None:
+        """Raises `PeerFailedError` if the fault is another rank's."""
+        steps, monitor, log = self.state.steps, self.state.monitor, self.state.log
+        self._seconds, step, phase = steps.seconds, steps.count + 1, steps.phase
+        steps.abandon_update()
+        fault = self._ranks.leave(error, step, max(monitor.peak, monitor.meter.read().peak * steps.is_open))
+        cause = fault or error
+        self._ending = (
+            "finished"
+            if cause is None
+            else "interrupted"
+            if isinstance(cause, KeyboardInterrupt)
+            else "failed"
+        )
+        try:
+            self._end_steps(cause)
+        except Exception as ours:
+            if cause is None:
+                raise
+            log.note(f"torchdebug could not finish its report: {ours!r}", in_error=True)
+        if cause is not None:
+            is_memory, leak = out_of_memory(cause) is not None, self._subscribers_fields()["leak"]
+            decisions = tuple(each for each in log.decisions if each.step == step and is_memory)
+            notes = (*log.error_notes.values(), *([str(leak)] if leak and is_memory else []))
+            RunContext(step, phase, decisions, notes).attach(cause)
+        if fault is not None and fault is not error:
+            raise fault from None
+
+    def _end_steps(self, error: BaseException | None) -> None:
+        steps = self.state.steps
+        if error is not None:
+            if any(map(is_sticky, chain(error))):
+                return
+            self.retries.error_left_run(error)
+        if steps.is_complete or (error is None and steps.has_backward and not steps.count):
+            steps.end()
+        if steps.activity:
+            self.state.monitor.read()
+            for each in self._subscribers:
+                each.run_ended(error)
+
+    def _likely_device(self) -> torch.device | None:
+        """Return None if the cell may yet move its model to an accelerator."""
+        devices = [device for model in self.state.models.known() for device in devices_of(model)]
+        devices = devices or [meter.device for meter in meters()]
+        if accelerators := [device for device in devices if device.type not in ("cpu", "meta")]:
+            return accelerators[0]
+        return None if torch.accelerator.is_available() else torch.device("cpu")

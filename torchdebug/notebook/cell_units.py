@@ -18,8 +18,8 @@ from dataclasses import replace
 from typing import Any
 
 from torchdebug._introspect.source import called_name
+from torchdebug.training.retry.unit import RetryUnit, UnitRole
 from torchdebug.training.rollback.usage import next_calls, usage_of_statements
-from torchdebug.training.sites import Role, Site
 
 HANDLE = "_torchdebug"
 
@@ -33,15 +33,17 @@ break"""
 _RUNNING_MAGICS = ("time", "prun")
 
 
-class CellSites:
-    """Site 0 is the whole cell."""
+class CellUnits:
+    """Unit 0 is the whole cell."""
 
     def __init__(self, statements: list[ast.stmt], namespace: MutableMapping[str, Any]) -> None:
-        self.sites: list[Site] = []
+        self.units: list[RetryUnit] = []
         self.bodies: list[list[ast.stmt]] = []
-        """Of each site, as it was written."""
+        """Of each unit, as it was written."""
         self._namespace = namespace
-        self._units = {loop for loop in _loops(statements) if _backwards(loop.body) and not _inner_unit(loop)}
+        self._step_loops = {
+            loop for loop in _loops(statements) if _backwards(loop.body) and not _has_inner_step(loop)
+        }
         self._add(statements, None).is_outermost = True
         for loop in list(_loops(statements, nested=False)):
             self._rewrite(loop)
@@ -53,7 +55,7 @@ class CellSites:
                 passing: Any = ast.parse(f"try: pass\nexcept {HANDLE}.signals: raise").body[0]
                 node.handlers.insert(0, _placed(passing.handlers[0], node))
 
-    def _add(self, body: list[ast.stmt], loop: _Loop | None) -> Site:
+    def _add(self, body: list[ast.stmt], loop: _Loop | None) -> RetryUnit:
         targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
         batch = tuple(node.id for node in targets if isinstance(node, ast.Name))
         usage, backwards = usage_of_statements([*_in_magics(body), *body]), _backwards(body)
@@ -61,24 +63,24 @@ class CellSites:
             usage = replace(usage, advanced=frozenset())
         end = max((call.end_lineno or 0 for call in backwards), default=0)
         later = (node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > end > 0)
-        site = Site(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
-        site.after_backward, site.backwards = frozenset(later) & site.usage.assigned, len(backwards)
-        self.sites.append(site)
+        unit = RetryUnit(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
+        unit.after_backward, unit.backwards = frozenset(later) & unit.usage.assigned, len(backwards)
+        self.units.append(unit)
         self.bodies.append(copy.deepcopy(body))
-        return site
+        return unit
 
-    def _role(self, body: list[ast.stmt], loop: _Loop | None) -> Role:
-        if loop in self._units:
-            return Role.UNIT
-        if self._units.intersection(_loops(body, nested=False)):
-            return Role.EPOCH
-        return Role.OUTER if self._units.intersection(_loops(body)) else Role.UNKNOWN
+    def _role(self, body: list[ast.stmt], loop: _Loop | None) -> UnitRole:
+        if loop in self._step_loops:
+            return UnitRole.STEP
+        if self._step_loops.intersection(_loops(body, nested=False)):
+            return UnitRole.EPOCH
+        return UnitRole.OUTER if self._step_loops.intersection(_loops(body)) else UnitRole.UNKNOWN
 
     def _rewrite(self, loop: _Loop) -> None:
         if not any(isinstance(node, ast.Call) for node in _walk(loop.body)):
             return
-        number, site = len(self.sites), self._add(loop.body, loop)
-        for inner in [] if site.role is Role.UNIT else list(_loops(loop.body, nested=False)):
+        number, unit = len(self.units), self._add(loop.body, loop)
+        for inner in [] if unit.role is UnitRole.STEP else list(_loops(loop.body, nested=False)):
             self._rewrite(inner)
         wrapper: Any = [_placed(each, loop) for each in ast.parse(_WRAPPER.format(HANDLE, number)).body]
         wrapper[0].body[0].body = loop.body
@@ -162,7 +164,7 @@ def _loops(trees: Sequence[ast.AST], *, nested: bool = True) -> Iterator[_Loop]:
             yield from _loops(list(ast.iter_child_nodes(tree)), nested=nested)
 
 
-def _inner_unit(loop: _Loop) -> bool:
+def _has_inner_step(loop: _Loop) -> bool:
     return any(_backwards(inner.body) for inner in _loops(loop.body))
 
 

@@ -14,10 +14,12 @@ from torchdebug._torch_private.autograd import top_hooks
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, walk
 from torchdebug._torch_private.sequence import next_number, number_of
+from torchdebug._torch_private.training import Backward
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.saved import lies_in_parameter, plain_storage, unpack
 from torchdebug.reports.run import Activations
-from torchdebug.training.models import Place
+from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.state.models import Models, ModulePath
 
 OUTSIDE = "(outside modules)"
 
@@ -26,14 +28,33 @@ _MOST_CALLS = 100_000
 _INDEX = re.compile(r"\.\d+\b")
 
 
-class ActivationSurvey:
-    def __init__(self) -> None:
+class ActivationSurvey(Subscriber):
+    wants_submodules = True
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._largest: tuple[Activations, ...] = ()
         self._numbers, self._owners = [0], [OUTSIDE]
         """From each node number on, the module that was running."""
         self._is_readable = True
 
+    def around_call(self, call: Call) -> Around:
+        if not (self.wants_submodules and call.is_training):
+            return None
+        return (
+            None if (path := self._models.path_of(call.module)) is None else self._running(call.module, path)
+        )
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.accumulates and self.wants_submodules:
+            self.wants_submodules, self._largest = False, self._read(backward.roots)
+            self._numbers, self._owners = [0], [OUTSIDE]
+
+    def report_fields(self) -> dict[str, Any]:
+        return {"activations": self._largest}
+
     @contextmanager
-    def running(self, module: nn.Module, place: Place) -> Iterator[None]:
+    def _running(self, module: nn.Module, place: ModulePath) -> Iterator[None]:
         self._is_readable &= not is_compiled(module)
         # Reading what another library's hooks hold could make them run the model again.
         if not why_unavailable() and (hooks := top_hooks()) is not None and hooks[1] is not unpack:
@@ -45,7 +66,7 @@ class ActivationSurvey:
         finally:
             self._mark(caller)
 
-    def read(self, roots: Iterable[Any]) -> tuple[Activations, ...]:
+    def _read(self, roots: Iterable[Any]) -> tuple[Activations, ...]:
         """What plain autograd holds, whatever checkpointing then made of it. Like layers are added up."""
         if not self._is_readable:
             return ()

@@ -1,7 +1,8 @@
 """A run's view of memory: its device's meter, the limit, and cache resets."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import torch
 
@@ -27,6 +28,11 @@ _FRAGMENTATION = 0.05
 
 
 class Monitor:
+    """Owns the meter of the device that is trained on, the limit, and the record of cache resets.
+
+    A model may span several GPUs. The first is plotted, and each has the limit.
+    """
+
     def __init__(self, limit: str | int | None) -> None:
         self._size = None if limit is None else parse_size(limit)
         self.meter: Meter = TrackingMeter()
@@ -34,7 +40,11 @@ class Monitor:
         self.peak = self.reserved = self.freed = self.reset_count = 0
         self.resets: list[ResetRecord] = []
         self.seconds_resetting = 0.0
-        self._lift_limit: Callable[[], None] | None = None
+        self.release_tracebacks: Callable[[], object] | None = None
+        self.further: list[Meter] = []
+        """The meters of the model's other devices."""
+        self._is_selected = self._is_wanted_exact = False
+        self._limits: ExitStack | None = None
         self._fix_segments: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
         self._sampler = _Sampler()
@@ -53,16 +63,31 @@ class Monitor:
             self.meter.reset_peak()
         self.impose_limit()
 
+    def select(self, devices: Sequence[torch.device]) -> bool | None:
+        """Watch the devices of the first training. Return whether the guess was wrong, or None later."""
+        if self._is_selected or not devices:
+            return None
+        self._is_selected, guessed = True, self.meter.name
+        self.lift_limit()
+        self.further = [meter_for(device) for device in devices[1:]]
+        self.move_to(devices[0])
+        return self.meter.name != guessed
+
+    def meter_on(self, index: int | None) -> Meter:
+        """Return the meter of the model's GPU with this index, or else the first."""
+        return next((meter for meter in self.further if meter.device.index == index), self.meter)
+
     def impose_limit(self) -> None:
-        if self._size is not None and self._lift_limit is None:
-            self.limit = self._size.of(self.meter.capacity())
-            self._lift_limit = impose(self.meter, self.limit)
+        if self._size is not None and self._limits is None:
+            self.limit, self._limits = self._size.of(self.meter.capacity()), ExitStack()
+            for meter in (self.meter, *self.further):
+                self._limits.callback(impose(meter, self.limit))
             self.measure()
 
     def lift_limit(self) -> None:
-        if self._lift_limit is not None:
-            self._lift_limit()
-            self._lift_limit = None
+        if self._limits is not None:
+            self._limits.close()
+            self._limits = None
 
     def close(self) -> None:
         self.lift_limit()
@@ -77,12 +102,17 @@ class Monitor:
         if isinstance(self.meter, TrackingMeter):
             self.meter.start()
 
-    def allocated(self) -> int:
-        meter = self.meter
+    def keep_measuring(self) -> None:
+        """Make readings exact from now until the end of the next step."""
+        self.measure()
+        self._is_wanted_exact = True
+
+    def allocated(self, meter: Meter | None = None) -> int:
+        meter = meter or self.meter
         return meter.allocated if isinstance(meter, TrackingMeter) else meter.read().allocated
 
-    def ceiling(self) -> int:
-        return self.limit or self.meter.capacity()
+    def ceiling(self, meter: Meter | None = None) -> int:
+        return self.limit or (meter or self.meter).capacity()
 
     def is_device_usable(self) -> bool:
         try:
@@ -95,9 +125,9 @@ class Monitor:
         if self.meter.device.type != "cpu":
             torch.accelerator.synchronize(self.meter.device)
 
-    def obtainable(self) -> int:
+    def obtainable(self, meter: Meter | None = None) -> int:
         if not isinstance(self.meter, TrackingMeter):
-            return obtainable(self.meter)
+            return obtainable(meter or self.meter)
         self._cpu_budget = self._cpu_budget or obtainable(self.meter)  # Asking the system is slow.
         return self._cpu_budget
 
@@ -126,11 +156,13 @@ class Monitor:
     def end_step(self, seconds: float, *, keep_measuring: bool) -> None:
         if isinstance(self.meter, TrackingMeter) and self.meter.is_tracking:
             is_needed = self._sampler.is_still_needed(self.meter, seconds)
-            if not (is_needed or keep_measuring or self.limit):
+            if not (is_needed or keep_measuring or self._is_wanted_exact or self.limit):
                 self.meter.stop()
+        self._is_wanted_exact = False
 
-    def reset(self, step: int, first: Callable[[], object] | None = None) -> DeviceReset:
-        """What `first` lets go of counts as freed."""
+    def reset(self, step: int, *, after_failure: bool = False) -> DeviceReset:
+        """After a failure an earlier error's frames are released too, and count as freed."""
+        first = self.release_tracebacks if after_failure else None
         started, was_exact = time.perf_counter(), self.is_exact
         self.measure()
         reset = reset_devices([self.meter, *self._others()], first=first).devices[0]
@@ -153,7 +185,7 @@ class Monitor:
 
 
 class _Sampler:
-    """Where operations are small, tracking every one would double a step. It rests while memory is steady."""
+    """Counting CPU tensors can double a step of small operations, so steady steps are sampled."""
 
     def __init__(self) -> None:
         self._steps = self._allocated = self._operations = self._resident = 0

@@ -57,6 +57,13 @@ def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decisio
         assert line in report
 
 
+def test_giving_up_raises_the_last_attempts_error(notebook):
+    notebook.run(SETUP + "import itertools; tries = itertools.count(1)")
+    notebook.run("model.register_forward_hook(lambda *_, n=tries.__next__: torch.empty(n() << 50))")
+    cell = notebook.attempt(f"%%train_step\n{LOOPS['function']}")
+    assert f"allocate {8 << 50} bytes" in str(cell.error)
+
+
 def test_retries_0_turns_recovery_off(notebook):
     notebook.run(SETUP)
     assert (

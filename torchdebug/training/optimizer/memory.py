@@ -10,34 +10,30 @@ from torch.optim import Optimizer
 from torchdebug._torch_private.training import prefers_foreach
 
 
-class _Appetite(NamedTuple):
+class _Needs(NamedTuple):
     """In multiples of a parameter's size."""
 
     state: int
     temporaries: int
 
 
-_APPETITES = {
-    "SGD": _Appetite(0, 0),
-    "Adam": _Appetite(2, 1),
-    "AdamW": _Appetite(2, 1),
-    "NAdam": _Appetite(2, 1),
-    "RAdam": _Appetite(2, 1),
-    "Adamax": _Appetite(2, 1),
-    "Adadelta": _Appetite(2, 2),
-    "Adagrad": _Appetite(1, 1),
-    "RMSprop": _Appetite(1, 1),
+_NEEDS = {
+    "SGD": _Needs(0, 0),
+    "Adam": _Needs(2, 1),
+    "AdamW": _Needs(2, 1),
+    "NAdam": _Needs(2, 1),
+    "RAdam": _Needs(2, 1),
+    "Adamax": _Needs(2, 1),
+    "Adadelta": _Needs(2, 2),
+    "Adagrad": _Needs(1, 1),
+    "RMSprop": _Needs(1, 1),
 }
 
 
 def is_known(optimizer: Optimizer) -> bool:
     """Whether it is one of torch's own that treat each parameter by itself, with a known use of memory."""
     kind = type(optimizer)
-    return kind.__name__ in _APPETITES and kind.__module__.startswith("torch.optim.")
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return kind.__name__ in _NEEDS and kind.__module__.startswith("torch.optim.")
 
 
 def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: bool) -> list[int]:
@@ -48,7 +44,7 @@ def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: 
         for parameter in _on(device, group["params"]):
             is_trained = parameter.grad is not None if with_gradient else parameter.requires_grad
             if is_trained and not optimizer.state.get(parameter):
-                sizes += [parameter.nbytes] * (_APPETITES[type(optimizer).__name__].state + extras)
+                sizes += [parameter.nbytes] * (_NEEDS[type(optimizer).__name__].state + extras)
     return sizes
 
 
@@ -60,7 +56,7 @@ def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bo
         if group.get("fused") or not parameters:
             continue
         is_coupled = type(optimizer).__name__ != "AdamW" and not group.get("decoupled_weight_decay")
-        copies = _APPETITES[type(optimizer).__name__].temporaries
+        copies = _NEEDS[type(optimizer).__name__].temporaries
         decays = bool(group.get("weight_decay")) and is_coupled
         sizes = [parameter.nbytes for parameter in parameters]
         if not (prefers_foreach(parameters) if group.get("foreach") is None else group["foreach"]):

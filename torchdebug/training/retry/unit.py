@@ -1,28 +1,33 @@
-"""The places where a run may go back to: a loop's body, a whole cell, or a function."""
+"""The retry unit: the piece of the user's code that is run again when memory runs out.
+
+Usually that is the body of `for batch in loader:`. It can also be a whole cell, or a call of `run.step`.
+"""
 
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from torchdebug.training.closed_loop import ClosedLoop
+from torchdebug.training.retry.closed_loop import ClosedLoop
 from torchdebug.training.rollback.usage import Usage
 
 
-class Role(Enum):
-    UNIT = auto()
+class UnitRole(Enum):
+    STEP = auto()
     """The body of the innermost loop that calls backward."""
     EPOCH = auto()
     """What lies directly around such a loop."""
     OUTER = auto()
     """Further out."""
     UNKNOWN = auto()
-    """A retry unit, if training turns out to happen in it."""
+    """A step or an epoch, if training turns out to happen in it."""
 
 
 @dataclass(eq=False)
-class Site:
-    role: Role
+class RetryUnit:
+    """A piece of code that may be run again, and what its earlier executions have shown about it."""
+
+    role: UnitRole
     namespace: MutableMapping[str, Any]
     usage: Usage
     batch: tuple[str, ...] = ()
@@ -32,22 +37,18 @@ class Site:
     is_outermost: bool = False
     is_function: bool = False
     backwards: int = 0
-    """The most in one turn."""
+    """The most in one execution."""
     parts: int = 1
     closed_loop: ClosedLoop | None = None
     has_trained: bool = False
     is_epoch: bool | None = None
     has_inner: bool = False
-    idle_turns: int = 0
-    events_seen: int = 0
+    idle_executions: int = 0
+    activity_seen: int = 0
 
 
-class Stop(BaseException):
-    """`--max-steps` has been reached. Not an Exception, so that it gets past the user's own handlers."""
+class RestartAttempt(BaseException):
+    """Ends an attempt of `execution` from inside, just after backward. `then` prepares the next."""
 
-
-class CutShort(BaseException):
-    """Ends an attempt of `turn` from inside, just after backward. `then` prepares the next."""
-
-    def __init__(self, turn: object, then: Callable[[], None]) -> None:
-        self.turn, self.then = turn, then
+    def __init__(self, execution: object, then: Callable[[], None]) -> None:
+        self.execution, self.then = execution, then

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -12,8 +12,29 @@ from torch.optim import Optimizer
 
 from torchdebug._exceptions import OptionError, SnapshotError
 from torchdebug.snapshots import VERSION
+from torchdebug.training.events import Subscriber
+from torchdebug.training.state import RunState
 
 KEPT = 3
+
+
+class EpochSnapshots(Subscriber):
+    """Writes a snapshot after each epoch, and at the end of a run that did not fail. Only rank 0 writes."""
+
+    def __init__(self, folder: Path, state: RunState, rank: Callable[[], int | None]) -> None:
+        self._writer, self._state, self._rank = SnapshotWriter(folder), state, rank
+        self._written_at = 0
+
+    def epoch_ended(self, number: int) -> None:
+        models, step = self._state.models, self._state.steps.count
+        if not self._rank() and step != self._written_at:
+            self._written_at = step
+            self._writer.write(models.trained(), models.optimizers(), number, step)
+            self._state.log.note(f"The latest snapshot is {self._writer.written[-1]}.", topic="snapshot")
+
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is None:
+            self.epoch_ended(self._state.epochs.count + 1)
 
 
 class SnapshotWriter:

@@ -1,0 +1,192 @@
+"""`TrainingRun`: what `%%train_step` does, for scripts."""
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from torchdebug._exceptions import OptionError
+from torchdebug.reports.run import RunReport
+from torchdebug.training.options import Options
+from torchdebug.training.output.progress import TextListener
+from torchdebug.training.retry.unit import RetryUnit, UnitRole
+from torchdebug.training.rollback.usage import Usage
+from torchdebug.training.run import Run
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+logger = logging.getLogger("torchdebug")
+
+
+class TrainingRun:
+    """Trains inside checkpoint scopes, watches memory, and survives running out of it.
+
+        with torchdebug.TrainingRun(model, optimizer, checkpoint="fit") as run:
+            for batch in loader:
+                loss = run.step(train_step, batch)
+        run.report.save("run.html")
+
+    The options are those of `%%train_step`. Models and optimizers are also found as they are used, so
+    naming them is optional; give a list for several. Messages go to the logger "torchdebug".
+
+    Raises `ValueError` for an option that cannot be used.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module] | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        *,
+        repeat: int = 1,
+        max_steps: int | None = None,
+        checkpoint: Literal["all", "fit", "off"] = "all",
+        modules: str | Sequence[str] = (),
+        limit: str | int | None = None,
+        reset: Literal["never", "epoch"] | int = "epoch",
+        retries: int = 3,
+        split: bool = False,
+        snapshot: Literal["step", "epoch"] | None = None,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        check_finite: bool = False,
+        trace: bool = False,
+        compare: bool = False,
+        shell: bool = False,
+        log: bool = False,
+    ) -> None:
+        self._options = Options(
+            repeat=repeat,
+            max_steps=max_steps,
+            checkpoint=checkpoint,
+            modules=(modules,) if isinstance(modules, str) else tuple(modules),
+            limit=limit,
+            reset=reset,
+            retries=retries,
+            split=split,
+            snapshot=snapshot,
+            snapshot_dir=snapshot_dir,
+            check_finite=check_finite,
+            trace=trace,
+            compare=compare,
+            log=log,
+        )
+        self._models, self._optimizers = (
+            _named("model", model, nn.Module),
+            _named("optimizer", optimizer, Optimizer),
+        )
+        self._opens_shell = shell
+        self._run: Run | None = None
+        self._report: RunReport | None = None
+        self._units: dict[object, RetryUnit] = {}
+
+    @property
+    def report(self) -> RunReport:
+        """The run so far, or the whole of it once the block has been left."""
+        return self._report or self._active().report()
+
+    def __enter__(self) -> "TrainingRun":
+        caller = sys._getframe(1)
+        run = Run(self._options, caller.f_globals, _Logged())
+        run.state.models.register(self._models)
+        if self._models:
+            run.state.models.check_globs()
+        if self._opens_shell:
+            from torchdebug.shell.debug_shell import debug_shell  # It imports IPython.
+
+            debug_shell(caller)
+        self._run, self._report, self._units = run.__enter__(), None, {}
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        run = self._active()
+        try:
+            return run.__exit__(kind, error, traceback)
+        finally:
+            self._run, self._report, run.retries.failed = None, run.report(), None
+
+    def step(
+        self, function: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Call `function` as one retry unit, and return its result. The arguments are the batch for `split`.
+
+        At `max_steps` the next call leaves the `with` block, without an error.
+        """
+        run = self._active()
+        if not callable(function):
+            raise OptionError("run.step takes the function and its arguments: run.step(train_step, batch)")
+        names = _argument_names(function, len(args))
+        fixed: dict[str, Any] = {**self._models, **self._optimizers, "the step function": function}
+        batch: dict[str, Any] = {**dict(zip(names, args, strict=True)), **kwargs}
+        unit = self._unit(function)
+        unit.usage, unit.batch = Usage(frozenset(fixed | batch), frozenset(batch)), tuple(batch)
+        try:
+            for _ in range(self._options.repeat):
+                run.state.steps.stop_if_done()
+                unit.namespace = variables = fixed | batch
+                for attempt in run.retries.attempts(unit):
+                    with attempt:
+                        result = function(
+                            *(variables[name] for name in names), **{key: variables[key] for key in kwargs}
+                        )
+        finally:
+            unit.namespace = {}
+        return result
+
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        """Mark the block as one epoch: caches are reset after it, and `snapshot_dir` gets a file."""
+        run = self._active()
+        yield
+        run.retries.end_epoch()
+
+    def _unit(self, function: object) -> RetryUnit:
+        # By its code, since a lambda in the loop is a new function each time.
+        key = getattr(function, "__code__", type(function))
+        if key not in self._units:
+            self._units[key] = RetryUnit(UnitRole.UNKNOWN, {}, Usage(), has_trained=True, is_function=True)
+        return self._units[key]
+
+    def _active(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("the run is not active: use it as `with TrainingRun(...) as run:`")
+        return self._run
+
+
+class _Logged(TextListener):
+    def __init__(self) -> None:
+        super().__init__(lambda text: _log(logging.INFO, text), lambda text: _log(logging.WARNING, text))
+
+    def ended(self) -> None:
+        super().ended()
+        if (progress := self.run.progress()).has_trained and not progress.rank:
+            _log(logging.INFO, str(self.run.report()))
+
+
+def _log(level: int, text: str) -> None:
+    """A script that never set logging up still gets to see its run."""
+    if logger.hasHandlers() or logger.level:
+        logger.log(level, text)
+    else:
+        print(text, file=sys.stderr)
+
+
+def _named(noun: str, given: Any, kind: type) -> dict[str, Any]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if wrong := [item for item in items if not isinstance(item, kind)]:
+        raise OptionError(
+            f"{noun} must be a torch {kind.__name__} or a list of them, not {type(wrong[0]).__name__}"
+        )
+    return {noun if len(items) == 1 else f"{noun}{number}": item for number, item in enumerate(items)}
+
+
+def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]

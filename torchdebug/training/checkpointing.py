@@ -1,0 +1,176 @@
+"""Decides which module calls run inside a checkpoint scope, and in which mode."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private.compiler import is_compiled
+from torchdebug._torch_private.distributed import is_sharded
+from torchdebug._torch_private.training import Backward
+from torchdebug.recompute import profiles
+from torchdebug.recompute.hooks import why_unavailable
+from torchdebug.recompute.kept import any_inputs, protect
+from torchdebug.recompute.offload import Offloader
+from torchdebug.recompute.planner import Planner
+from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.saved import plain_storage
+from torchdebug.recompute.scope import open_scope
+from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.state import RunState
+from torchdebug.training.state.models import is_plain_layer, parameters_of
+
+_DEEPEST = 4
+_COMPILED = "Compiled or scripted modules run untouched, with no checkpointing."
+_NO_SCOPE = (
+    "Checkpointing needs a call of a module that has children or a forward of its own: "
+    "call model(x), and not model.forward(x) or single layers."
+)
+_THREADS = (
+    "Forward ran on other threads, as under DataParallel, where nothing is checkpointed. "
+    "Use DistributedDataParallel, or one GPU (CUDA_VISIBLE_DEVICES=0)."
+)
+_SEVERAL_DEVICES = "--checkpoint fit plans for one device and the model is on several, so it acted as all."
+
+
+class Checkpointing(Subscriber):
+    """Owns the checkpoint mode, which starts as `--checkpoint` says, and opens scopes around module calls.
+
+    A scope opens around the outermost training call or, with `--modules`, around the calls that it selects.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self.mode: str = state.options.checkpoint
+        self.offloads = False
+        self.spared = 0
+        """The most bytes of activations that a step did not store."""
+        self.could_open = False
+        self.wants_submodules = bool(state.options.modules)
+        self._state, self._monitor, self._note = state, state.monitor, state.log.note
+        self._planner = Planner(state.monitor.allocated, state.monitor.budget)
+        self._all, self._offloader = Policy(), Offloader()
+        self._refusals: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
+        self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
+
+    def device_selected(self, *, has_changed: bool) -> None:
+        if self.mode == "fit" and self._monitor.further:
+            self.mode = "all"
+            self._note(_SEVERAL_DEVICES)
+
+    @contextmanager
+    def around_call(self, call: Call) -> Iterator[None]:
+        path = self._state.models.path_of(call.module)
+        is_chosen = path is not None and path.is_selected
+        with ExitStack() as stack:
+            if call.is_outermost:
+                stack.callback(setattr, self, "_in_call", False)
+                self._in_call = True
+            is_wanted = is_chosen or (call.is_outermost and not self.wants_submodules)
+            if call.is_training and is_wanted and not self._in_scope:
+                stack.callback(setattr, self, "_in_scope", False)
+                self._in_scope = True
+                stack.enter_context(self._scope(call, is_chosen))
+            yield
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.accumulates and not self._has_checked_globs:
+            self._has_checked_globs = True
+            self._state.models.check_globs()
+
+    def after_backward(self, backward: Backward) -> None:
+        if self.mode == "fit" and self._monitor.is_exact:
+            self._planner.learn(self._monitor.meter.read().peak)
+        spared = sum(policy.spared for policy in (self._all, self._offloader, self._planner))
+        # A plan's first steps are cautious, so it is the latest that tells.
+        self.spared = spared if self.mode == "fit" else max(self.spared, spared)
+        if self.mode != "off" and self._state.models.runs_on_threads:
+            self._note(_THREADS, in_error=True)
+        self.rewound()
+
+    def update_started(self, optimizer: Optimizer) -> None:
+        for parameter in parameters_of(optimizer) if any_inputs() else ():
+            if (storage := plain_storage(parameter)) is not None:
+                protect(storage, unless_saved=True)
+
+    def data_taken(self, tensor: Tensor, data: Tensor) -> None:
+        if any_inputs() and not self._in_call and (storage := plain_storage(tensor)) is not None:
+            protect(storage)
+
+    def rewound(self) -> None:
+        self._planner.forget_pass()
+        self._all.spared = self._offloader.spared = self._planner.spared = 0
+
+    def run_ended(self, error: BaseException | None) -> None:
+        state = self._state
+        if (
+            state.options.checkpoint == "all"
+            and state.steps.count
+            and not (self.could_open or self._has_refused)
+        ):
+            self._note(_NO_SCOPE)
+
+    def report_fields(self) -> dict[str, Any]:
+        return {"spared": self.spared}
+
+    def _scope(self, call: Call, is_chosen: bool) -> AbstractContextManager[None]:
+        module = call.module
+        if self.mode == "off" or not self._suits(module, is_chosen):
+            return self._offloader.without_recomputing() if self.offloads else nullcontext()
+        self.could_open = True
+        if self.mode == "all":
+            return open_scope(self._offloader if self.offloads else self._all)
+        weights = (each for each in module.parameters() if each.requires_grad)
+        has_gradients = getattr(next(weights, None), "grad", None) is not None
+        inputs = tensors_in((call.args, call.kwargs), _DEEPEST)
+        kind = profiles.Call(
+            (id(module), has_gradients), tuple(size for each in inputs for size in _sizes(each))
+        )
+        if not self._planner.wants_scope(kind, lambda: _to_come(module)):
+            return nullcontext()
+        self._monitor.keep_measuring()
+        return open_scope(self._planner)
+
+    def _suits(self, module: nn.Module, is_chosen: bool) -> bool:
+        if not is_chosen and is_plain_layer(module):
+            return False
+        if module not in self._refusals:
+            self._refusals[module] = refusal = _refusal(module)
+            self._has_refused |= refusal is not None
+            for sentence in [refusal] if refusal else _hints(module):
+                self._note(sentence)
+        return self._refusals[module] is None
+
+
+def _refusal(module: nn.Module) -> str | None:
+    if is_compiled(module):
+        return _COMPILED
+    if is_sharded(module):
+        return "Sharded models run untouched, with no checkpointing: their weights are gone by backward."
+    return why_unavailable()
+
+
+def _hints(module: nn.Module) -> Iterator[str]:
+    attributes = [vars(each) for each in module.modules()]
+    if any(map(is_compiled, module.modules())):
+        yield _COMPILED
+    if any(each.get("gradient_checkpointing") is True for each in attributes):
+        yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
+    elif any(_keeps_cache(each.get("config")) for each in attributes):
+        yield "The model's config has use_cache=True: a key-value cache outlives checkpointing; turn it off."
+
+
+def _keeps_cache(config: object) -> bool:
+    settings = getattr(config, "__dict__", {})
+    return settings.get("use_cache") is True and settings.get("is_decoder", True) is not False
+
+
+def _to_come(module: nn.Module) -> int:
+    return sum(each.nbytes for each in module.parameters() if each.requires_grad and each.grad is None)
+
+
+def _sizes(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)

@@ -1,0 +1,22 @@
+"""Checks watch a run and report on it. None changes a number.
+
+To add one, write a `Subscriber` in a file of its own here, and add it to `checks_for`.
+"""
+
+from torchdebug.training.checks.activations import ActivationSurvey
+from torchdebug.training.checks.finite import StopIfNotFinite
+from torchdebug.training.checks.leaks import LeakCheck
+from torchdebug.training.checks.tracing import Tracing
+from torchdebug.training.events import Subscriber
+from torchdebug.training.state import RunState
+
+
+def checks_for(state: RunState) -> list[Subscriber]:
+    options = state.options
+    checks = [
+        ActivationSurvey(state.models),
+        LeakCheck(state),
+        StopIfNotFinite(state.models) if options.check_finite else None,
+        Tracing() if options.trace else None,
+    ]
+    return [each for each in checks if each is not None]

@@ -1,0 +1,1 @@
+"""Keeping an optimizer's update from running out of memory."""

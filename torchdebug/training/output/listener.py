@@ -1,0 +1,59 @@
+"""How a run is shown while it goes."""
+
+from typing import NamedTuple, Protocol
+
+from torchdebug._sizes import format_size
+from torchdebug.reports.run import RunReport, StepRecord
+from torchdebug.training.events import Subscriber
+
+
+class Progress(NamedTuple):
+    steps: int
+    max_steps: int | None
+    epochs: int
+    seconds: float
+    peak: int
+    rank: int | None
+    has_trained: bool
+
+    def __str__(self) -> str:
+        total = "" if self.max_steps is None else f" of {self.max_steps:,}"
+        epoch = f", epoch {self.epochs + 1:,}" if self.epochs else ""
+        rate = self.steps / max(self.seconds, 1e-9)
+        return f"step {self.steps:,}{total}{epoch}, {rate:,.1f} steps/s, peak {format_size(self.peak)}"
+
+
+class RunView(Protocol):
+    """All that a listener can ask of a run."""
+
+    def progress(self) -> Progress: ...
+
+    def report(self) -> RunReport: ...
+
+
+class Listener(Subscriber):
+    """Shows a run in a notebook, a terminal or a log. This one shows nothing."""
+
+    run: RunView
+
+    def started(self, run: RunView) -> None:
+        """None of the user's code has run yet, and `ended` is sure to follow."""
+        self.run = run
+
+    def logged(self, line: str) -> None:
+        """Show a line of `--log`."""
+
+    def ended(self) -> None:
+        """This comes however the run ended. Torch is unpatched by now."""
+
+
+class StepLog(Subscriber):
+    """`--log`: a line of figures for each step."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def step_ended(self, record: StepRecord) -> None:
+        figures = (("allocated", record.allocated), ("peak", record.peak), ("reserved", record.reserved))
+        sizes = ", ".join(f"{name} {format_size(size or 0)}" for name, size in figures)
+        self._listener.logged(f"step {record.step}: {sizes}, {record.seconds * 1000:,.0f} ms")

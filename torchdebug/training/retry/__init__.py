@@ -1,0 +1,1 @@
+"""Rolling a piece of the user's code back and running it again."""

@@ -1,0 +1,120 @@
+"""One execution of a retry unit: its savepoint, what it has done so far, and going back to its start."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from traceback import walk_stack, walk_tb
+from typing import NoReturn
+
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.distributed.ranks import Ranks
+from torchdebug.training.retry.split import Split, rows_in
+from torchdebug.training.retry.unit import RestartAttempt, RetryUnit, UnitRole
+from torchdebug.training.rollback.savepoint import Savepoint
+from torchdebug.training.state import RunState
+
+
+class UnitExecution:
+    """For a loop's body, this is one iteration with all its attempts. Creating it takes the savepoint."""
+
+    def __init__(
+        self,
+        unit: RetryUnit,
+        state: RunState,
+        checkpointing: Checkpointing,
+        ranks: Ranks,
+        savepoint: Savepoint | None = None,
+    ) -> None:
+        self.unit, self.state, self.checkpointing, self.ranks = unit, state, checkpointing, ranks
+        self.mark, self._epochs = state.steps.mark(), state.epochs.count
+        self.savepoint = savepoint or self._take_savepoint()
+        self.start_allocated = state.monitor.allocated() if self.savepoint else 0
+        self.rows = rows_in({name: unit.namespace.get(name) for name in unit.batch if state.options.split})
+        self.split: Split | None = None
+        self.pending_restart: RestartAttempt | None = None
+        """Remembered, since a bare `except` of the user's may swallow it."""
+        self.updates: Counter[int] = Counter()
+        """By the id of the optimizer."""
+        self.backwards = 0
+        self.has_forward = self.has_inner = self.has_ended_steps = self.had_prompt = False
+        self.start_split()
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is the innermost unit that trains."""
+        unit = self.unit
+        is_training = self.has_forward or self.backwards or self.updates or unit.has_trained
+        return unit.role is UnitRole.STEP or (unit.role is UnitRole.UNKNOWN and bool(is_training))
+
+    @property
+    def is_epoch(self) -> bool:
+        if self.unit.role is not UnitRole.UNKNOWN:
+            return self.unit.role is UnitRole.EPOCH
+        repeats = max(self.updates.values(), default=0) > 1
+        return self.state.epochs.count == self._epochs and (self.has_inner or repeats)
+
+    @property
+    def spans_steps(self) -> bool:
+        """Whether going back to its start means going back an epoch."""
+        return self.unit.role is UnitRole.EPOCH or (
+            self.unit.role is UnitRole.UNKNOWN and self.has_ended_steps
+        )
+
+    @property
+    def has_snapshot(self) -> bool:
+        return self.savepoint is not None and self.savepoint.collector.snapshot
+
+    def why_not_restorable(self, error: BaseException | None = None) -> str | None:
+        """Return why it cannot be rolled back, from where `error` was raised or else from here."""
+        if self.updates and not self.has_snapshot:
+            if self.spans_steps and self.unit.closed_loop:
+                return self.unit.closed_loop.refusal()
+            option = "epoch" if self.spans_steps else "step"
+            return (
+                f"weights have been updated since its start; --snapshot {option} keeps a copy to go back to"
+            )
+        if self.savepoint is None:
+            return "no state was saved, as the loop had not trained before"
+        self.savepoint.gradients.can_date_nodes = not self.state.models.runs_on_threads
+        places = walk_stack(sys._getframe()) if error is None else walk_tb(error.__traceback__)
+        return next(self.savepoint.why_not_restorable([frame for frame, _ in places]), None)
+
+    def rewind(self) -> None:
+        assert self.savepoint is not None
+        self.ranks.rewind()
+        self.savepoint.roll_back()
+        self.updates.clear()
+        self.backwards, self.has_inner, self.has_ended_steps, self.split = 0, False, False, None
+        self.state.epochs.count = self._epochs
+        self.state.steps.rewind(self.mark)
+        if self.had_prompt:
+            undone = "was run again, which undid any change made at its debug_shell prompt"
+            self.state.log.note(f"Step {self.mark.steps + 1} {undone}.", in_error=True)
+
+    def restart(self, then: Callable[[], None]) -> NoReturn:
+        """End this attempt. `then` is called once its frames are gone, and another attempt follows."""
+        self.pending_restart = RestartAttempt(self, then)
+        raise RestartAttempt(self, then)  # Not the same one, which would pin the attempt's frames.
+
+    def start_split(self) -> None:
+        if self.unit.parts > 1:
+            self.split = Split(self.unit.namespace, self.unit.batch, self.unit.parts)
+            self.split.bind_part()
+
+    def drop_savepoint(self) -> None:
+        if self.savepoint is not None:
+            self.savepoint.gradients.disarm_write_detector()
+            self.savepoint = None
+
+    def _take_savepoint(self) -> Savepoint | None:
+        unit, options = self.unit, self.state.options
+        if unit.role is UnitRole.OUTER or (unit.role is UnitRole.EPOCH and not options.snapshots_epochs):
+            return None
+        is_step = unit.role is not UnitRole.EPOCH and not unit.has_inner
+        is_epoch = unit.role is UnitRole.EPOCH or (
+            unit.role is UnitRole.UNKNOWN and unit.is_epoch is not False
+        )
+        snapshot = (options.snapshot == "step" and is_step) or (options.snapshots_epochs and is_epoch)
+        savepoint = Savepoint(unit.namespace, unit.usage, snapshot=snapshot, replays_next=is_step)
+        self.state.models.register(savepoint.collector.models)
+        return savepoint

@@ -1,0 +1,186 @@
+"""Decides whether a unit that ran out of memory is retried, and carries the retry out."""
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from torchdebug._oom import chain, is_sticky, out_of_memory
+from torchdebug._sizes import format_size
+from torchdebug._text import counted, plain_message
+from torchdebug.errors.module_stack import failing_module
+from torchdebug.memory.meter import Meter
+from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.retry.execution import UnitExecution
+from torchdebug.training.retry.min_limit import MinLimitProbe, fixed_needs
+from torchdebug.training.retry.remedies import Remedies
+from torchdebug.training.state import RunState
+
+RESTORABLE = "the state can be restored"
+
+
+def describe_failure(
+    state: RunState, rank: int | None, error: BaseException, *conditions: Condition
+) -> Decision:
+    """Return a decision to give up, for `dataclasses.replace` to make a better one of."""
+    memory, monitor, meter = out_of_memory(error), state.monitor, _meter_for(state, error)
+    assert memory is not None
+    monitor.measure()
+    return Decision(
+        step=state.steps.count + 1,
+        phase=state.steps.phase,
+        module=failing_module(error),
+        wanted=memory.wanted,
+        in_use=monitor.allocated(meter),
+        capacity=monitor.ceiling(meter),
+        conditions=conditions,
+        action="give up, and raise the original error",
+        certain=memory.certain,
+        rank=rank,
+    )
+
+
+class Recovery:
+    """Handles the failures of one execution of a unit. It is retried if all of `_conditions` hold.
+
+    The handlers return what to do once the `except` block has been left, or None to let the error through.
+    """
+
+    def __init__(self, execution: UnitExecution) -> None:
+        self._execution, self._state, self._ranks = execution, execution.state, execution.ranks
+        self._remedies = Remedies(execution)
+        self._tries = 0
+        self._error: BaseException | None = None
+        self._open: list[Decision] = []
+        self._furthest = execution.mark.steps
+        self._probe: MinLimitProbe | None = None
+
+    def on_failure(self, error: BaseException) -> Callable[[], None] | None:
+        if self._probe is not None:
+            return self._probe.finish
+        self._close("out of memory again")
+        self._error, ranks = error, self._ranks
+        conditions = self._conditions(error)
+        if ranks.rank is not None and all(condition.holds for condition in conditions):
+            reason = ranks.obstacle(self._state.steps.count + 1) or ranks.agree_to_retry()
+            conditions.append(Condition(not reason, "every rank can roll back", reason or ""))
+        decision = describe_failure(self._state, ranks.rank, error, *conditions)
+        if all(condition.holds for condition in conditions):
+            self._tries += 1
+            return partial(self._retry, decision, [error])
+        self._state.log.decide(replace(decision, conditions=(*conditions, *self._remedies.ruled_out())))
+        if MinLimitProbe.is_wanted(self._execution, error):
+            self._probe = MinLimitProbe(self._execution, self._raise)
+            return self._probe.start
+        return None
+
+    def on_peer_failure(self, unwinding: BaseException) -> Callable[[], None]:
+        ranks, step = self._ranks, self._state.steps.count + 1
+        self._close("out of memory again")
+        if reason := self._execution.why_not_restorable(unwinding) or ranks.obstacle(step):
+            self._error = ranks.refuse_retry(reason)
+        elif ranks.agree_to_retry():
+            self._error = ranks.failure()
+        else:
+            return partial(self._retry, None, [unwinding])
+        return self._raise
+
+    def on_success(self) -> None:
+        if self._probe is not None:
+            self._probe.finish()
+        steps = [record for record in self._state.steps.history if record.step > self._execution.mark.steps]
+        peak = max([self._state.monitor.meter.read().peak, *(record.peak or 0 for record in steps)])
+        self._close("succeeded", f", peak {format_size(peak)}")
+
+    def after_backward(self) -> None:
+        if self._probe is not None:
+            self._probe.after_backward()
+
+    def abandon(self, reason: str) -> Callable[[], None]:
+        self._close(f"abandoned, as {reason}")
+        return self._raise
+
+    def _conditions(self, error: BaseException) -> list[Condition]:
+        state, retries = self._state, self._state.options.retries
+        if self._tries < retries:
+            conditions = [Condition(True, f"attempt {self._tries + 1} of {retries}")]
+        else:
+            spent = (
+                f"{counted(retries, 'attempt')} made; --retries allows more" if retries else "--retries is 0"
+            )
+            conditions = [Condition(False, "an attempt is left", spent)]
+        if any(map(is_sticky, chain(error))) or not state.monitor.is_device_usable():
+            return [*conditions, Condition(False, "the device is still usable", "restart the process")]
+        conditions += [Condition(True, "the device is still usable"), self._restorable(error)]
+        meter = _meter_for(state, error)
+        if (needs := fixed_needs(state.models, meter.device)) > state.monitor.ceiling(meter):
+            reason = f"they take {format_size(needs)}; use a smaller model, LoRA or a leaner optimizer"
+            return [*conditions, Condition(False, "the weights, gradients and optimizer state fit", reason)]
+        has_progressed, has_remedy = state.steps.count > self._furthest, self._remedies.any_left()
+        self._furthest = max(self._furthest, state.steps.count)
+        if conditions[-1].holds and (self._execution.spans_steps or not has_remedy):
+            reason = "another remedy is left" if has_remedy else "every remedy has been tried"
+            reason = "progress was made" if has_progressed else reason
+            conditions.append(Condition(has_progressed or has_remedy, "a retry could go differently", reason))
+        return conditions
+
+    def _restorable(self, error: BaseException) -> Condition:
+        execution = self._execution
+        if not (execution.is_step or execution.has_snapshot):
+            return Condition(False, RESTORABLE, "it happened outside the training step")
+        if execution.spans_steps and self._ranks.rank is not None:
+            return Condition(
+                False, RESTORABLE, "ranks retry single steps only, and an update has been applied"
+            )
+        reason, loop = execution.why_not_restorable(error), execution.unit.closed_loop
+        is_a_trainers = loop is not None and loop.is_a_trainers
+        if execution.spans_steps and not (is_a_trainers or (reason and execution.has_snapshot)):
+            return Condition(not reason, "a snapshot of the epoch's start exists", reason or "")
+        if reason and self._state.steps.writing is not None and not execution.has_snapshot:
+            reason = "the optimizer's update is half applied; --snapshot step keeps a copy to go back to"
+        how = "from the snapshot" if execution.updates else "no update was applied"
+        return Condition(not reason, RESTORABLE, reason or how)
+
+    def _retry(self, decision: Decision | None, failed: list[BaseException]) -> None:
+        """Without a decision, it was another rank that ran out of memory."""
+        state, execution, meter = self._state, self._execution, _meter_for(self._state, failed[0])
+        release(failed.pop())
+        what = (
+            "the epoch " if execution.spans_steps else "on all ranks " if self._ranks.rank is not None else ""
+        )
+        execution.rewind()
+        if decision is not None:
+            is_last = self._tries == state.options.retries
+            condition, remedy = self._remedies.apply_next(decision, meter, is_last=is_last)
+            conditions = (*decision.conditions, condition)
+            decision = replace(decision, conditions=conditions, action=f"retry {what}{remedy}", retried=True)
+        self._open = self._ranks.share(decision)
+        for each in self._open:
+            state.log.decide(each)
+        state.monitor.meter.reset_peak()
+        execution.start_split()
+
+    def _close(self, outcome: str, own_figures: str = "") -> None:
+        while self._open:
+            decision = self._open.pop(0)
+            text = outcome + own_figures * (decision.rank == self._ranks.rank)
+            self._state.log.decide(replace(decision, outcome=text), replacing=decision)
+
+    def _raise(self) -> NoReturn:
+        assert self._error is not None
+        raise self._error
+
+
+def release(error: BaseException) -> None:
+    """Let go of the failed attempt's frames, and so of its tensors."""
+    handled = [] if (outer := sys.exception()) is None else list(chain(outer))
+    for link in list(chain(error)):
+        if link not in handled:
+            link.__traceback__ = None
+
+
+def _meter_for(state: RunState, error: BaseException) -> Meter:
+    named = re.search(r"\bGPU (\d+)", plain_message(error))
+    return state.monitor.meter_on(int(named[1]) if named else None)

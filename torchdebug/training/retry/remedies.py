@@ -1,0 +1,161 @@
+"""What can be changed before a unit is retried, from the cheapest. A remedy stays in force for the run.
+
+To add one, subclass `Remedy` and list it in `_REMEDIES`.
+"""
+
+from abc import ABC, abstractmethod
+
+from torchdebug._sizes import format_size
+from torchdebug._text import listed
+from torchdebug._torch_private.training import is_batch_norm
+from torchdebug.memory.meter import Meter
+from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.retry.execution import UnitExecution
+
+_FIRST_PARTS, _MORE_PARTS = 2, 4
+# A step that fills more of a GPU than this loses the rest to gaps of its own making.
+_USABLE_SHARE = 0.9
+
+
+class Remedy(ABC):
+    condition: str
+    """What a decision to give up says did not hold. If empty, it says nothing of this remedy."""
+
+    def __init__(self, execution: UnitExecution) -> None:
+        self.execution, self.state = execution, execution.state
+        self.step = execution.mark.steps + 1
+
+    @abstractmethod
+    def why_not(self) -> str:
+        """Return why it cannot help, or an empty string if it can."""
+
+    @abstractmethod
+    def apply(self, *, is_last: bool) -> str:
+        """Return the words that follow "retry". `is_last` says that no further attempt is allowed."""
+
+
+class CheckpointEverything(Remedy):
+    condition = "more checkpointing is possible"
+
+    def why_not(self) -> str:
+        checkpointing = self.execution.checkpointing
+        if checkpointing.mode == "off":
+            return "--checkpoint is off"
+        if not checkpointing.could_open:
+            return "no module suits it"
+        return "it is all on" if checkpointing.mode == "all" else ""
+
+    def apply(self, *, is_last: bool) -> str:
+        self.execution.checkpointing.mode = "all"
+        self.state.log.note(
+            f"From step {self.step} on, everything was checkpointed, as with --checkpoint all."
+        )
+        return "with more checkpointing"
+
+
+class Offload(Remedy):
+    condition = ""
+
+    def why_not(self) -> str:
+        is_possible = self.state.monitor.meter.device.type in ("cuda", "xpu")
+        return "" if is_possible and not self.execution.checkpointing.offloads else "it is not possible"
+
+    def apply(self, *, is_last: bool) -> str:
+        self.execution.checkpointing.offloads = True
+        self.state.log.note(f"From step {self.step} on, saved tensors were moved to the host, which is slow.")
+        return "with saved tensors moved to the host"
+
+
+class SplitBatch(Remedy):
+    condition = "the batch can be split"
+
+    def why_not(self) -> str:
+        execution = self.execution
+        if not self.state.options.split:
+            return "--split allows it, at the cost of exact results"
+        if execution.ranks.rank is not None:
+            return "ranks cannot split their batches by themselves"
+        if execution.unit.backwards > 1 or execution.backwards > 1:
+            return "the step has more than one backward"
+        if not execution.rows:
+            return "the loop's variables hold no tensors"
+        if execution.unit.parts >= self._most_parts():
+            return "its parts cannot be smaller"
+        if (
+            execution.savepoint
+            and not execution.has_snapshot
+            and execution.savepoint.gradients.holds_failed_work()
+        ):
+            return "accumulated gradients hold some of it already; --snapshot step keeps a copy"
+        return ""
+
+    def apply(self, *, is_last: bool) -> str:
+        unit = self.execution.unit
+        parts = _FIRST_PARTS if unit.parts == 1 else unit.parts * _MORE_PARTS
+        unit.parts = min(parts * _MORE_PARTS if is_last else parts, self._most_parts())
+        note = (
+            f"From step {self.step} on, each batch was split into {unit.parts} parts, so results are not "
+            "bit-identical. This assumes that the loss is a mean over the batch. What comes before backward "
+            "runs once for each part, and Python numbers made there are the last part's."
+        )
+        if norms := self._batch_norms():
+            noun = "module" if len(norms) == 1 else "modules"
+            note += f" BatchNorm statistics now come from a part, in {noun} {listed(norms)}."
+        self.state.log.note(note, topic="split")
+        return f"with the batch split into {unit.parts} parts"
+
+    def _most_parts(self) -> int:
+        least_rows = 2 if self._batch_norms() else 1  # A single row has no variance.
+        return self.execution.rows // least_rows
+
+    def _batch_norms(self) -> list[str]:
+        # None is seen to train on a torch whose module calls cannot be watched.
+        models = self.state.models.trained().values() or self.state.models.known()
+        modules = (pair for model in models for pair in model.named_modules())
+        return [path for path, module in modules if is_batch_norm(module) and module.training]
+
+
+_REMEDIES = (CheckpointEverything, Offload, SplitBatch)
+
+
+class Remedies:
+    """The remedies for one execution. A cache reset comes before each, and may be enough by itself."""
+
+    def __init__(self, execution: UnitExecution) -> None:
+        self._execution = execution
+        self._remedies = [kind(execution) for kind in _REMEDIES]
+        self._has_retried = False
+
+    def any_left(self) -> bool:
+        """This is always true before the first retry, because another process may have freed memory."""
+        return not self._has_retried or bool(self._usable())
+
+    def apply_next(self, decision: Decision, meter: Meter, *, is_last: bool) -> tuple[Condition, str]:
+        """Return whether the reset was enough, and the remedy in words. The last attempt gets them all."""
+        condition = self._reset(decision, meter)
+        self._has_retried = True
+        if condition.holds:
+            return condition, "after a cache reset"
+        usable = self._usable()
+        applied = [remedy.apply(is_last=is_last) for remedy in (usable if is_last else usable[:1])]
+        return condition, applied[-1] if applied else "as it is, in case memory has been freed"
+
+    def ruled_out(self) -> list[Condition]:
+        """For a decision to give up, return the remedies that options could open."""
+        if self.any_left():
+            return []
+        return [Condition(False, each.condition, each.why_not()) for each in self._remedies if each.condition]
+
+    def _usable(self) -> list[Remedy]:
+        return [remedy for remedy in self._remedies if not remedy.why_not()]
+
+    def _reset(self, decision: Decision, meter: Meter) -> Condition:
+        monitor = self._execution.state.monitor
+        reset = monitor.reset(decision.step, after_failure=True)
+        garbage = max(0, min(self._execution.start_allocated, reset.before.allocated) - reset.after.allocated)
+        wanted = decision.in_use // 10 if decision.wanted is None else decision.wanted
+        room = monitor.obtainable(meter) * (1 if reset.device == "cpu" else _USABLE_SHARE)
+        is_enough = not self._has_retried and decision.in_use - garbage + wanted <= room
+        freed = garbage if reset.device == "cpu" else reset.freed
+        reason = "it has been tried" if self._has_retried else f"it freed {format_size(freed)}"
+        return Condition(is_enough, "a cache reset is enough", reason)

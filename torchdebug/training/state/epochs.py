@@ -1,0 +1,65 @@
+"""Counting epochs, and resetting caches between them."""
+
+from collections.abc import Sequence
+
+from torchdebug.reports.run import StepRecord
+from torchdebug.training.events import Subscriber
+from torchdebug.training.options import Options
+from torchdebug.training.state.decisions import DecisionLog
+from torchdebug.training.state.monitor import Monitor
+from torchdebug.training.state.steps import Steps
+
+# A reset takes a tenth of a second or more. After the first few, short epochs share one.
+_RESETS_ALWAYS = 10
+_RESET_SHARE = 0.05
+
+
+class Epochs(Subscriber):
+    """Owns the count of epochs, and carries out `--reset`."""
+
+    def __init__(
+        self,
+        options: Options,
+        steps: Steps,
+        monitor: Monitor,
+        log: DecisionLog,
+        subscribers: Sequence[Subscriber],
+    ) -> None:
+        self.count = 0
+        self._interval, self._steps, self._monitor, self._log = options.reset, steps, monitor, log
+        self._subscribers = subscribers
+        self._reset_at: int | None = None
+
+    def end(self) -> None:
+        self._steps.end_if_complete()
+        self.count += 1
+        for each in self._subscribers:
+            each.epoch_ended(self.count)
+        if (
+            self.count <= _RESETS_ALWAYS
+            or self._monitor.seconds_resetting <= _RESET_SHARE * self._steps.seconds
+        ):
+            self.reset_caches()
+        elif self._interval == "epoch":
+            self._log.note(
+                "Epochs were short, so caches were reset after only some; --reset N sets an interval."
+            )
+
+    def reset_caches(self) -> None:
+        is_repeat = self._reset_at == self._steps.count and self._monitor.reset_count
+        if self._interval != "never" and not is_repeat:
+            self._reset_at = self._steps.count
+            self._monitor.reset(self._steps.count)
+
+    def device_selected(self, *, has_changed: bool) -> None:
+        if has_changed:
+            self.reset_caches()
+
+    def step_ended(self, record: StepRecord) -> None:
+        if isinstance(self._interval, int) and record.step % self._interval == 0:
+            self.reset_caches()
+
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._reset_at = None
+        self.reset_caches()

@@ -1,0 +1,151 @@
+"""The models and optimizers of a run, the paths of the modules, and which of them `--modules` selects."""
+
+import difflib
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchdebug._exceptions import OptionError
+from torchdebug._introspect.module_paths import ROOT, modules_in
+from torchdebug._text import listed
+from torchdebug._torch_private.graph import roots_of, walk
+from torchdebug.memory.census import among, family
+from torchdebug.training.events import Subscriber
+
+
+@dataclass(frozen=True)
+class ModulePath:
+    path: str
+    model: str
+    """The variable that holds the whole model, or else its class."""
+    is_selected: bool
+
+
+class Models:
+    """Owns what is being trained. It keeps no model or optimizer alive: a cell may build and delete many."""
+
+    def __init__(self, globs: Sequence[str], subscribers: Sequence[Subscriber]) -> None:
+        self.expects_updates: bool | None = None
+        """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
+        self.runs_on_threads = False
+        """Whether forward has called modules on other threads, as DataParallel does."""
+        self._globs, self._subscribers = globs, subscribers
+        self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self._first_leaves: set[int] = set()
+        self._matched: set[str] = set()
+        self._places: WeakKeyDictionary[nn.Module, ModulePath] = WeakKeyDictionary()
+        self._trained: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()
+
+    def register(self, models: Mapping[str, nn.Module]) -> None:
+        """Learn the names that the user has for models, before they are called."""
+        unknown = [(name, model) for name, model in models.items() if model not in self._places]
+        # A whole model goes before a variable that holds one of its parts.
+        for name, model in sorted(unknown, key=lambda pair: -len(list(pair[1].modules()))):
+            if model not in self._places:
+                self._add(model, name)
+                self._publish(model)
+
+    def _add(self, model: nn.Module, name: str | None = None) -> None:
+        name = name or type(model).__name__
+        selected: set[str] = set()
+        for path, module in modules_in(model):
+            spellings = (path, f"{name}.{path}") if path else (name,)
+            matching = {glob for glob in self._globs if any(fnmatchcase(each, glob) for each in spellings)}
+            self._matched |= matching
+            # A ModuleList is never called, so what is inside a match is selected too.
+            if matching or (path and path.rpartition(".")[0] in selected):
+                selected.add(path)
+            self._places.setdefault(module, ModulePath(path or ROOT, name, path in selected))
+
+    def known(self) -> list[nn.Module]:
+        return [module for module, place in self._places.items() if place.path == ROOT]
+
+    def path_of(self, module: nn.Module) -> ModulePath | None:
+        return self._places.get(module)
+
+    def note_training(self, module: nn.Module) -> bool:
+        """Returns whether this is the first time."""
+        if module in self._trained:
+            return False
+        if module not in self._places:
+            self._add(module)
+        self._trained[module] = None
+        self._publish(module)
+        return True
+
+    def trained(self) -> dict[str, nn.Module]:
+        """The whole models that have had a call with gradients and have weights."""
+        names = {self._places[module].model for module in self._trained}
+        found: dict[str, nn.Module] = {}
+        for module, place in self._places.items():
+            if place.path == ROOT and place.model in names and devices_of(module):
+                found[place.model if place.model not in found else f"{place.model}{len(found)}"] = module
+        return found
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        models = self.trained()
+        for name, model in models.items():
+            yield from model.named_parameters(prefix=name if len(models) > 1 else "")
+
+    def note_backward(self, roots: Iterable[Any]) -> None:
+        """Where no module is trained, the weights are what the first backward reaches."""
+        if not self._first_leaves and not self._stepped and next(self.parameters(), None) is None:
+            nodes = walk(roots_of(roots))
+            self._first_leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        self.expects_updates, self._stepped[optimizer] = True, None
+
+    def optimizers(self) -> list[Optimizer]:
+        """Return those that have stepped; before any has, the newest that holds trained weights."""
+        if self._stepped:
+            return list(self._stepped)
+        weights = {id(parameter) for _, parameter in self.parameters()} or self._first_leaves
+        found = [each for each in among(gc.get_objects(), family(Optimizer)) if "param_groups" in vars(each)]
+        return [each for each in found if not weights or weights & set(map(id, parameters_of(each)))][-1:]
+
+    def has_optimizer(self) -> bool:
+        if self.expects_updates is None:
+            self.expects_updates = bool(self.optimizers())
+        return self.expects_updates
+
+    def check_globs(self) -> None:
+        if (glob := next((glob for glob in self._globs if glob not in self._matched), None)) is None:
+            return
+        paths = [place.path for place in self._places.values() if place.path != ROOT]
+        close = difflib.get_close_matches(glob, paths, n=3, cutoff=0.5) or sorted(
+            paths, key=lambda path: path.count(".")
+        )
+        hint = f"paths look like {listed(close[:3])}" if close else "the cell calls no module with children"
+        raise OptionError(f"--modules {glob!r} matches no module; {hint} (see model.named_modules())")
+
+    def _publish(self, model: nn.Module) -> None:
+        for each in self._subscribers:
+            each.model_found(model)
+
+
+def devices_of(module: nn.Module) -> list[torch.device]:
+    """Return where it is trained: its accelerators if it has any. The list is empty if it has no weights."""
+    devices = list(dict.fromkeys(parameter.device for parameter in module.parameters()))
+    return [device for device in devices if device.type not in ("cpu", "meta")] or devices[:1]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_plain_layer(module: nn.Module) -> bool:
+    """Return whether it is one of torch's own modules, with no children."""
+    return type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+
+
+def is_stateless(module: nn.Module) -> bool:
+    """Return whether it is one of torch's losses, activations or the like."""
+    return is_plain_layer(module) and not module.state_dict(keep_vars=True)

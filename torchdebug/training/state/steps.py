@@ -1,0 +1,200 @@
+"""Counting steps and their phases, and keeping a history of bounded size."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from torchdebug.reports.run import PhaseRecord, StepRecord
+from torchdebug.reports.run_context import BETWEEN_STEPS
+from torchdebug.training.events import Subscriber
+from torchdebug.training.options import Options
+from torchdebug.training.state.models import Models
+from torchdebug.training.state.monitor import Monitor
+
+FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+REST, BETWEEN = "the rest of the step", BETWEEN_STEPS
+
+MOST_RECORDS = 10_000
+
+
+class Stop(BaseException):
+    """`--max-steps` has been reached. Not an Exception, so that it gets past the user's own handlers."""
+
+
+class Mark(NamedTuple):
+    """What `Steps.rewind` goes back to."""
+
+    steps: int
+    has_backward: bool
+    peak: int
+    highest: int
+    phases: tuple[PhaseRecord, ...]
+
+
+@dataclass
+class Update:
+    """A call of `optimizer.step` that has not returned."""
+
+    optimizer: Optimizer
+    is_writing: bool = False
+    in_closure: bool = False
+
+
+class Steps:
+    """Owns the count of steps and the phase, and keeps their history.
+
+    A step opens with the first training call or backward. It is complete after an update, or after backward
+    where there is no optimizer. It ends only when the next thing begins, as optimizers may share a backward.
+    """
+
+    def __init__(
+        self, options: Options, monitor: Monitor, models: Models, subscribers: Sequence[Subscriber]
+    ) -> None:
+        self.count = 0
+        self.phase = BETWEEN
+        self.is_open = self.has_backward = self.is_complete = self.is_stopped = False
+        self.update: Update | None = None
+        self.activity = 0
+        """Counts training calls, backwards and updates."""
+        self.is_in_unit = False
+        """Inside the body of a loop that calls backward, which is one step however many updates it makes."""
+        self.is_around_loop = False
+        """In the code around such a loop, where a call of the model is not a step's forward."""
+        self.before_first_step: Callable[[], object] | None = None
+        self.history: list[StepRecord] = []
+        self.phases: tuple[PhaseRecord, ...] = ()
+        """Of the step with the highest peak, which is the one that the report explains."""
+        self._monitor, self._models, self._subscribers = monitor, models, subscribers
+        self._most, self._measures_all = options.max_steps, options.log
+        self._run_started = self._started = time.perf_counter()
+        self._phases: dict[str, PhaseRecord] = {}
+        self._peak = self._highest = 0
+        self._steps_per_record = 1
+
+    @property
+    def seconds(self) -> float:
+        """The time since `start_clock`."""
+        return time.perf_counter() - self._run_started
+
+    @property
+    def writing(self) -> Optimizer | None:
+        """The optimizer that may be writing to the weights."""
+        return self.update.optimizer if self.update is not None and self.update.is_writing else None
+
+    def start_clock(self) -> None:
+        self._run_started = time.perf_counter()
+
+    def begin(self) -> None:
+        """Training is about to go on. End the last step if it is complete, and make sure that one is open."""
+        if (pause := self.before_first_step) is not None:
+            self.before_first_step, paused_at = None, time.perf_counter()
+            pause()
+            self._run_started += time.perf_counter() - paused_at
+        self.abandon_update()
+        if not self.is_in_unit:
+            self.end_if_complete()
+            self.stop_if_done()
+        self.open()
+
+    def open(self) -> None:
+        if not self.is_open:
+            if self.count:
+                self._monitor.read()  # What ran since the last step counts towards the run's peak.
+            self.is_open = True
+            self._restart()
+
+    def abandon_update(self) -> None:
+        """Report an update that began and never ended, even if the user's own handler swallowed the error."""
+        if (update := self.update) is not None and update.is_writing and not update.in_closure:
+            self.update = None
+            for each in self._subscribers:
+                each.update_abandoned(update.optimizer)
+
+    def end_if_complete(self) -> None:
+        if self.writing is None and (
+            self.is_complete or (self.has_backward and not self._models.has_optimizer())
+        ):
+            self.end()
+
+    def stop_if_done(self) -> None:
+        if self._most is not None and self.count >= self._most:
+            self.is_stopped = True
+            raise Stop
+
+    def enter(self, phase: str) -> None:
+        if phase != self.phase:
+            self._end_phase()
+            self.phase = phase
+
+    def end(self) -> None:
+        self.enter(BETWEEN)
+        reading, is_exact = self._monitor.read(), self._monitor.is_exact
+        seconds = time.perf_counter() - self._started
+        self.count += 1
+        self.is_open = self.has_backward = self.is_complete = False
+        allocated, peak = (reading.allocated, reading.peak) if is_exact else (None, None)
+        record = StepRecord(self.count, 1, seconds, allocated, reading.reserved, peak)
+        self._remember(record)
+        if is_exact and reading.peak >= self._highest:
+            self._highest = reading.peak
+            self.phases = tuple(
+                self._phases[name] for name in (FORWARD, BACKWARD, UPDATE) if name in self._phases
+            )
+        self._monitor.end_step(seconds, keep_measuring=self._measures_all)
+        for each in self._subscribers:
+            each.step_ended(record)
+
+    def mark(self) -> Mark:
+        return Mark(self.count, self.has_backward, self._monitor.peak, self._highest, self.phases)
+
+    def rewind(self, mark: Mark) -> None:
+        """The failed attempt leaves no trace, not even in the peak."""
+        if self.count > mark.steps:
+            self._monitor.peak = min(self._monitor.peak, mark.peak)
+            self._highest, self.phases = mark.highest, mark.phases
+        self.count, self.has_backward = mark.steps, mark.has_backward
+        while self.history and self.history[-1].step > self.count:
+            self.history.pop()
+        self.phase, self.is_complete, self.is_open, self.update = BETWEEN, False, True, None
+        self._restart(exactly=True)
+        for each in self._subscribers:
+            each.rewound()
+
+    def _restart(self, *, exactly: bool = False) -> None:
+        self._monitor.begin_step(exactly=exactly or self._measures_all)
+        self._phases, self._peak, self._started = {}, 0, time.perf_counter()
+
+    def _end_phase(self) -> None:
+        # The peak is not reset for each phase: users read it too, and should get at least the whole step's.
+        if self.phase in (FORWARD, BACKWARD, UPDATE) and self._monitor.is_exact:
+            reading, earlier = self._monitor.meter.read(), self._phases.get(self.phase)
+            peak = reading.peak if reading.peak > self._peak else earlier.peak if earlier else None
+            self._phases[self.phase] = PhaseRecord(self.phase, reading.allocated, peak)
+            self._peak = reading.peak
+
+    def _remember(self, record: StepRecord) -> None:
+        if self.history and self.history[-1].steps < self._steps_per_record:
+            record = _merged(self.history.pop(), record)
+        elif len(self.history) == MOST_RECORDS:
+            self.history = [
+                _merged(*pair) for pair in zip(self.history[::2], self.history[1::2], strict=True)
+            ]
+            self._steps_per_record *= 2
+        self.history.append(record)
+
+
+def _merged(early: StepRecord, late: StepRecord) -> StepRecord:
+    def most(one: int | None, other: int | None) -> int | None:
+        return other if one is None else one if other is None else max(one, other)
+
+    return StepRecord(
+        late.step,
+        early.steps + late.steps,
+        early.seconds + late.seconds,
+        most(early.allocated, late.allocated),
+        max(early.reserved, late.reserved),
+        most(early.peak, late.peak),
+    )
