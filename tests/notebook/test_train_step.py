@@ -209,6 +209,20 @@ def test_time_at_the_prompt_is_not_the_runs(notebook, monkeypatch):
     assert both_ways(notebook, LOOPS["plain"], "--shell").seconds < 3600 and hours
 
 
+def test_a_retry_says_that_it_undid_what_was_typed_at_a_prompt(notebook, monkeypatch):
+    monkeypatch.setattr("torchdebug.shell.opening.can_prompt", lambda: True)
+    monkeypatch.setattr("torchdebug.shell.terminal_prompt.run", lambda *_: None)
+    notebook.run(SETUP + "import torchdebug; armed = True")
+    cell = notebook.run("""
+        %%train_step
+        for x, y in data:
+            if armed: torchdebug.debug_shell({})
+            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            model(x).sum().backward()
+    """)
+    assert "Step 1 was run again, which undid any change made at its debug_shell prompt." in cell.text
+
+
 def test_line_numbers_count_the_magics_above(notebook):
     notebook.run(SETUP)
     for magics in ("%%time\n%%train_step", "%%train_step\n%%time"):

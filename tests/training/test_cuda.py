@@ -247,3 +247,15 @@ model[0](data[0][0])
             opt.step()
     """)
     assert "succeeded" in cell.text and "as under DataParallel, where nothing is checkpointed" in cell.text
+
+
+@pytest.mark.cuda(simulated=True)
+def test_a_retry_with_cudnns_dropout_says_that_it_is_not_exact(notebook):
+    notebook.run(f"{MODEL}rnn, armed = nn.LSTM(4, 4, 2, dropout=0.5), True\nrnn.flatten_parameters = list")
+    cell = notebook.attempt("""
+        %%train_step
+        for rnn in [rnn.cuda()]:
+            model(x[:8]).sum().backward()
+            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+    """)
+    assert "cuDNN's dropout in rnn cannot be rewound" in cell.text

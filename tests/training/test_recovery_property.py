@@ -9,6 +9,8 @@ import torch
 from tests.training.faults import LOOPS, SETUP, FailAt, state_of
 
 FAULTS = int(os.environ.get("TORCHDEBUG_FAULTS", 5))
+# These update weights before their last forward, so without a snapshot much of each has to be refused.
+UPDATING_EARLY = ("two optimizers", "epochs")
 
 
 @pytest.mark.parametrize("options", ["", "--checkpoint fit --snapshot step"])
@@ -37,4 +39,5 @@ def test_bit_identical_or_refused(notebook, name, options):
             refusal = next(each for each in decisions[-1].conditions if not each.holds)
             assert refusal.reason and refusal.reason in result.text
             assert not options or "outside the training step" in refusal.reason, (number, result.text)
-    assert recovered or not options
+            assert name in UPDATING_EARLY or decisions[-1].phase not in ("forward", "backward"), result.text
+    assert recovered > FAULTS / 2 or not options

@@ -60,7 +60,7 @@ class UpdateGuard(Subscriber):
         self._restore_groups()
 
     def undo_first_state(self, error: BaseException) -> Optimizer | None:
-        """Return the optimizer whose first update failed before any weight changed, with its state cleared."""
+        """If a first update failed before any weight changed, clear the optimizer's state and return it."""
         optimizer = self._state.steps.writing
         if optimizer is None or not self._was_fresh or not memory.is_known(optimizer):
             return None

@@ -11,6 +11,7 @@ from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.retry.split import Split, rows_in
 from torchdebug.training.retry.unit import RestartAttempt, RetryUnit, UnitRole
 from torchdebug.training.rollback.savepoint import Savepoint
+from torchdebug.training.rollback.tensors import spell
 from torchdebug.training.state import RunState
 
 
@@ -87,6 +88,11 @@ class UnitExecution:
         self.backwards, self.has_inner, self.has_ended_steps, self.split = 0, False, False, None
         self.state.epochs.count = self._epochs
         self.state.steps.rewind(self.mark)
+        for label in self.savepoint.journal.cudnn_dropouts:
+            self.state.log.note(
+                f"cuDNN's dropout in {spell(label)} cannot be rewound, so a step that was run again drew new "
+                "masks. They are as random as the old ones, but results are not bit-identical."
+            )
         if self.had_prompt:
             undone = "was run again, which undid any change made at its debug_shell prompt"
             self.state.log.note(f"Step {self.mark.steps + 1} {undone}.", in_error=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.peek import is_a
@@ -150,6 +151,8 @@ class StateCollector:
 
     def _module(self, label: Label, module: nn.Module) -> None:
         (parameters, buffers, children), hooks = tables_of(module)
+        if isinstance(module, nn.RNNBase) and _has_cudnn_dropout(module):
+            self.journal.cudnn_dropouts.append(label)
         for table in (vars(module), parameters, buffers, children, *hooks):
             if isinstance(table, dict):  # A scripted module keeps its tables in C++.
                 self._table(table)
@@ -270,3 +273,8 @@ class StateCollector:
                     self.journal.tensors.copy((label, key), item, to_host=True)
                 else:
                     self._later((label, key), key, item)
+
+
+def _has_cudnn_dropout(rnn: nn.RNNBase) -> bool:
+    has_dropout = rnn.training and rnn.dropout > 0 and rnn.num_layers > 1
+    return has_dropout and cudnn.enabled and any(each.is_cuda for each in rnn.parameters())

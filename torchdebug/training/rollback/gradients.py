@@ -152,11 +152,12 @@ class Gradients:
         carried = self._carried.get(key := id(leaf))
         if carried is not None and carried.awaits_retry:
             carried.awaits_retry = False
-            if self._is_lost(key, carried):  # The unit wrote to it before backward: let that be zero_grad.
-                if leaf.grad is not None and bool(leaf.grad.any()):
-                    raise InexactRetry("the step changes accumulated gradients before backward")
+            # The values tell of a zero_grad before backward, which on CUDA leaves no other trace.
+            if leaf.grad is None or not _has_nonzero(leaf.grad):
                 del self._carried[key], self.leaves[key]
                 carried = None
+            elif self._is_lost(key, carried):
+                raise InexactRetry("the step changes accumulated gradients before backward")
         if key not in self.leaves:
             self.leaves[key] = leaf
             if leaf.grad is not None:
@@ -171,8 +172,7 @@ class Gradients:
             return False
         if gradient is before() and version(gradient) == old_version and id(gradient) not in self._exposed:
             return False
-        with unobserved():
-            return bool(gradient.any())
+        return _has_nonzero(gradient)
 
     def _is_lost(self, key: int, carried: _Carried) -> bool:
         gradient = self.leaves[key].grad
@@ -186,6 +186,11 @@ class Gradients:
     def _absorbed(self, key: int, carried: _Carried) -> int:
         gradient = self.leaves[key].grad
         return 0 if gradient is None else version(gradient) - carried.version
+
+
+def _has_nonzero(gradient: Tensor) -> bool:
+    with unobserved():
+        return bool(gradient.any())
 
 
 def _discard(carried: _Carried) -> tuple[None] | None:

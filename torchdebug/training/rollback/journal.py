@@ -41,6 +41,8 @@ class Journal:
         self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
         """Long containers that were not copied, each with its length and its ends."""
         self.unrestorable: dict[int, Unrestorable] = {}
+        self.cudnn_dropouts: list[Label] = []
+        """Recurrent layers that keep their dropout's state in cuDNN, where nothing can restore it."""
         self.watched: list[tuple[Label, str, Callable[[], bool]]] = []
         """State inside libraries' objects, each with its last name and a test for a change."""
 
