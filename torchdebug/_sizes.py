@@ -21,12 +21,14 @@ class Size:
         return round(self.amount * capacity / 100 if self.is_percentage else self.amount)
 
 
-def parse_size(typed: str | int) -> Size:
+def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
     """Read `2GB` (decimal), `2GiB`, `512m` and `1.5g` (binary), `80%`, or a number of bytes."""
     match = _SIZE.fullmatch(str(typed).strip())
     if not match:
         raise OptionError(f"{typed!r} is not a size: write it like 2GB, 2GiB, 512m or 80%")
     number, unit = float(match[1]), (match[2] or "b").lower()
+    if may_be_zero and not number:
+        return Size(0)
     if unit == "%":
         if not 0 < number <= 100:
             raise OptionError(f"{typed!r} is not a share of the device: give more than 0% and at most 100%")

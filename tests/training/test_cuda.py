@@ -68,19 +68,6 @@ def test_fit_plans_within_a_limit_and_the_limit_ends_with_the_cell(notebook):
     assert torch.cuda.get_per_process_memory_fraction() == before
 
 
-@pytest.mark.cuda
-def test_saved_tensors_move_to_the_host(notebook):
-    notebook.run(MODEL)
-    state = torch.cuda.get_rng_state()
-    notebook.run(LOOP)
-    expected = torch.cuda.get_rng_state()
-    torch.cuda.set_rng_state(state)
-    notebook.run(f"%%train_step -o report --checkpoint off --limit 600m\n{LOOP.replace('5', '1')}")
-    assert actions(notebook) == [("retry with saved tensors moved to the host", "succeeded")]
-    notebook.run(LOOP.replace("5", "4"))
-    assert torch.equal(torch.cuda.get_rng_state(), expected)
-
-
 @pytest.mark.cuda(simulated=True)
 def test_another_process_arrives_in_the_middle_of_a_step(notebook, simulator):
     notebook.run(MODEL)

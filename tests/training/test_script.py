@@ -122,10 +122,11 @@ def test_the_report_prints_draws_and_saves(tmp_path):
         report.save(tmp_path / "run.txt")
 
 
-def layout(value):
-    if isinstance(value, dict):
-        return {key: layout(item) for key, item in value.items()}
-    return [layout(item) for item in value[:1]] if isinstance(value, list) else None
+def has_layout(value, sample):
+    """Keys may be added within a version, but none may go."""
+    if isinstance(sample, dict):
+        return all(key in value and has_layout(value[key], item) for key, item in sample.items())
+    return not (isinstance(sample, list) and sample) or has_layout(value[0], sample[0])
 
 
 def test_json_keeps_the_layout_of_version_1(tmp_path):
@@ -133,7 +134,7 @@ def test_json_keeps_the_layout_of_version_1(tmp_path):
     with FailAt(20):
         job.train().save(tmp_path / "run.json")
     written, sample = (json.loads(path.read_text()) for path in (tmp_path / "run.json", SAMPLE))
-    assert (written["version"], layout(written)) == (1, layout(sample))
+    assert written["version"] == 1 and has_layout(written, sample)
 
 
 def test_a_long_run_keeps_a_bounded_history_and_a_small_picture(monkeypatch):

@@ -20,7 +20,7 @@ examples:
 Write {name} or $name for the value of a variable."""
 
 _THOUSANDS = re.compile(r",(?=\d{3}\b)")
-_LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--limit[ =][\d.]+$")
+_LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--(?:host-)?limit[ =][\d.]+$")
 
 
 class _Parser(LineParser):
@@ -79,6 +79,12 @@ _add(
     "torch.OutOfMemoryError",
 )
 _add(
+    "--host-limit",
+    metavar="SIZE",
+    help="the most that may be moved to the host when memory runs out (default: half of the free host "
+    "memory; 0: never move)",
+)
+_add(
     "--reset",
     type=_interval,
     default="epoch",
@@ -91,7 +97,7 @@ _add(
     type=_count,
     default=3,
     metavar="N",
-    help="per failing step (default 3; 0 turns recovery off)",
+    help="reruns of a failing step (default 3; 0 turns all recovery off)",
 )
 _add(
     "--split",

@@ -53,28 +53,21 @@ def as_bytes(storage: UntypedStorage, span: Span | None = None) -> Tensor:
 
 
 class Kept:
-    """A span of a storage: the storage itself, until it is copied or moved to the host."""
+    """A span of a storage: the storage itself, until it is copied."""
 
-    __slots__ = ("__weakref__", "home", "is_copy", "span", "storage")
+    __slots__ = ("__weakref__", "is_copy", "span", "storage")
 
     def __init__(self, storage: UntypedStorage, span: Span) -> None:
         self.storage, self.span = storage, span
         self.is_copy = False
-        self.home: torch.device | None = None
 
     def copy(self) -> None:
         if not self.is_copy:
             self.storage, self.is_copy = self._bytes().clone().untyped_storage(), True
 
-    def to_host(self) -> None:
-        if self.storage.device.type != "cpu":
-            home = self.storage.device
-            self.storage, self.is_copy, self.home = self._bytes().cpu().untyped_storage(), True, home
-
     def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
-        if self.home is not None or writable:
-            copy = self._bytes().to(self.home or self.storage.device, copy=True)
-            return view(copy.untyped_storage(), geometry, self.span[0])
+        if writable:
+            return view(self._bytes().clone().untyped_storage(), geometry, self.span[0])
         return view(self.storage, geometry, self.span[0] if self.is_copy else 0)
 
     def _bytes(self) -> Tensor:
@@ -106,11 +99,6 @@ class Input(Kept):
     def copy(self) -> None:
         if self.is_intact():  # A copy would hide a change that has already happened.
             super().copy()
-            self._forget_original()
-
-    def to_host(self) -> None:
-        if self.storage.device.type != "cpu" and self.is_intact():
-            super().to_host()
             self._forget_original()
 
     def is_intact(self) -> bool:

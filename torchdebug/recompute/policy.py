@@ -30,9 +30,6 @@ class Policy:
     def saved(self, slot: Slot, storage: UntypedStorage) -> None:
         """Autograd needs `slot`, which is recomputed unless the policy keeps it."""
 
-    def stored(self, holder: object, tensor: Tensor) -> None:
-        """`holder` keeps `tensor` until backward."""
-
     def cut(self) -> None:
         """A segment has ended."""
 

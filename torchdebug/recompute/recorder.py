@@ -54,7 +54,7 @@ class Recorder(OperationMode):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, self.sources = policy, SourceTable(policy)
+        self.policy, self.sources = policy, SourceTable()
         self.saved_storages: set[int] = set()
         """The ids of those that autograd saved and the scope did not make."""
         self._below = top_hooks()
@@ -72,9 +72,7 @@ class Recorder(OperationMode):
                 self.policy.saved(slot, storage)
             return Saved(tensor, slot)
         self.saved_storages.add(id(storage))
-        packed = pack_other(tensor, self._below)
-        self.policy.stored(packed, tensor)
-        return packed
+        return pack_other(tensor, self._below)
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

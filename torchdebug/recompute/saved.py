@@ -11,7 +11,7 @@ from torchdebug._torch_private.autograd import Hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.graph import Packed, yield_to_reader
 from torchdebug._torch_private.sharing import NoDispatch, base_of, drop_storage, strong, version
-from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of, span_of
+from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of
 from torchdebug.recompute.kept import view as view_of
 from torchdebug.recompute.recipes import Value, compute, held_by
 
@@ -72,7 +72,7 @@ class Saved(Packed):
     def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
         self.version = version(tensor)
         self.origin = type(tensor.grad_fn), tensor.output_nr
-        self.source: Slot | Kept | None = slot
+        self.source = slot
         self.geometry: Geometry | None = None
         if slot is None and base_of(tensor).is_leaf:
             self.version_source = tensor
@@ -82,15 +82,6 @@ class Saved(Packed):
         if slot is not None:
             self.geometry = geometry_of(tensor)
             drop_storage(self.version_source)
-
-    def to_host(self) -> None:
-        tensor = self.version_source
-        if self.source is None and not tensor.is_cpu and (storage := plain_storage(tensor)) is not None:
-            kept = Kept(storage, span_of(tensor, storage))
-            kept.to_host()
-            self.source, self.geometry = kept, geometry_of(tensor)
-            with NoDispatch():
-                self.version_source = drop_storage(tensor.detach())
 
     def read(self) -> Tensor:
         if problem := self.problem():
@@ -102,16 +93,16 @@ class Saved(Packed):
         )
 
     def held(self) -> Iterator[Tensor]:
-        source = self.source.pinned or self.source.value if isinstance(self.source, Slot) else self.source
+        source = self.source and (self.source.pinned or self.source.value)
         if source is None:
             yield self.version_source
         else:
             yield from map(as_bytes, held_by(source) if isinstance(source, Value) else [source.storage])
 
     def stands_for(self) -> tuple[int, int]:
-        if isinstance(self.source, Slot):
+        if self.source is not None:
             return id(self.source), self.source.nbytes
-        storage = plain_storage(self.version_source) if self.source is None else self.source.storage
+        storage = plain_storage(self.version_source)
         return id(storage), 0 if storage is None or lies_in_parameter(
             self.version_source
         ) else storage.nbytes()

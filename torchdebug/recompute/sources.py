@@ -14,7 +14,6 @@ from torchdebug._torch_private.sharing import (
     version,
 )
 from torchdebug.recompute.kept import Input, Span, span_of
-from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Value
 from torchdebug.recompute.saved import Slot
 from torchdebug.recompute.segments import Segmenter
@@ -26,8 +25,8 @@ class SourceTable:
     That is a `Value` while its recipe is valid and in the current segment, and otherwise an `Input`.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.segmenter = policy, Segmenter()
+    def __init__(self) -> None:
+        self.segmenter = Segmenter()
         self.slots: dict[int, Slot] = {}
         """By the id of their storage: those whose recipe tells what the storage holds."""
         self.inputs: dict[tuple[int, Span], weakref.ref[Input]] = {}
@@ -60,7 +59,6 @@ class SourceTable:
         self.release(slot, storage)
         if is_untouched and value is not None:
             value.stored, value.operation = self._new_input(tensor, storage, (0, slot.nbytes)), None
-            self.policy.stored(slot.pinned, tensor)
             self.segmenter.stored += slot.nbytes
             self.segmenter.spared -= slot.nbytes * (not slot.is_saved)
         return None
@@ -79,5 +77,4 @@ class SourceTable:
     def _new_input(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> Input:
         held = Input(tensor, storage, span)
         self.inputs[id(storage), span] = weakref.ref(held)
-        self.policy.stored(held, tensor)
         return held

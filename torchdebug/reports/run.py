@@ -93,6 +93,8 @@ class RunReport(Report):
     comparison: tuple[Trial, ...] = ()
     other_peaks: tuple[tuple[str, int], ...] = ()
     """Of other devices and ranks."""
+    moved: int = 0
+    """The most bytes that had been moved to the host at once."""
     leak: Leak | None = None
     notes: tuple[str, ...] = ()
 

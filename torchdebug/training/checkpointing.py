@@ -15,7 +15,6 @@ from torchdebug._torch_private.training import Backward
 from torchdebug.recompute import profiles
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.kept import any_inputs, protect
-from torchdebug.recompute.offload import Offloader
 from torchdebug.recompute.planner import Planner
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage
@@ -45,14 +44,13 @@ class Checkpointing(Subscriber):
 
     def __init__(self, state: RunState) -> None:
         self.mode: str = state.options.checkpoint
-        self.offloads = False
         self.spared = 0
         """The most bytes of activations that a step did not store."""
         self.could_open = False
         self.wants_submodules = bool(state.options.modules)
         self._state, self._monitor, self._note = state, state.monitor, state.log.note
         self._planner = Planner(state.monitor.allocated, state.monitor.budget)
-        self._all, self._offloader = Policy(), Offloader()
+        self._all = Policy()
         self._refusals: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
 
@@ -84,7 +82,7 @@ class Checkpointing(Subscriber):
     def after_backward(self, backward: Backward) -> None:
         if self.mode == "fit" and self._monitor.is_exact:
             self._planner.learn(self._monitor.meter.read().peak)
-        spared = sum(policy.spared for policy in (self._all, self._offloader, self._planner))
+        spared = self._all.spared + self._planner.spared
         # A plan's first steps are cautious, so it is the latest that tells.
         self.spared = spared if self.mode == "fit" else max(self.spared, spared)
         if self.mode != "off" and self._state.models.runs_on_threads:
@@ -102,7 +100,7 @@ class Checkpointing(Subscriber):
 
     def rewound(self) -> None:
         self._planner.forget_pass()
-        self._all.spared = self._offloader.spared = self._planner.spared = 0
+        self._all.spared = self._planner.spared = 0
 
     def run_ended(self, error: BaseException | None) -> None:
         state = self._state
@@ -119,10 +117,10 @@ class Checkpointing(Subscriber):
     def _scope(self, call: Call, is_chosen: bool) -> AbstractContextManager[None]:
         module = call.module
         if self.mode == "off" or not self._suits(module, is_chosen):
-            return self._offloader.without_recomputing() if self.offloads else nullcontext()
+            return nullcontext()
         self.could_open = True
         if self.mode == "all":
-            return open_scope(self._offloader if self.offloads else self._all)
+            return open_scope(self._all)
         weights = (each for each in module.parameters() if each.requires_grad)
         has_gradients = getattr(next(weights, None), "grad", None) is not None
         inputs = tensors_in((call.args, call.kwargs), _DEEPEST)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchdebug._introspect.scripted import restore_message
+from torchdebug._introspect.tensors import tensors_in
 from torchdebug._patching import wrapped
 from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
@@ -26,6 +27,7 @@ from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
 from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
 
+_DEEPEST = 3
 _FEATURES = (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SPARSE)
 
 
@@ -96,7 +98,7 @@ class Hooks:
 
     @contextmanager
     def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
-        steps, is_training = self._steps, _is_training(module, args)
+        steps, is_training = self._steps, _is_training(module, (args, kwargs))
         if is_training:
             if self._models.note_training(module):
                 self._select_devices(devices_of(module))
@@ -248,11 +250,11 @@ class Hooks:
         return threading.get_ident() == self._thread
 
 
-def _is_training(module: nn.Module, args: Any) -> bool:
+def _is_training(module: nn.Module, inputs: object) -> bool:
     """It is not for a loss or a transform, nor for a frozen encoder that is called on plain data."""
     if not torch.is_grad_enabled() or is_stateless(module):
         return False
-    has_graph = any(isinstance(each, Tensor) and each.requires_grad for each in args)
+    has_graph = any(each.requires_grad for each in tensors_in(inputs, _DEEPEST))
     return has_graph or any(each.requires_grad for each in module.parameters())
 
 

@@ -17,6 +17,7 @@ class Options:
     checkpoint: Literal["all", "fit", "off"] = "all"
     modules: tuple[str, ...] = ()
     limit: str | int | None = None
+    host_limit: str | int | None = None
     reset: Literal["never", "epoch"] | int = "epoch"
     retries: int = 3
     split: bool = False
@@ -42,6 +43,8 @@ class Options:
             raise OptionError("--modules says where to checkpoint, but --checkpoint is off; drop one of them")
         if self.limit is not None:
             parse_size(self.limit)
+        if self.host_limit is not None:
+            parse_size(self.host_limit, may_be_zero=True)
 
     @property
     def folder(self) -> Path | None:

@@ -19,7 +19,7 @@ _USABLE_SHARE = 0.9
 
 class Remedy(ABC):
     condition: str
-    """What a decision to give up says did not hold. If empty, it says nothing of this remedy."""
+    """What a decision to give up says did not hold."""
 
     def __init__(self, execution: UnitExecution) -> None:
         self.execution, self.state = execution, execution.state
@@ -51,19 +51,6 @@ class CheckpointEverything(Remedy):
             f"From step {self.step} on, everything was checkpointed, as with --checkpoint all."
         )
         return "with more checkpointing"
-
-
-class Offload(Remedy):
-    condition = ""
-
-    def why_not(self) -> str:
-        is_possible = self.state.monitor.meter.device.type in ("cuda", "xpu")
-        return "" if is_possible and not self.execution.checkpointing.offloads else "it is not possible"
-
-    def apply(self, *, is_last: bool) -> str:
-        self.execution.checkpointing.offloads = True
-        self.state.log.note(f"From step {self.step} on, saved tensors were moved to the host, which is slow.")
-        return "with saved tensors moved to the host"
 
 
 class SplitBatch(Remedy):
@@ -115,7 +102,7 @@ class SplitBatch(Remedy):
         return [path for path, module in modules if is_batch_norm(module) and module.training]
 
 
-_REMEDIES = (CheckpointEverything, Offload, SplitBatch)
+_REMEDIES = (CheckpointEverything, SplitBatch)
 
 
 class Remedies:
@@ -144,7 +131,7 @@ class Remedies:
         """For a decision to give up, return the remedies that options could open."""
         if self.any_left():
             return []
-        return [Condition(False, each.condition, each.why_not()) for each in self._remedies if each.condition]
+        return [Condition(False, each.condition, each.why_not()) for each in self._remedies]
 
     def _usable(self) -> list[Remedy]:
         return [remedy for remedy in self._remedies if not remedy.why_not()]

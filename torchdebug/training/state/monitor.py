@@ -137,10 +137,13 @@ class Monitor:
             return self.obtainable()
         # What a plan keeps would settle in the blocks that the last step's logits left, and strand them.
         stranded = largest if largest >= _FRAGMENTATION * self.obtainable() else 0
-        if stranded and self._fix_segments is None:
-            self._fix_segments = expand_segments(self.meter)
-        stranded = 0 if self._fix_segments else stranded
+        stranded = 0 if stranded and self.expand_segments() else stranded
         return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION)) - stranded
+
+    def expand_segments(self) -> bool:
+        """Switch to expandable segments for the rest of the run. Return whether they are on."""
+        self._fix_segments = self._fix_segments or expand_segments(self.meter)
+        return self._fix_segments is not None
 
     def begin_step(self, *, exactly: bool) -> None:
         if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):
