@@ -54,6 +54,18 @@ class Checkpointing(Subscriber):
         self._refusals: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
 
+    def why_not_more(self) -> str:
+        """Return why no more memory can be saved, or "" if `checkpoint_everything` would save some."""
+        if self.mode == "off":
+            return "--checkpoint is off"
+        if not self.could_open:
+            return "no module suits it"
+        return "it is all on" if self.mode == "all" else ""
+
+    def checkpoint_everything(self) -> None:
+        """Save as much memory as possible for the rest of the run, whatever the time that it costs."""
+        self.mode = "all"
+
     def device_selected(self, *, has_changed: bool) -> None:
         if self.mode == "fit" and self._monitor.further:
             self.mode = "all"
