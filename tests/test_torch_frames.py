@@ -15,7 +15,11 @@ NAMES_READ = {
     "torch.fx.graph_module:_EvalCacheLoader._get_key": {"<eval_with_key>."},
     "torch.utils.data._utils.collate:collate": {"batch"},
     "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch": {"possibly_batched_index"},
-    "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__": {"_index_sampler", "_num_yielded"},
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__": {
+        "_index_sampler",
+        "_num_yielded",
+        "_dataset",
+    },
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data": {"_rcvd_idx", "_in_order"},
     "torch.nn:Module._wrapped_call_impl": {"_call_impl"},
     "torch.nn:Module._call_impl": {"args", "kwargs", "inner", "bw_hook", "result"},

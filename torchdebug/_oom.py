@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchdebug._sizes import GIB, KIB, MIB
 from torchdebug._text import plain_message
@@ -43,6 +43,8 @@ class OutOfMemory:
     """The bytes asked for, where the message says."""
     certain: bool
     """False for library errors that often, but not always, mean memory."""
+    device: str | None = field(default=None, compare=False)
+    """Such as `cuda:1` or `cpu`, where the message says."""
 
 
 def out_of_memory(error: BaseException) -> OutOfMemory | None:
@@ -58,7 +60,7 @@ def out_of_memory(error: BaseException) -> OutOfMemory | None:
     )
     if not certain and not _POSSIBLE.search(message):
         return None
-    return OutOfMemory(_wanted(message), certain)
+    return OutOfMemory(_wanted(message), certain, _device(message))
 
 
 def is_sticky(error: BaseException) -> bool:
@@ -94,6 +96,12 @@ def _wanted(message: str) -> int | None:
         return None
     number, prefix = request.groups()
     return round(float(number) * _BYTES_IN[prefix]) or None
+
+
+def _device(message: str) -> str | None:
+    if numbered := re.search(r"(CUDA|HIP|XPU) out of memory.*?\bGPU (\d+)", message):
+        return f"{'xpu' if numbered[1] == 'XPU' else 'cuda'}:{numbered[2]}"
+    return "cpu" if "CPU" in message else None
 
 
 def _error_code(error: BaseException) -> int | None:

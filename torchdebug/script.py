@@ -145,6 +145,7 @@ class TrainingRun:
     def epoch(self) -> Iterator[None]:
         """Mark the block as one epoch: caches are reset after it, and `snapshot_dir` gets a file."""
         run = self._active()
+        run.loaders.is_wanted = False
         yield
         run.retries.end_epoch()
 

@@ -18,9 +18,11 @@ __all__ = ["average", "epoch_from_filename", "load"]
 
 VERSION = 1
 
-_NAMED_EPOCH = re.compile(r"(?<![a-z])epoch[=_ .-]?(\d+)", re.IGNORECASE | re.ASCII)
-_LAST_NUMBER = re.compile(r"(.+)\.(\d+)(?:\.(?:pt|pth|ckpt))?", re.IGNORECASE | re.ASCII)
-_METRIC = re.compile(r"(?:(?<!\d)0|(?:=|loss|acc|accuracy|lr|auc|f1|ppl|score)[_-]?\d+)$", re.IGNORECASE)
+_NAMED_EPOCH = re.compile(r"(?<!\d)epoch[=_ .-]?(\d+)", re.IGNORECASE | re.ASCII)
+_LAST_NUMBER = re.compile(r"(.+)\.(\d+)(?:\.(?:pt|pth|ckpt)(?:\.tar)?)?", re.IGNORECASE | re.ASCII)
+_METRIC = re.compile(
+    r"(?:(?<!\d)0|(?:=|loss|acc|accuracy|lr|auc|f1|ppl|score|map|iou|dice|bleu|wer)[_-]?\d+)$", re.IGNORECASE
+)
 _MOST_LINKS = 40
 # Where a checkpoint has several of these, the first is the model.
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
@@ -97,9 +99,10 @@ def average(paths: Iterable[str | os.PathLike[str] | Mapping[str, Any]]) -> dict
 
 
 def _why_unreadable(message: str) -> str:
-    way_out = "if you trust it, use torch.load(path, weights_only=False)"
+    way_out = "if you trust it, use torch.load(path, weights_only=False), whose dicts average also takes"
     if found := re.search(r"(?:Unsupported|unsupported) (?:global: )?GLOBAL (\S+)", message):
-        return f"holds Python objects ({found[1]}), as a pickled whole model does; {way_out}"
+        kind = "a whole model" if ".nn." in found[1] or found[1].startswith("__main__") else "a configuration"
+        return f"holds Python objects ({found[1]}), such as {kind}; {way_out}"
     if "Unsupported operand 149" in message:  # The opcode that these protocols start with.
         return f"was saved with pickle protocol 4 or 5, which torch cannot load safely; {way_out}"
     return "is truncated or is not from torch.save; use an earlier snapshot"

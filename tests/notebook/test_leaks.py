@@ -83,7 +83,8 @@ def test_a_leak_is_found_under_varying_batch_sizes(notebook):
 
 @pytest.mark.cuda(simulated=True)
 def test_the_forecast_comes_true_on_a_gpu(notebook):
-    line, options = "history['train'].append(logits)", {"batch": "16384", "device": "cuda"}
+    line = "history['train'].append(logits)"
+    options = {"batch": "16384", "device": "cuda", "options": "--host-limit 0"}
     text = train(notebook, line, **options).text
     assert "16.0 MiB per step" in text
     forecast = int(re.search(r"full at step (\d+)", text)[1])

@@ -54,12 +54,6 @@ def test_trainer(notebook):
     assert report.peak < 0.5 * without_checkpointing(notebook, TINY + trainer(), TRAIN).peak
 
 
-def test_the_report_says_that_a_trainers_loop_is_closed(notebook):
-    notebook.run(PRELUDE + TINY + trainer(batch=16))
-    notebook.run("%%train_step -o report\ntrainer.train()")
-    assert has_note(notebook["report"], "trainer.train()")
-
-
 def test_trainer_with_accumulation_counts_updates(notebook):
     report = twice(notebook, TINY + trainer(gradient_accumulation_steps=2), TRAIN, holders=HOLDERS)
     assert report.steps == notebook["trainer"].state.global_step == 2
@@ -92,7 +86,7 @@ trainer.data_collator = collate
 """
     notebook.run(PRELUDE + TINY + trainer() + growing)
     limit = notebook.run("import torchdebug\ntorchdebug.memory_report().devices[-1].allocated").value + 2**24
-    cell = notebook.attempt(f"%%train_step -o report --limit {limit}\ntrainer.train()")
+    cell = notebook.attempt(f"%%train_step -o report --host-limit 0 --limit {limit}\ntrainer.train()")
     assert isinstance(cell.error, notebook["torch"].OutOfMemoryError)
     report = notebook["report"]
     assert report.ending == "failed" and report.steps == notebook["trainer"].state.global_step == 2

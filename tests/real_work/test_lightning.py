@@ -74,7 +74,6 @@ def test_lightning(notebook):
     assert (report.ending, report.steps, report.leak) == ("finished", 4, None)
     assert [phase.name for phase in report.phases] == ["forward", "backward", "update"]
     assert report.peak < without_checkpointing(notebook, setup, FIT).peak - report.spared / 2
-    assert has_note(report, "trainer.fit(")
 
 
 def test_lightning_with_accumulation_and_mixed_precision(notebook):

@@ -99,7 +99,7 @@ def test_a_cache_fragmented_by_garbage_is_cured_by_a_reset(notebook):
         "    opt.zero_grad()",
     )
     notebook.run(f"%%train_step -o report --reset never\n{loop.replace('range(5)', 'range(1)')}")
-    assert actions(notebook) == [("retry after a cache reset", "succeeded")]
+    assert actions(notebook) == [("reset the caches and went on", "")]
 
 
 @pytest.mark.cuda
@@ -110,7 +110,7 @@ def test_an_earlier_errors_frames_are_released_first(notebook):
     )
     notebook.attempt("crash()")
     notebook.run(f"%%train_step -o report\n{LOOP}")
-    assert actions(notebook) == [("retry after a cache reset", "succeeded")]
+    assert ("reset the caches and went on", "") in actions(notebook) and not notebook["report"].moved
     assert torch.cuda.memory_allocated() < GIB
 
 
@@ -126,7 +126,7 @@ def test_a_sticky_error_is_never_retried(notebook, simulator):
 @pytest.mark.cuda
 def test_an_update_that_would_not_fit_is_slimmed(notebook):
     notebook.run(MODEL.replace("512", "2048").replace("24", "26").replace("8192", "8"))
-    notebook.run(f"%%train_step -o report\n{LOOP}")
+    notebook.run(f"%%train_step -o report --checkpoint off\n{LOOP}")
     assert [action for action, _ in actions(notebook)] == ["update one parameter at a time"]
 
 

@@ -27,7 +27,8 @@ class Drill:
 
 
 def limit(megabytes):
-    return f"--limit {CpuMeter().read().allocated + int(megabytes * MIB)}"
+    """Nothing may move to the host, so that it is the step that has to be run again."""
+    return f"--host-limit 0 --limit {CpuMeter().read().allocated + int(megabytes * MIB)}"
 
 
 def undisturbed(notebook, loop, setup=SETUP):
@@ -93,7 +94,7 @@ def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
     cell = notebook.attempt(f"%%train_step --checkpoint fit {limit(3)}\n{LOOPS['plain']}")
     least = re.search(r"The least that would work is about (--limit \S+)\.", cell.text)[1]
     notebook.run(SETUP + DEEP + "loss = None")
-    notebook.run(f"%%train_step --checkpoint fit {least}\n{LOOPS['plain']}")
+    notebook.run(f"%%train_step --checkpoint fit --host-limit 0 {least}\n{LOOPS['plain']}")
     assert state_of(notebook) == expected
 
 
@@ -144,7 +145,7 @@ for batch in {batches}:
     expected, log = [parameter.grad.clone() for parameter in notebook["model"].parameters()], notebook["log"]
     notebook.run(setup + "loss = logits = None")
     cell = notebook.run(f"%%train_step --checkpoint off --split {limit(8)}\n{loop}")
-    assert "split into 8 parts" in cell.text and "assumes that the loss is a mean" in cell.text
+    assert "split into 3 parts: succeeded" in cell.text and "assumes that the loss is a mean" in cell.text
     torch.testing.assert_close([parameter.grad for parameter in notebook["model"].parameters()], expected)
     assert notebook["log"] == [pytest.approx(entry) for entry in log]
 

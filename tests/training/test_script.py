@@ -69,7 +69,9 @@ def test_max_steps_leaves_the_block_after_the_last_result():
 def test_split_returns_the_loss_of_the_whole_batch():
     plain, split = Job(rows=4096), Job(rows=4096)
     losses = [plain.step(batch).item() for batch in plain.batches]
-    report = split.train(1, checkpoint="off", split=True, limit=CpuMeter().read().allocated + 7 * MIB)
+    report = split.train(
+        1, checkpoint="off", split=True, host_limit=0, limit=CpuMeter().read().allocated + 7 * MIB
+    )
     assert "split into 2 parts" in report.decisions[-1].action
     assert split.losses == pytest.approx(losses) and split.seen == plain.seen
 

@@ -122,6 +122,10 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path, write, message):
         ("val_loss=1.025.ckpt", None),
         ("best_93.45.pt", None),
         ("loss2.31.pt", None),
+        ("model_10epoch_0.93.pt", None),
+        ("model_mAP45.2.pth", None),
+        ("bestEpoch12.pt", 12),
+        ("model.042.pth.tar", 42),
     ],
 )
 def test_epoch_from_filename(name, epoch):

@@ -90,7 +90,12 @@ def release_workspaces() -> None:
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
         return
     clear = private("torch._C:_cuda_clearCublasWorkspaces", _WORKSPACES)
-    # A captured CUDA graph, known by its pool, has the address of a workspace built in.
-    pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
-    if not goes_without(_WORKSPACES, "They stay allocated.") and pools <= {_NO_PRIVATE_POOL}:
+    if not goes_without(_WORKSPACES, "They stay allocated.") and not has_captured_graphs():
         clear()
+
+
+def has_captured_graphs() -> bool:
+    """Return whether a CUDA graph, known by its pool, has addresses built in that must stay valid."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
+    return any(tuple(each["segment_pool_id"]) != _NO_PRIVATE_POOL for each in torch.cuda.memory_snapshot())

@@ -33,6 +33,8 @@ class OperationMode(TorchDispatchMode):
     """A dispatch mode that leaves compiled code compiled and does not import dynamo."""
 
     supports_higher_order_operators = True
+    is_allocator = False
+    """Whether it stands in for an allocator, whose errors our other modes must see."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -94,7 +96,9 @@ def without_overrides() -> AbstractContextManager[object]:
 
 def put_at_bottom(mode: OperationMode) -> None:
     """Start a mode beneath any that are active, so that it can outlive them and sees what they run."""
-    _restack([mode, *_unstack()])
+    modes = _unstack()
+    allocators = [each for each in modes if isinstance(each, OperationMode) and each.is_allocator]
+    _restack([*allocators, mode, *(each for each in modes if each not in allocators)])
 
 
 def take_out(mode: OperationMode) -> None:
@@ -105,6 +109,10 @@ def restore_versions(written: Iterable[torch.Tensor]) -> None:
     """For a mode that has run an operator which `forgets_versions`. Of several modes, the last does it."""
     if not has_our_modes():
         torch.autograd.graph.increment_version([tensor for tensor in written if not tensor.is_inference()])
+
+
+def has_mode(mode: OperationMode) -> bool:
+    return any(_mode_at(at) is mode for at in range(_mode_count()))
 
 
 def has_our_modes() -> bool:

@@ -14,8 +14,10 @@ if not (isinstance(_OpOverload, type) and isinstance(_sample_schema, torch.Funct
     _OpOverload = ()  # Every operator then counts as foreign.
 
 # Batch normalisation updates these without saying so in its schema.
-_UNDECLARED_WRITES = {"running_mean", "running_var"}
+RUNNING_STATISTICS = {"running_mean", "running_var"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"}
+# Like the pointwise ones, these can be repeated. Other writers may fail half-way, as index_reduce_ does.
+_OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_"}
 _MOVES_STORAGE = {"resize_", "resize_as_", "set_", "record_stream"}
 # These keep their dropout state where no generator can restore it.
 _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
@@ -47,6 +49,8 @@ class Operator:
     """Not one of torch's own: its schema is not to be trusted."""
     is_repeatable: bool = False
     """Running it again on the same arguments gives the same bits, unless `varies_on_gpu` says otherwise."""
+    survives_failure: bool = False
+    """If one of its allocations fails, it can be called again. Running statistics need restoring first."""
     may_vary: bool = False
     """Whether `varies_on_gpu` needs to be asked."""
     forgets_versions: bool = False
@@ -73,7 +77,7 @@ def _describe(function: Any) -> Operator:
     written = tuple(
         (position, argument.name)
         for position, argument in enumerate(schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in RUNNING_STATISTICS
     )
     returns_aliases = bool(schema.returns) and all(result.alias_info for result in schema.returns)
     is_foreign = namespace not in ("aten", "prim", "profiler")
@@ -86,6 +90,8 @@ def _describe(function: Any) -> Operator:
         is_random="nondeterministic_seeded" in tags,
         is_foreign=is_foreign,
         forgets_versions=name.startswith("_foreach_") and name.endswith("_"),
+        survives_failure=not is_foreign
+        and (set(dict(written).values()) <= RUNNING_STATISTICS or name in _OVERWRITES or "pointwise" in tags),
         may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
         is_repeatable=namespace == "aten"
         and name not in _MOVES_STORAGE | _HIDDEN_STATE

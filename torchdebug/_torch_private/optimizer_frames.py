@@ -29,3 +29,8 @@ def group_in(frame: FrameType) -> object:
 
 def parameter_in(frame: FrameType) -> object:
     return frame.f_locals.get("param", frame.f_locals.get("p"))
+
+
+def has_step_hooks(optimizer: object) -> bool:
+    """Return whether the optimizer has hooks of its own, which would see its groups during a step."""
+    return any(table for name, table in vars(optimizer).items() if "step" in name and name.endswith("hooks"))

@@ -38,7 +38,7 @@ _ExcludeKey = private("torch._C:_SetExcludeDispatchKeyGuard", CHECKPOINTING)
 _VIEW_KEY = private("torch._C:DispatchKey.ADInplaceOrView", CHECKPOINTING)
 private("torch:UntypedStorage._cdata", CHECKPOINTING)
 
-arm_write_detector: Callable[[Tensor], object] = private("torch:_lazy_clone", CHECKPOINTING)
+_lazy_clone = private("torch:_lazy_clone", CHECKPOINTING)
 is_unwritten: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor", CHECKPOINTING)
 
 _HAS_WRITE_DETECTOR = not unavailable(CHECKPOINTING)
@@ -47,6 +47,15 @@ _NOTHING = torch.empty(0, device="cpu")
 
 def can_detect_writes(tensor: Tensor) -> bool:
     return _HAS_WRITE_DETECTOR and (tensor.is_cpu or tensor.is_cuda)
+
+
+def arm_write_detector(tensor: Tensor) -> bool:
+    """Return False for memory that torch's allocator does not own, which then counts as written."""
+    try:
+        _lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def disarm_write_detector(storage: UntypedStorage) -> None:

@@ -110,7 +110,8 @@ class LeakWatch:
         else:
             return None
         capacity = limit or meter.capacity() - meter.other_processes()
-        full_at_step = last.step + math.floor(max(0, capacity - used) / rate) + 1
+        # It lies in the past where tensors have been moved to the host.
+        full_at_step = max(1, last.step + math.floor((capacity - used) / rate) + 1)
         return Leak(meter.name, round(rate), kind, variable.name, variable.function, capacity, full_at_step)
 
     def _suspects_a_local(self) -> bool:

@@ -14,6 +14,9 @@ from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug.memory.meter import Meter
 from torchdebug.memory.tracker import TrackingMeter
 
+USABLE_SHARE = 0.9
+"""A step that fills more of a GPU than this loses the rest to gaps between its blocks."""
+
 
 def impose(meter: Meter, limit: int) -> Callable[[], None]:
     """Make allocations past `limit` raise `torch.OutOfMemoryError`. Returns the undo."""

@@ -22,6 +22,7 @@ from torchdebug._torch_private.dispatch import (
 from torchdebug._torch_private.operators import operator_for
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
+from torchdebug.memory.moved import MOVED
 from torchdebug.reports.reading import Reading
 
 
@@ -44,7 +45,7 @@ class TrackingMeter(CpuMeter):
         if not self.is_tracking:
             for storage in live_storages():
                 if storage.device.type == "cpu":
-                    self._count(storage)
+                    self.count(storage)
             self._peak = self.allocated
             if not unavailable(WATCHING):
                 put_at_bottom(self._mode)
@@ -65,36 +66,47 @@ class TrackingMeter(CpuMeter):
     def reset_peak(self) -> None:
         self._peak = self.allocated
 
-    def admit(self, result: Any) -> int:
-        """Count what an operation returned. Returns the bytes that it added, if they do not fit the limit."""
-        added = self._count_in(result)
-        if added > 0 and self.limit is not None and self.allocated > self.limit:
+    def admit(self, result: Any, *, may_refuse: bool) -> int:
+        """Count what an operation returned. If that does not fit the limit, return its bytes instead."""
+        new: list[int] = []
+        added = self._count_in(result, new)
+        if added > 0 and may_refuse and self.limit is not None and self.allocated > self.limit:
+            for key in new:
+                self._forget(key, None)
             return added
         if self.allocated > self._peak:
             self._peak = self.allocated
         return 0
 
-    def _count_in(self, result: Any) -> int:
-        if type(result) is Tensor or type(result) is Parameter:
-            try:
-                is_counted = result.is_cpu and result.layout is torch.strided
-                return self._count(result.untyped_storage()) if is_counted else 0
-            except RuntimeError:  # Inside a torch.func transform.
-                return 0
-        return sum(map(self._count_in, result)) if isinstance(result, tuple | list) else 0
-
-    def _count(self, storage: UntypedStorage) -> int:
-        key, size = id(storage), storage.nbytes()
+    def count(self, storage: UntypedStorage) -> int:
+        """Bring the figure for one storage up to date, and return by how much it has grown."""
+        key = id(storage)
+        size = 0 if key in MOVED else storage.nbytes()
         reference, before = self._storages.get(key) or (weakref.ref(storage, partial(self._forget, key)), 0)
         self._storages[key] = reference, size
         self.allocated += size - before
         return size - before
+
+    def _count_in(self, result: Any, new: list[int]) -> int:
+        if type(result) is Tensor or type(result) is Parameter:
+            try:
+                if not result.is_cpu or result.layout is not torch.strided:
+                    return 0
+                storage = result.untyped_storage()
+            except RuntimeError:  # Inside a torch.func transform.
+                return 0
+            if added := self.count(storage):
+                new.append(id(storage))
+            return added
+        return sum(self._count_in(item, new) for item in result) if isinstance(result, tuple | list) else 0
 
     def _forget(self, key: int, reference: object) -> None:
         self.allocated -= self._storages.pop(key, (None, 0))[1]
 
 
 class _Tracking(OperationMode):
+    is_allocator = True
+
     def __init__(self, meter: TrackingMeter) -> None:
         super().__init__()
         self.meter = weakref.proxy(meter)
@@ -107,7 +119,8 @@ class _Tracking(OperationMode):
             meter.operations += 1
             if operator.forgets_versions:
                 restore_versions(args[0])
-            elif wanted := meter.admit(result):  # Views too: `to` and `reshape` are views that may copy.
+            # Views count too, as `to` and `reshape` may copy. An in-place write cannot be taken back.
+            elif wanted := meter.admit(result, may_refuse=operator.name[-1] != "_"):
                 del result  # The traceback would keep it.
                 raise _over_limit(wanted, meter)
         except RuntimeError as error:

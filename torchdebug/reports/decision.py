@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torchdebug._sizes import format_size
+from torchdebug._text import counted
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Decision:
     certain: bool = True
     """False where the error only suggests that memory ran out."""
     rank: int | None = None
+    repeats: int = 0
+    """How many times the same decision was made again later."""
 
     def __str__(self) -> str:
         who = "" if self.rank is None else f" on rank {self.rank}"
@@ -40,5 +43,6 @@ class Decision:
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
         lines = [f"Step {self.step}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
         lines += [f"  {condition}" for condition in self.conditions]
-        lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome))
+        again = f" (and {counted(self.repeats, 'time')} more)" * bool(self.repeats)
+        lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome) + again)
         return "\n".join(lines)

@@ -17,10 +17,12 @@ from torchdebug.training.checks import checks_for
 from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.events import Subscriber
 from torchdebug.training.hooks import Hooks
+from torchdebug.training.loaders import LoaderPasses
 from torchdebug.training.optimizer.guard import UpdateGuard
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import Listener, Progress, StepLog
 from torchdebug.training.output.snapshot_writer import EpochSnapshots
+from torchdebug.training.resume.resumer import Resumer
 from torchdebug.training.retry.runner import RetryRunner
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of
@@ -44,15 +46,19 @@ class Run:
         self.state = state = RunState(options, namespace, self._subscribers)
         state.monitor.release_tracebacks = release_tracebacks
         self._ranks = ranks = Ranks(retries=options.retries > 0)
-        checkpointing, guard = Checkpointing(state), UpdateGuard(state, lambda: ranks.rank)
-        self.retries = RetryRunner(state, checkpointing, guard, ranks)
+        checkpointing, self.loaders = Checkpointing(state), LoaderPasses(state)
+        resumer = Resumer(state, checkpointing, lambda: ranks.rank)
+        guard = UpdateGuard(state, resumer, lambda: ranks.rank)
+        self.retries = RetryRunner(state, checkpointing, guard, resumer, self.loaders, ranks)
         self._hooks, self._listener = Hooks(state, self._subscribers), listener
         # Whatever can prevent an update comes before the retry runner, where the ranks agree to make it.
         self._subscribers += [
+            self.loaders,
             *([EpochSnapshots(options.folder, state, lambda: ranks.rank)] if options.folder else []),
             state.epochs,
             checkpointing,
             *checks_for(state),
+            resumer,
             guard,
             self.retries,
             *([StepLog(listener)] if options.log else []),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchdebug.memory.leaks import LeakWatch
+from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.leak import Leak
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Subscriber
@@ -19,7 +20,7 @@ class LeakCheck(Subscriber):
     def step_ended(self, record: StepRecord) -> None:
         if record.allocated is not None and record.peak is not None:
             self._watch = self._watch or LeakWatch(self._state.namespace, self._state.monitor.meter)
-            self._watch.record(record.step, record.allocated)
+            self._watch.record(record.step, record.allocated + moved_bytes())
             self._transient = record.peak - record.allocated
 
     def run_ended(self, error: BaseException | None) -> None:

@@ -245,7 +245,8 @@ class Ranks:
 
     def _launched(self, work: Any) -> None:
         self._is_launching = False
-        if work is not None and self._votes is not None:
+        # A sharded model is never rolled back, and gloo never calls its reduce-scatters complete.
+        if work is not None and self._votes is not None and not self._is_sharded:
             self._works.append(work)
 
 

@@ -3,22 +3,25 @@
 from collections.abc import Callable
 from traceback import walk_tb
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
-import torch
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.optimizer_frames import group_in
+from torchdebug._sizes import MIB
+from torchdebug._torch_private.optimizer_frames import group_in, has_step_hooks
+from torchdebug.memory.limit import USABLE_SHARE
 from torchdebug.memory.meter import Meter
+from torchdebug.memory.moved import MOVED
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.events import Subscriber
 from torchdebug.training.optimizer import memory
+from torchdebug.training.resume.resumer import Resumer
 from torchdebug.training.state import RunState
-from torchdebug.training.state.models import parameters_of
 from torchdebug.training.state.steps import UPDATE
 
-# No known optimizer takes more than this many times its parameters.
-_MOST_COPIES = 6
+_BUCKET = 64 * MIB
+# The first update makes the optimizer's state, and so is not like the others.
+_UPDATES_MEASURED = 2
 _HALF_APPLIED = (
     "The optimizer's update of step {} failed half-way: some weights and optimizer state may have changed, "
     "and others not. Restore them from a checkpoint; --snapshot step keeps a copy to go back to."
@@ -26,26 +29,33 @@ _HALF_APPLIED = (
 
 
 class UpdateGuard(Subscriber):
-    """Before an update that may not fit, tries its allocations, and then updates one parameter at a time."""
+    """Updates a few parameters at a time where a foreach update's temporaries would be the peak.
 
-    def __init__(self, state: RunState, rank: Callable[[], int | None]) -> None:
-        self._state, self._monitor, self._rank = state, state.monitor, rank
+    Where the update would not fit it takes one at a time. If even that would fail, it fails before any write.
+    """
+
+    def __init__(self, state: RunState, resumer: Resumer, rank: Callable[[], int | None]) -> None:
+        self._state, self._monitor, self._resumer, self._rank = state, state.monitor, resumer, rank
         self._regrouped: tuple[Optimizer, list[dict[str, Any]]] | None = None
         self._was_fresh = False
-        self._sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._one_at_a_time: WeakSet[Optimizer] = WeakSet()
+        self._bucket_sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._state.options.retries and memory.is_known(optimizer):
-            for meter in (self._monitor.meter, *self._monitor.further):
-                if self._may_be_short(optimizer, meter):
-                    self._make_room(optimizer, meter)
+        if not memory.is_known(optimizer):
+            return
+        number = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        for meter in (self._monitor.meter, *self._monitor.further):
+            if number <= _UPDATES_MEASURED and self._sets_peak(optimizer, meter):
+                self._bucket_sizes.setdefault(optimizer, _BUCKET)
+            if self._resumer.is_armed and (meter.name != "cpu" or self._monitor.limit is not None):
+                self._make_room(optimizer, meter)
 
     def update_started(self, optimizer: Optimizer) -> None:
         self._was_fresh = not optimizer.state
-        if optimizer in self._one_at_a_time:
+        if optimizer in self._bucket_sizes:
             self._regrouped = optimizer, optimizer.param_groups
-            optimizer.param_groups = memory.single_groups(optimizer)
+            optimizer.param_groups = memory.in_buckets(optimizer, self._bucket_sizes[optimizer])
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._restore_groups()
@@ -76,40 +86,35 @@ class UpdateGuard(Subscriber):
             (optimizer, groups), self._regrouped = self._regrouped, None
             optimizer.param_groups = groups
 
+    def _sets_peak(self, optimizer: Optimizer, meter: Meter) -> bool:
+        if self._state.options.checkpoint != "all" or not self._monitor.is_exact or has_step_hooks(optimizer):
+            return False
+        reading, temporaries = meter.read(), memory.temporaries(optimizer, meter.device, one_at_a_time=False)
+        is_spread = sum(temporaries) > max(
+            _BUCKET, sum(memory.temporaries(optimizer, meter.device, one_at_a_time=True))
+        )
+        return is_spread and reading.allocated + sum(temporaries) > reading.peak
+
     def _make_room(self, optimizer: Optimizer, meter: Meter) -> None:
-        """Slim the update if it would not fit, and raise now if even that would not."""
-        monitor, device = self._monitor, meter.device
+        monitor, device, bucket = self._monitor, meter.device, self._bucket_sizes.get(optimizer)
+        usable = monitor.obtainable(meter) * (1 if device.type == "cpu" else USABLE_SHARE)
+        free = usable - monitor.allocated(meter)
         state = memory.state_to_come(optimizer, device, with_gradient=True)
-        whole = state + memory.temporaries(optimizer, device, one_at_a_time=False)
-        is_slim = optimizer in self._one_at_a_time
-        if not is_slim and self._fits(whole, meter):
+        least = state + memory.temporaries(optimizer, device, one_at_a_time=True)
+        whole = sum(state + memory.temporaries(optimizer, device, one_at_a_time=False))
+        if bucket is not None:
+            whole = min(whole, sum(least) + 2 * bucket)
+        # One foreach operator needs all its tensors on the device at once.
+        if whole <= free and not MOVED:
             return
-        memory.try_allocating(state + memory.temporaries(optimizer, device, one_at_a_time=True), device)
-        if not is_slim:
-            self._one_at_a_time.add(optimizer)
+        if sum(least) > free + self._resumer.host_room(meter):
+            memory.try_allocating(least, device)
+        self._bucket_sizes[optimizer] = 0
+        if bucket != 0 and whole > free >= sum(least):
             foreseen = Condition(True, "it was foreseen", "no weight had been written")
             conditions = foreseen, Condition(True, "one parameter's update fits")
-            figures = sum(whole), monitor.allocated(meter), monitor.ceiling(meter)
+            figures = whole, monitor.allocated(meter), monitor.ceiling(meter)
             step, action = self._state.steps.count + 1, "update one parameter at a time"
             self._state.log.decide(
                 Decision(step, UPDATE, None, *figures, conditions, action, retried=True, rank=self._rank())
             )
-
-    def _may_be_short(self, optimizer: Optimizer, meter: Meter) -> bool:
-        if meter.name == "cpu" and self._monitor.limit is None:
-            return False
-        if optimizer not in self._sizes:
-            self._sizes[optimizer] = sum(each.nbytes for each in parameters_of(optimizer))
-        return self._taken(meter) + _MOST_COPIES * self._sizes[optimizer] > self._monitor.obtainable(meter)
-
-    def _fits(self, sizes: list[int], meter: Meter) -> bool:
-        if self._taken(meter) + 2 * sum(sizes) <= self._monitor.obtainable(meter):
-            return True
-        try:
-            memory.try_allocating(sizes, meter.device)
-        except torch.OutOfMemoryError:
-            return False
-        return True
-
-    def _taken(self, meter: Meter) -> int:
-        return self._monitor.allocated() if meter.name == "cpu" else meter.read().reserved

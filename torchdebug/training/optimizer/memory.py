@@ -79,11 +79,21 @@ def try_allocating(sizes: Iterable[int], device: torch.device) -> None:
         held.clear()
 
 
-def single_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """One group for each parameter. The kernels stay the same, and so do the bits."""
-    return [
-        {**group, "params": [parameter]} for group in optimizer.param_groups for parameter in group["params"]
-    ]
+def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
+    """Return its groups, cut into buckets of at most `size` bytes or else one parameter.
+
+    The kernels stay the same, and so do the bits.
+    """
+    buckets: list[dict[str, Any]] = []
+    for group in optimizer.param_groups:
+        room = -1
+        for parameter in group["params"]:
+            if (nbytes := parameter.numel() * parameter.itemsize) > room:
+                buckets.append({**group, "params": []})
+                room = size
+            buckets[-1]["params"].append(parameter)
+            room -= nbytes
+    return buckets
 
 
 def _on(device: torch.device, parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -29,13 +29,6 @@ class ClosedLoop:
                 return cls(quoted(node) if node else "a call", is_a_trainers)
         return cls("a call", is_a_trainers)
 
-    def note(self, *, has_snapshot: bool, checkpoints: bool) -> str:
-        start = f"The loop is inside {self.call}: its steps were {'checkpointed and ' * checkpoints}measured"
-        if self.is_a_trainers:
-            return f"{start}, but its epochs are not seen and nothing in it can be retried."
-        advice = "" if has_snapshot else " With --snapshot epoch, the whole call can."
-        return f"{start}, but a single one cannot be retried.{advice}"
-
     def refusal(self) -> str:
         advice = "" if self.is_a_trainers else "; --snapshot epoch keeps a copy to go back to"
         return f"{self.call} runs its own loop, and has updated the weights{advice}"

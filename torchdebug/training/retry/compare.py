@@ -20,6 +20,10 @@ class Comparison:
         self._own_mode: str | None = None
         self._started = 0.0
 
+    @property
+    def is_measuring(self) -> bool:
+        return self._mode is not None
+
     def after_backward(self, execution: UnitExecution) -> None:
         if not self._pending and self._mode is None:
             return

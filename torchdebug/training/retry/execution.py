@@ -36,7 +36,8 @@ class UnitExecution:
         """Remembered, since a bare `except` of the user's may swallow it."""
         self.updates: Counter[int] = Counter()
         """By the id of the optimizer."""
-        self.backwards = 0
+        self.backwards = self.draws_before = 0
+        self.has_inner_update = False
         self.has_forward = self.has_inner = self.has_ended_steps = self.had_prompt = False
         self.start_split()
 
@@ -48,11 +49,16 @@ class UnitExecution:
         return unit.role is UnitRole.STEP or (unit.role is UnitRole.UNKNOWN and bool(is_training))
 
     @property
-    def is_epoch(self) -> bool:
-        if self.unit.role is not UnitRole.UNKNOWN:
-            return self.unit.role is UnitRole.EPOCH
-        repeats = max(self.updates.values(), default=0) > 1
-        return self.state.epochs.count == self._epochs and (self.has_inner or repeats)
+    def is_like_epoch(self) -> bool:
+        """Whether it has made several steps, or had a loop that did. A loop that only accumulates has not."""
+        if self.unit.role is UnitRole.STEP:
+            return False
+        has_steps = self.has_inner and (self.has_inner_update or not self.state.models.has_optimizer())
+        return has_steps or max(self.updates.values(), default=0) > 1
+
+    @property
+    def has_ended_epochs(self) -> bool:
+        return self.state.epochs.count > self._epochs
 
     @property
     def spans_steps(self) -> bool:

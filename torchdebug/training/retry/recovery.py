@@ -1,6 +1,5 @@
 """Decides whether a unit that ran out of memory is retried, and carries the retry out."""
 
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,13 +8,15 @@ from typing import NoReturn
 
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug._sizes import format_size
-from torchdebug._text import counted, plain_message
+from torchdebug._text import counted
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.resume.mode import why_not_resumed
+from torchdebug.training.resume.room import RESET_IS_ENOUGH
 from torchdebug.training.retry.execution import UnitExecution
 from torchdebug.training.retry.min_limit import MinLimitProbe, fixed_needs
-from torchdebug.training.retry.remedies import Remedies
+from torchdebug.training.retry.remedies import Remedies, SplitBatch
 from torchdebug.training.state import RunState
 
 RESTORABLE = "the state can be restored"
@@ -35,7 +36,7 @@ def describe_failure(
         wanted=memory.wanted,
         in_use=monitor.allocated(meter),
         capacity=monitor.ceiling(meter),
-        conditions=conditions,
+        conditions=(*(each for each in why_not_resumed(error) if not each.holds), *conditions),
         action="give up, and raise the original error",
         certain=memory.certain,
         rank=rank,
@@ -48,9 +49,12 @@ class Recovery:
     The handlers return what to do once the `except` block has been left, or None to let the error through.
     """
 
-    def __init__(self, execution: UnitExecution) -> None:
+    def __init__(self, execution: UnitExecution, host_room: Callable[[Meter], int]) -> None:
         self._execution, self._state, self._ranks = execution, execution.state, execution.ranks
         self._remedies = Remedies(execution)
+        self._host_room = host_room
+        self._reset: Condition | None = None
+        self._later_action = ""
         self._tries = 0
         self._error: BaseException | None = None
         self._open: list[Decision] = []
@@ -60,6 +64,8 @@ class Recovery:
     def on_failure(self, error: BaseException) -> Callable[[], None] | None:
         if self._probe is not None:
             return self._probe.finish
+        if self._open and self._may_split_further(error):
+            return partial(self._split_further, [error])
         self._close("out of memory again")
         self._error, ranks = error, self._ranks
         conditions = self._conditions(error)
@@ -70,7 +76,9 @@ class Recovery:
         if all(condition.holds for condition in conditions):
             self._tries += 1
             return partial(self._retry, decision, [error])
-        self._state.log.decide(replace(decision, conditions=(*conditions, *self._remedies.ruled_out())))
+        self._state.log.decide(
+            replace(decision, conditions=(*decision.conditions, *self._remedies.ruled_out()))
+        )
         if MinLimitProbe.is_wanted(self._execution, error):
             self._probe = MinLimitProbe(self._execution, self._raise)
             return self._probe.start
@@ -115,7 +123,9 @@ class Recovery:
             return [*conditions, Condition(False, "the device is still usable", "restart the process")]
         conditions += [Condition(True, "the device is still usable"), self._restorable(error)]
         meter = _meter_for(state, error)
-        if (needs := fixed_needs(state.models, meter.device)) > state.monitor.ceiling(meter):
+        if (needs := fixed_needs(state.models, meter.device)) > state.monitor.ceiling(
+            meter
+        ) + self._host_room(meter):
             reason = f"they take {format_size(needs)}; use a smaller model, LoRA or a leaner optimizer"
             return [*conditions, Condition(False, "the weights, gradients and optimizer state fit", reason)]
         has_progressed, has_remedy = state.steps.count > self._furthest, self._remedies.any_left()
@@ -153,8 +163,11 @@ class Recovery:
         execution.rewind()
         if decision is not None:
             is_last = self._tries == state.options.retries
-            condition, remedy = self._remedies.apply_next(decision, meter, is_last=is_last)
-            conditions = (*decision.conditions, condition)
+            was_reset = any(each.statement == RESET_IS_ENOUGH for each in decision.conditions)
+            reset, remedy = self._remedies.apply_next(decision, meter, was_reset=was_reset, is_last=is_last)
+            # That a reset was enough is known only once the retry has succeeded.
+            self._reset = reset if reset.holds else None
+            conditions = (*decision.conditions, *([] if reset.holds or was_reset else [reset]))
             decision = replace(decision, conditions=conditions, action=f"retry {what}{remedy}", retried=True)
         self._open = self._ranks.share(decision)
         for each in self._open:
@@ -162,11 +175,32 @@ class Recovery:
         state.monitor.meter.reset_peak()
         execution.start_split()
 
+    def _may_split_further(self, error: BaseException) -> bool:
+        execution = self._execution
+        if execution.split is None or SplitBatch(execution).why_not():
+            return False
+        return self._state.monitor.is_device_usable() and not execution.why_not_restorable(error)
+
+    def _split_further(self, failed: list[BaseException]) -> None:
+        """The search for the fewest parts that fit is one attempt, and one decision."""
+        release(failed.pop())
+        self._execution.rewind()
+        self._later_action = f"retry {SplitBatch(self._execution).apply()}"
+        self._execution.start_split()
+
     def _close(self, outcome: str, own_figures: str = "") -> None:
         while self._open:
             decision = self._open.pop(0)
-            text = outcome + own_figures * (decision.rank == self._ranks.rank)
-            self._state.log.decide(replace(decision, outcome=text), replacing=decision)
+            closed = replace(decision, outcome=outcome)
+            if decision.rank == self._ranks.rank:
+                reset = [replace(self._reset, holds=outcome == "succeeded")] if self._reset else []
+                action = self._later_action or decision.action
+                conditions = (*decision.conditions, *reset)
+                closed = replace(
+                    decision, conditions=conditions, action=action, outcome=outcome + own_figures
+                )
+            self._state.log.decide(closed, replacing=decision)
+        self._later_action = ""
 
     def _raise(self) -> NoReturn:
         assert self._error is not None
@@ -182,5 +216,5 @@ def release(error: BaseException) -> None:
 
 
 def _meter_for(state: RunState, error: BaseException) -> Meter:
-    named = re.search(r"\bGPU (\d+)", plain_message(error))
-    return state.monitor.meter_on(int(named[1]) if named else None)
+    named, monitor = getattr(out_of_memory(error), "device", None), state.monitor
+    return next((meter for meter in monitor.further if meter.name == named), monitor.meter)

@@ -8,13 +8,11 @@ from abc import ABC, abstractmethod
 from torchdebug._sizes import format_size
 from torchdebug._text import listed
 from torchdebug._torch_private.training import is_batch_norm
+from torchdebug.memory.limit import USABLE_SHARE
 from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.resume.room import RESET_IS_ENOUGH
 from torchdebug.training.retry.execution import UnitExecution
-
-_FIRST_PARTS, _MORE_PARTS = 2, 4
-# A step that fills more of a GPU than this loses the rest to gaps of its own making.
-_USABLE_SHARE = 0.9
 
 
 class Remedy(ABC):
@@ -30,23 +28,18 @@ class Remedy(ABC):
         """Return why it cannot help, or an empty string if it can."""
 
     @abstractmethod
-    def apply(self, *, is_last: bool) -> str:
-        """Return the words that follow "retry". `is_last` says that no further attempt is allowed."""
+    def apply(self) -> str:
+        """Return the words that follow "retry"."""
 
 
 class CheckpointEverything(Remedy):
     condition = "more checkpointing is possible"
 
     def why_not(self) -> str:
-        checkpointing = self.execution.checkpointing
-        if checkpointing.mode == "off":
-            return "--checkpoint is off"
-        if not checkpointing.could_open:
-            return "no module suits it"
-        return "it is all on" if checkpointing.mode == "all" else ""
+        return self.execution.checkpointing.why_not_more()
 
-    def apply(self, *, is_last: bool) -> str:
-        self.execution.checkpointing.mode = "all"
+    def apply(self) -> str:
+        self.execution.checkpointing.checkpoint_everything()
         self.state.log.note(
             f"From step {self.step} on, everything was checkpointed, as with --checkpoint all."
         )
@@ -76,10 +69,10 @@ class SplitBatch(Remedy):
             return "accumulated gradients hold some of it already; --snapshot step keeps a copy"
         return ""
 
-    def apply(self, *, is_last: bool) -> str:
+    def apply(self) -> str:
         unit = self.execution.unit
-        parts = _FIRST_PARTS if unit.parts == 1 else unit.parts * _MORE_PARTS
-        unit.parts = min(parts * _MORE_PARTS if is_last else parts, self._most_parts())
+        # One more at a time up to 8, and then a quarter more.
+        unit.parts = min(unit.parts + max(1, unit.parts // 4), self._most_parts())
         note = (
             f"From step {self.step} on, each batch was split into {unit.parts} parts, so results are not "
             "bit-identical. This assumes that the loss is a mean over the batch. What comes before backward "
@@ -117,14 +110,17 @@ class Remedies:
         """This is always true before the first retry, because another process may have freed memory."""
         return not self._has_retried or bool(self._usable())
 
-    def apply_next(self, decision: Decision, meter: Meter, *, is_last: bool) -> tuple[Condition, str]:
-        """Return whether the reset was enough, and the remedy in words. The last attempt gets them all."""
+    def apply_next(
+        self, decision: Decision, meter: Meter, *, was_reset: bool, is_last: bool
+    ) -> tuple[Condition, str]:
+        """Return whether the reset should do, and the remedy in words. The last attempt gets them all."""
+        self._has_retried |= was_reset
         condition = self._reset(decision, meter)
         self._has_retried = True
         if condition.holds:
             return condition, "after a cache reset"
         usable = self._usable()
-        applied = [remedy.apply(is_last=is_last) for remedy in (usable if is_last else usable[:1])]
+        applied = [remedy.apply() for remedy in (usable if is_last else usable[:1])]
         return condition, applied[-1] if applied else "as it is, in case memory has been freed"
 
     def ruled_out(self) -> list[Condition]:
@@ -141,8 +137,8 @@ class Remedies:
         reset = monitor.reset(decision.step, after_failure=True)
         garbage = max(0, min(self._execution.start_allocated, reset.before.allocated) - reset.after.allocated)
         wanted = decision.in_use // 10 if decision.wanted is None else decision.wanted
-        room = monitor.obtainable(meter) * (1 if reset.device == "cpu" else _USABLE_SHARE)
+        room = monitor.obtainable(meter) * (1 if reset.device == "cpu" else USABLE_SHARE)
         is_enough = not self._has_retried and decision.in_use - garbage + wanted <= room
         freed = garbage if reset.device == "cpu" else reset.freed
         reason = "it has been tried" if self._has_retried else f"it freed {format_size(freed)}"
-        return Condition(is_enough, "a cache reset is enough", reason)
+        return Condition(is_enough, RESET_IS_ENOUGH, reason)

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug._exceptions import OptionError
+from torchdebug._exceptions import OptionError, PeerFailedError
 from torchdebug._introspect.scripted import restore_message
 from torchdebug._oom import out_of_memory
 from torchdebug._torch_private.dispatch import last_failure
 from torchdebug._torch_private.training import Backward
+from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.decision import Condition
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed import votes
 from torchdebug.training.distributed.ranks import PeerOutOfMemory, Ranks
 from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.loaders import LoaderPasses
 from torchdebug.training.optimizer.guard import UpdateGuard
+from torchdebug.training.resume.resumer import Resumer
 from torchdebug.training.retry.closed_loop import ClosedLoop
 from torchdebug.training.retry.compare import Comparison
 from torchdebug.training.retry.execution import UnitExecution
@@ -43,7 +46,13 @@ class RetryRunner(Subscriber):
     """
 
     def __init__(
-        self, state: RunState, checkpointing: Checkpointing, guard: UpdateGuard, ranks: Ranks
+        self,
+        state: RunState,
+        checkpointing: Checkpointing,
+        guard: UpdateGuard,
+        resumer: Resumer,
+        loaders: LoaderPasses,
+        ranks: Ranks,
     ) -> None:
         self.stack: list[UnitExecution] = []
         self.failed: tuple[BaseException, UnitExecution] | None = None
@@ -51,6 +60,8 @@ class RetryRunner(Subscriber):
         self._state, self._steps = state, state.steps
         self._checkpointing, self._guard, self._ranks = checkpointing, guard, ranks
         self._comparison = Comparison(is_wanted=state.options.compare)
+        self._resumer, self._loaders = resumer, loaders
+        resumer.is_suspended = lambda: self._comparison.is_measuring
         self._recoveries: dict[UnitExecution, Recovery] = {}
         self._is_running = False
 
@@ -87,7 +98,8 @@ class RetryRunner(Subscriber):
         self._state.epochs.end()
 
     def error_left_run(self, error: BaseException) -> None:
-        if out_of_memory(error) and (self.failed is None or self.failed[0] is not error):
+        is_ours = out_of_memory(error) and not isinstance(error, PeerFailedError)
+        if is_ours and (self.failed is None or self.failed[0] is not error):
             outside = Condition(False, RESTORABLE, "it did not happen inside run.step")
             self._state.log.decide(describe_failure(self._state, self._ranks.rank, error, outside))
 
@@ -173,10 +185,6 @@ class RetryRunner(Subscriber):
             return
         if (unit := execution.unit).role is UnitRole.UNKNOWN and not unit.is_function:
             unit.closed_loop = unit.closed_loop or ClosedLoop.around_here()
-            if execution.updates[id(optimizer)] == 2 and self._state.options.retries:
-                checkpoints = self._checkpointing.could_open
-                note = unit.closed_loop.note(has_snapshot=execution.has_snapshot, checkpoints=checkpoints)
-                self._state.log.note(note, topic="closed loop")
 
     def after_update(self, optimizer: Optimizer) -> None:
         for execution in self.stack:
@@ -232,7 +240,9 @@ class RetryRunner(Subscriber):
             self._steps.begin()
         if unit.role is UnitRole.STEP or unit.has_trained:
             self._ranks.before_unit()
-        return UnitExecution(unit, self._state, self._checkpointing, self._ranks, savepoint)
+        execution = UnitExecution(unit, self._state, self._checkpointing, self._ranks, savepoint)
+        execution.draws_before = self._loaders.draws
+        return execution
 
     def _set_stack(self, stack: list[UnitExecution]) -> None:
         self.stack, roles = stack, [execution.unit.role for execution in stack]
@@ -244,7 +254,9 @@ class RetryRunner(Subscriber):
 
     def _recovery(self, execution: UnitExecution) -> Recovery:
         if execution not in self._recoveries:
-            self._recoveries[execution] = Recovery(execution)
+            self._recoveries[execution] = Recovery(
+                execution, lambda meter: moved_bytes() + self._resumer.host_room(meter)
+            )
         return self._recoveries[execution]
 
     def _wait_for_ranks(self, execution: UnitExecution) -> PeerOutOfMemory | None:
@@ -290,10 +302,16 @@ class RetryRunner(Subscriber):
             recovery.on_success()
         if has_trained:
             unit.has_trained, unit.backwards = True, max(unit.backwards, execution.backwards)
-            unit.is_epoch, unit.has_inner = execution.is_epoch, execution.has_inner
+            # A loop inside one batch, such as a critic's, is no epoch.
+            is_inside_pass = self._loaders.is_midway and self._loaders.draws == execution.draws_before
+            unit.is_epoch, unit.has_inner = (
+                execution.is_like_epoch and not is_inside_pass,
+                execution.has_inner,
+            )
             if self.stack:
                 self.stack[-1].has_inner = True
-            if unit.is_epoch:
+                self.stack[-1].has_inner_update |= bool(execution.updates)
+            if unit.is_epoch and not execution.has_ended_epochs:
                 self.end_epoch()
             if not unit.is_function:  # The caller of a function is owed its result first.
                 steps.stop_if_done()

@@ -1,6 +1,7 @@
 """What a run has to say: its decisions, and sentences for its report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torchdebug.reports.decision import Decision
 from torchdebug.training.events import Subscriber
@@ -21,6 +22,12 @@ class DecisionLog:
         self.notes[topic or sentence] = sentence
         if in_error:
             self.error_notes[topic or sentence] = sentence
+
+    def count_repeat(self, decision: Decision) -> Decision:
+        """Count a decision that has been made again, without telling anyone. Return its new record."""
+        counted = replace(decision, repeats=decision.repeats + 1)
+        self.decisions = [counted if each is decision else each for each in self.decisions]
+        return counted
 
     def decide(self, decision: Decision, *, replacing: Decision | None = None) -> None:
         earlier = [each for each in self.decisions if each is not replacing]

@@ -5,12 +5,13 @@ import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._exceptions import OptionError
 from torchdebug._introspect.module_paths import ROOT, modules_in
@@ -40,8 +41,9 @@ class Models:
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._first_leaves: set[int] = set()
         self._matched: set[str] = set()
-        self._places: WeakKeyDictionary[nn.Module, ModulePath] = WeakKeyDictionary()
-        self._trained: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()
+        # By identity, as the hash of a module from torchmetrics changes with its state.
+        self._places = cast(dict[nn.Module, ModulePath], WeakIdKeyDictionary())
+        self._trained = cast(dict[nn.Module, None], WeakIdKeyDictionary())
 
     def register(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""

@@ -73,10 +73,6 @@ class Monitor:
         self.move_to(devices[0])
         return self.meter.name != guessed
 
-    def meter_on(self, index: int | None) -> Meter:
-        """Return the meter of the model's GPU with this index, or else the first."""
-        return next((meter for meter in self.further if meter.device.index == index), self.meter)
-
     def impose_limit(self) -> None:
         if self._size is not None and self._limits is None:
             self.limit, self._limits = self._size.of(self.meter.capacity()), ExitStack()

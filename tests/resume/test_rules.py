@@ -1,0 +1,180 @@
+"""Who sees the error first, how much may move, and what an epoch is."""
+
+import io
+
+import pytest
+import torch
+
+import torchdebug
+from tests import failalloc
+from tests.real_work.twice import PRELUDE, load, twice
+from tests.resume.support import limit, moves
+from torchdebug._sizes import MIB
+from torchdebug.memory import moved
+
+SETUP = """
+model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(8)))
+opt = torch.optim.AdamW(model.parameters())
+x = torch.randn(1024, 256)
+def step(rows=1024):
+    opt.zero_grad()
+    model(x[:rows]).square().mean().backward()
+    opt.step()
+"""
+LOOP = "for _ in range(3): step()"
+
+
+def tight(notebook, cell, options="", megabytes=6):
+    notebook.run(PRELUDE + SETUP)
+    return notebook.attempt(
+        f"%%train_step -o report --checkpoint off --limit {limit(megabytes)} {options}\n{cell}"
+    )
+
+
+@pytest.mark.parametrize("kind", ["torch.cuda.OutOfMemoryError", "(ValueError, RuntimeError)", ""])
+def test_the_users_handler_sees_the_error_first(notebook, kind):
+    cell = tight(notebook, f"for _ in range(2):\n    try: step()\n    except {kind}: log.append('skipped')")
+    assert cell.error is None and notebook["log"] == ["skipped"] * 2 and not notebook["report"].decisions
+
+
+@moves
+@pytest.mark.parametrize("ending", ["except KeyboardInterrupt: pass", "finally: pass"])
+def test_a_handler_for_something_else_does_not_count(notebook, ending):
+    assert tight(notebook, f"try:\n    {LOOP}\n{ending}").error is None and notebook["report"].moved
+
+
+def test_a_handler_that_lets_the_error_through_is_named(notebook):
+    cell = tight(notebook, "try: step()\nexcept RuntimeError: raise")
+    assert (
+        "no   the operator can be repeated (your `except` on line 3 is to see the error first)" in cell.text
+    )
+
+
+@moves
+def test_a_handler_around_the_whole_run_does_not_count(notebook):
+    notebook.run(PRELUDE + SETUP)
+    try:
+        with torchdebug.TrainingRun(limit=limit(6)) as run:
+            notebook["step"]()
+    except torch.OutOfMemoryError:
+        pytest.fail("it was not resumed")
+    assert run.report.moved
+
+
+def test_accelerates_finder_sees_the_error_first(notebook):
+    load("accelerate")
+    notebook.run("from accelerate import find_executable_batch_size as find")
+    tight(notebook, "find(lambda rows: (step(rows), log.append(rows)), 1024)()", "--reset never", 16)
+    assert notebook["log"][0] < 1024 and not notebook["report"].moved
+
+
+def test_lightnings_tuner_sees_the_error_first(notebook, tmp_path, monkeypatch):
+    load("lightning")
+    monkeypatch.chdir(tmp_path)
+    notebook.run("""
+        import lightning as L
+        from lightning.pytorch.tuner import Tuner
+        class Net(L.LightningModule):
+            batch_size = 64
+            def training_step(self, rows): return self.net(x[rows % 1024]).sum()
+            def configure_optimizers(self): return torch.optim.SGD(self.parameters())
+            def train_dataloader(self): return torch.utils.data.DataLoader(range(10**5), self.batch_size)
+        trainer = L.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, max_epochs=1)
+    """)
+    monkeypatch.setattr("lightning.pytorch.tuner.batch_size_scaling.is_oom_error", lambda _: True)
+    cell = (
+        "net = Net(); net.net = model\nTuner(trainer).scale_batch_size(net, init_val=64, steps_per_trial=1)"
+    )
+    assert tight(notebook, cell, megabytes=12).value < 1024 and not notebook["report"].moved
+
+
+@pytest.mark.parametrize(
+    ("options", "refusal"),
+    [
+        ("--retries 0", "no   an attempt is left (--retries is 0)"),
+        pytest.param("--host-limit 0", "no   tensors can move to the host (--host-limit is 0)", marks=moves),
+        pytest.param("--host-limit 2 MiB", "no   the host has room (2.00 MiB allowed;", marks=moves),
+    ],
+)
+def test_the_error_is_raised_where_moving_is_not_allowed(notebook, options, refusal):
+    cell = tight(notebook, LOOP, options)
+    assert type(cell.error) is torch.OutOfMemoryError and refusal in cell.text
+    assert notebook["report"].moved <= 2 * MIB * ("MiB" in options)
+    assert "yes  a cache reset is enough" not in cell.text
+
+
+def test_an_operator_that_may_have_half_written_is_not_repeated(notebook):
+    failalloc.library()
+    notebook.run(PRELUDE + "from tests import failalloc\nx, at = torch.ones(64), torch.arange(64)")
+    cell = notebook.attempt(
+        "%%train_step\nfailalloc.fail_after(0)\nx.index_reduce_(0, at, x.new_ones(1).expand(64), 'mean')"
+    )
+    assert "(index_reduce_ may have written half of its result)" in cell.text
+
+
+@moves
+def test_a_leak_is_still_reported(notebook):
+    cell = tight(
+        notebook, "for _ in range(24):\n    step(64)\n    log.append(torch.ones(2**18))", megabytes=12
+    )
+    assert cell.error is None and notebook["report"].moved > 12 * MIB
+    assert "Leak" in cell.text and "`log`" in cell.text
+    assert all(each.sum() == 2**18 for each in notebook["log"])
+
+
+@moves
+def test_torch_tensor_is_resumed_too(notebook):
+    cell = tight(notebook, "step(8)\nlog.append(torch.tensor([1.0] * 2**20).sum().item())", megabytes=7)
+    assert cell.error is None and notebook["log"] == [2**20]
+
+
+@moves
+def test_a_moved_tensor_reads_writes_saves_and_prints():
+    tensor = torch.arange(5000.0)
+    view = tensor[10:]
+    moved.move_to_host(tensor.untyped_storage())
+    view.add_(1)
+    torch.save(tensor, saved := io.BytesIO())
+    assert torch.load(io.BytesIO(saved.getvalue()))[9:11].tolist() == [9, 11] and "5.0000e+03" in repr(tensor)
+    moved.move_back(tensor.untyped_storage())
+    assert view[0] == 11 and not moved.MOVED
+
+
+def test_a_metric_whose_hash_changes_can_be_called(notebook):
+    load("torchmetrics")
+    setup = SETUP + "import torchmetrics; mean = torchmetrics.MeanMetric()"
+    twice(
+        notebook,
+        setup,
+        "for _ in range(3):\n    loss = model(x[:8]).sum(); log.append(mean(loss).item()); step(8)",
+    )
+
+
+LOADER = "loader = torch.utils.data.DataLoader(x[:24], batch_size=4)\n"
+BACKWARD = "model(x[:2]).sum().backward()"
+EPOCHS = {
+    "accumulating": (2, f"for _ in 'ab':\n for _ in 'abc':\n  for _ in 'ab': {BACKWARD}\n  opt.step()"),
+    "a critic's loop": (
+        2,
+        f"for _ in 'ab':\n for _ in loader:\n  for _ in 'ab': {BACKWARD}; opt.step()",
+    ),
+    "one call each": (3, "def one():\n for _ in loader: step(2)\nfor _ in 'abc': one()"),
+    "left early": (
+        3,
+        "def train():\n for _ in 'abc':\n  for _ in zip('ab', loader): step(2)\n  list(valid)\ntrain()",
+    ),
+    "a new iterator each step": (1, "for _ in range(5):\n next(iter(loader)); step(2)"),
+    "restarted": (
+        2,
+        "it = iter(loader)\nfor _ in range(12):\n try: next(it)\n"
+        " except StopIteration: next(it := iter(loader))\n step(2)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EPOCHS)
+def test_epochs(notebook, name):
+    epochs, cell = EPOCHS[name]
+    notebook.run(PRELUDE + SETUP + LOADER + "valid = torch.utils.data.DataLoader(x[:8])")
+    notebook.run(f"%%train_step -o report --reset never\n{cell}")
+    assert notebook["report"].epochs == epochs

@@ -1,0 +1,35 @@
+"""Seeing each batch that a DataLoader gives, whoever has wrapped the loader."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+from torchdebug._patching import wrapped
+from torchdebug._torch_private import goes_without, private
+from torchdebug._torch_private.compiler import never_compiled
+
+_LOADERS = "Watching data loaders"
+_Iterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
+
+
+def watching_batches(before: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Call `before` with the loader's iterator each time that a batch is asked for."""
+
+    @never_compiled
+    def draw(original: Callable[[Any], Any], iterator: Any) -> Any:
+        before(iterator)
+        return original(iterator)
+
+    if goes_without(_LOADERS, "Epochs inside a function or a trainer are not seen."):
+        return nullcontext()
+    return wrapped(_Iterator, "__next__", draw)
+
+
+def dataset_of(iterator: object) -> object:
+    return getattr(iterator, "_dataset", None)
+
+
+def length_of(iterator: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # An iterable data set.
+        return len(iterator)
+    return None

@@ -1,0 +1,90 @@
+"""Finds epochs inside a function or a trainer: each is a pass over the DataLoader that feeds the training."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torchdebug._torch_private.loaders import dataset_of, length_of, watching_batches
+from torchdebug._torch_private.training import Backward, batches_yielded
+from torchdebug.training.events import Around, Subscriber
+from torchdebug.training.state import RunState
+
+
+@dataclass(eq=False)
+class _Pass:
+    dataset: int
+    """Its id."""
+    length: int | None
+    drawn: int = 0
+    first_step: int | None = None
+    """The count of steps when its first batch reached backward."""
+    is_counted: bool = False
+
+
+class LoaderPasses(Subscriber):
+    """The training pass is the one that last gave a batch before a backward.
+
+    Trainers fetch ahead, stop early and validate in between. So an epoch ends only when the next pass begins.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self.is_wanted = True
+        """False once the user marks epochs."""
+        self.draws = 0
+        self._state = state
+        self._thread: int | None = threading.get_ident()
+        self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
+        self._latest: _Pass | None = None
+        self._training: _Pass | None = None
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether the training loader is known to have batches left in this pass."""
+        current = self._training
+        return current is not None and current.length is not None and current.drawn < current.length
+
+    def around_run(self) -> Around:
+        return watching_batches(self._before_batch)
+
+    def before_backward(self, backward: Backward) -> None:
+        if backward.accumulates and self._latest is not self._training:
+            self._end_pass()
+            self._training = self._latest
+            if self._training is not None:
+                self._training.first_step = self._state.steps.count
+
+    def epoch_ended(self, number: int) -> None:
+        if self._training is not None:
+            self._training.is_counted = True
+
+    def forked(self) -> None:
+        self._thread = None
+
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is None and not self._state.steps.is_stopped:
+            self._end_pass()
+
+    def _before_batch(self, iterator: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        if not batches_yielded(iterator) or iterator not in self._passes:
+            begun = self._passes[iterator] = _Pass(id(dataset_of(iterator)), length_of(iterator))
+            if self._training is not None and self._training.dataset == begun.dataset:
+                self._end_pass()
+        self._latest = self._passes[iterator]
+        self._latest.drawn = (batches_yielded(iterator) or 0) + 1
+        self.draws += 1
+
+    def _end_pass(self) -> None:
+        """A pass that was left after one step, as by `next(iter(loader))`, is no epoch."""
+        current, steps = self._training, self._state.steps
+        if (
+            self.is_wanted
+            and current is not None
+            and current.first_step is not None
+            and not current.is_counted
+        ):
+            least = 2 if self.is_midway or current.length is None else 1
+            if steps.count + steps.is_complete - current.first_step >= least:
+                self._state.epochs.end()

@@ -1,0 +1,151 @@
+"""The dispatch mode that repeats an operator whose allocation has failed.
+
+Note [Resuming]
+
+- An operator is repeated only if it writes nothing, or nothing until it has all its memory. Its generator and
+  any running statistics are put back first, since a kernel may change those and then fail.
+- The mode lies beneath every other, apart from the CPU's limit. So they see each operator once.
+- A moved storage is fetched before an operator uses it, and that operator's other arguments do not move.
+- A storage that an operator from outside torch has been given never moves: a collective may still be using
+  it.
+- What cannot be resumed raises the allocator's own error, which carries the reasons for a later decision.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._oom import out_of_memory
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.dispatch import OperationMode, note_failure, restore_versions
+from torchdebug._torch_private.operators import RUNNING_STATISTICS, Operator, operator_for
+from torchdebug.memory.moved import MOVED
+from torchdebug.recompute.recipes import RandomState
+from torchdebug.reports.decision import Condition
+from torchdebug.training.resume.room import RoomMaker, Shortage
+from torchdebug.training.resume.storages import Storages, storages_in
+
+NOT_RESUMED = object()
+
+_REASONS = "_torchdebug_not_resumed"
+_NO_KWARGS: dict[str, Any] = {}
+
+
+def why_not_resumed(error: BaseException) -> tuple[Condition, ...]:
+    """Return the conditions that were checked for resuming, if `error` came from an operator."""
+    return tuple(vars(error).get(_REASONS, ()))
+
+
+class ResumingMode(OperationMode):
+    def __init__(self, room: RoomMaker, storages: Storages, is_wanted: Callable[[], bool]) -> None:
+        super().__init__()
+        self._room, self._storages, self._is_wanted = room, storages, is_wanted
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A subclass such as DTensor comes back with plain operators, of which only some are collectives.
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
+        if (MOVED and not operator.is_view) or operator.is_foreign:
+            self._fetch_arguments(operator, args, kwargs)
+        restore = self._save_state(operator, args, kwargs) if operator.is_random or operator.written else None
+        try:
+            result = operator.function(*args, **kwargs)
+        except RuntimeError as error:
+            in_use = list(storages_in((args, *kwargs.values())))
+            call = partial(_call_again, operator, args, kwargs, restore)
+            result = self.resume(error, call, in_use, _why_not_repeatable(operator, args, kwargs))
+            if result is NOT_RESUMED:
+                raise
+        if operator.forgets_versions:
+            restore_versions(args[0])
+        elif not operator.is_view and self._storages.allowance:
+            self._storages.note_use(storages_in((result,)))
+        return result
+
+    def resume(
+        self,
+        error: RuntimeError,
+        call: Callable[[], Any],
+        in_use: Sequence[UntypedStorage] = (),
+        why_not_repeatable: str = "",
+    ) -> Any:
+        """`call` has failed with `error`. Make room and repeat it, and return its result or `NOT_RESUMED`."""
+        memory = out_of_memory(error)
+        if memory is not None and memory.certain and self._is_wanted():
+            shortage, started = Shortage(memory, why_not_repeatable, in_use), time.perf_counter()
+            for _ in self._room.remedies(shortage):
+                try:
+                    result = call()
+                except RuntimeError as again:
+                    if (memory := out_of_memory(again)) is None:
+                        note_failure(again)
+                        raise
+                    shortage.memory = memory
+                else:
+                    self._room.succeeded(shortage)
+                    self._room.seconds += time.perf_counter() - started
+                    return result
+            vars(error)[_REASONS] = tuple(shortage.conditions.values())
+        note_failure(error)
+        return NOT_RESUMED
+
+    def _call(self, call: Callable[[], Any], in_use: Sequence[UntypedStorage]) -> Any:
+        try:
+            return call()
+        except RuntimeError as error:
+            if (result := self.resume(error, call, in_use)) is NOT_RESUMED:
+                raise
+            return result
+
+    def _fetch_arguments(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+        in_use = list(storages_in((args, *kwargs.values())))
+        self._storages.note_use(in_use)
+        for storage in in_use:
+            if id(storage) in MOVED:
+                seconds, started = self._room.seconds, time.perf_counter()
+                self._call(partial(self._storages.move_back, storage), in_use)
+                self._room.seconds = seconds + time.perf_counter() - started
+        if operator.is_foreign:
+            self._storages.never_move(in_use)
+
+    def _save_state(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any]
+    ) -> list[Callable[[], object]]:
+        restore: list[Callable[[], object]] = []
+        for position, name in operator.written:
+            if name in RUNNING_STATISTICS and (tensor := args[position]) is not None:
+                restore.append(partial(tensor.copy_, self._call(tensor.clone, list(storages_in(args)))))
+        if operator.is_random:
+            values = (*args, *kwargs.values())
+            generator = next((each for each in values if isinstance(each, torch.Generator)), None)
+            first = next((each.device for each in values if isinstance(each, Tensor)), torch.device("cpu"))
+            device = kwargs.get("device") or first
+            if device.type != "meta" and not (
+                device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            ):
+                restore.append(RandomState(generator, device).restore)
+        return restore
+
+
+def _call_again(
+    operator: Operator, args: Any, kwargs: dict[str, Any], restore: list[Callable[[], object]] | None
+) -> Any:
+    for each in restore or ():
+        each()
+    return operator.function(*args, **kwargs)
+
+
+def _why_not_repeatable(operator: Operator, args: Any, kwargs: dict[str, Any]) -> str:
+    if operator.is_foreign:
+        return f"{operator.name} is not one of torch's own"
+    # The CPU's limit fails an operator only after it has run, and `out=` may be one of the inputs.
+    outputs = {id(storage) for storage in storages_in(kwargs.values())} if operator.written else set()
+    if not operator.survives_failure or not outputs.isdisjoint(map(id, storages_in(args))):
+        return f"{operator.name} may have written half of its result"
+    return ""
