@@ -68,6 +68,13 @@ def test_one_long_batch_is_survived_and_steady_steps_run_without_the_mode(
     assert name != "function" or notebook["log"][:5] == [1, 1, 0, 0, 1]
 
 
+@pytest.mark.cuda(simulated=True)
+def test_a_batch_that_ran_out_of_memory_is_survived_when_it_comes_again(notebook):
+    notebook.run(f"{PRELUDE}{SMALL}{GPT2}batches = [batch(1, 32)] * 7 + [batch(8, 1024)]")
+    notebook.run("%%train_step -o report\nfor epoch in range(2): train(batches)")
+    assert "Memory ran out in 2 steps" in str(notebook["report"]) and notebook["log"][14] == 0
+
+
 @pytest.mark.long
 @pytest.mark.cuda(memory="1536MiB", devices=1, simulated=True)
 def test_gpt2_trains_on_a_card_that_cannot_hold_its_optimizer(notebook):

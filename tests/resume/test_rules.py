@@ -38,16 +38,16 @@ def test_the_users_handler_sees_the_error_first(notebook, kind):
 
 
 @moves
-@pytest.mark.parametrize("ending", ["except KeyboardInterrupt: pass", "finally: pass"])
+@pytest.mark.parametrize(
+    "ending", ["except KeyboardInterrupt: pass", "except Exception: log.clear(); raise", "finally: pass"]
+)
 def test_a_handler_for_something_else_does_not_count(notebook, ending):
     assert tight(notebook, f"try:\n    {LOOP}\n{ending}").error is None and notebook["report"].moved
 
 
 def test_a_handler_that_lets_the_error_through_is_named(notebook):
     cell = tight(notebook, "try: step()\nexcept RuntimeError: raise")
-    assert (
-        "no   the operator can be repeated (your `except` on line 3 is to see the error first)" in cell.text
-    )
+    assert "no   nothing is waiting to catch the error (your `except` on line 3 is;" in cell.text
 
 
 @moves
@@ -129,6 +129,15 @@ def test_torch_tensor_is_resumed_too(notebook):
 
 
 @moves
+def test_numpy_is_never_given_the_address_of_a_moved_tensor(notebook):
+    cell = "kept = torch.arange(2.0**18)\nstep()\n"
+    cell += "log += [id(kept.untyped_storage()) in MOVED, kept.numpy()]\nstep()"
+    notebook.run("from torchdebug.memory.moved import MOVED")
+    assert tight(notebook, cell, megabytes=7).error is None and notebook["log"][0]
+    assert notebook["log"][1].ctypes.data == notebook["kept"].data_ptr() and notebook["log"][1][9] == 9
+
+
+@moves
 def test_a_moved_tensor_reads_writes_saves_and_prints():
     tensor = torch.arange(5000.0)
     view = tensor[10:]
@@ -164,6 +173,14 @@ EPOCHS = {
         "def train():\n for _ in 'abc':\n  for _ in zip('ab', loader): step(2)\n  list(valid)\ntrain()",
     ),
     "a new iterator each step": (1, "for _ in range(5):\n next(iter(loader)); step(2)"),
+    "validating inside a step": (
+        2,
+        "def train():\n for _ in 'ab':\n  for _ in loader: list(valid); step(2)\ntrain()",
+    ),
+    "a second loader": (
+        2,
+        "def train():\n for _ in 'ab':\n  for _ in loader: next(iter(valid)); step(2)\ntrain()",
+    ),
     "restarted": (
         2,
         "it = iter(loader)\nfor _ in range(12):\n try: next(it)\n"

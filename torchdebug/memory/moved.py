@@ -71,7 +71,7 @@ def move_to_host(storage: UntypedStorage) -> None:
             ).untyped_storage()
             replacement = seen_from(storage.device, host.copy_(storage))
         MOVED[key] = _Moved(
-            weakref.ref(storage, partial(MOVED.pop, key)), host, storage.device, storage.nbytes()
+            weakref.ref(storage, partial(_forget, key)), host, storage.device, storage.nbytes()
         )
         swap_memory(storage, replacement)
 
@@ -90,6 +90,13 @@ def release_host_cache(above: int = 0) -> None:
     """Give back the pinned memory that torch keeps for reuse, if it holds more than `above` bytes in all."""
     if torch.cuda.is_initialized() and torch.cuda.host_memory_stats()["allocated_bytes.current"] > above:
         release_pinned_cache()
+
+
+def _forget(key: int, reference: object) -> None:
+    """Torch would hand the pinned memory out again at once, while kernels may still be using it."""
+    if (entry := MOVED.pop(key, None)) is not None and entry.host is not None:
+        with suppress(RuntimeError):  # A broken device, or a forked process.
+            torch.cuda.synchronize(entry.device)
 
 
 def _mapped_copy(storage: UntypedStorage) -> UntypedStorage:

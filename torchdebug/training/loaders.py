@@ -21,9 +21,17 @@ class _Pass:
     """The count of steps when its first batch reached backward."""
     is_counted: bool = False
 
+    @property
+    def is_midway(self) -> bool:
+        return self.length is not None and self.drawn < self.length
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_counted or (self.length is not None and self.drawn > self.length)
+
 
 class LoaderPasses(Subscriber):
-    """The training pass is the one that last gave a batch before a backward.
+    """The training pass is one that gives batches between one backward and the next.
 
     Trainers fetch ahead, stop early and validate in between. So an epoch ends only when the next pass begins.
     """
@@ -35,24 +43,27 @@ class LoaderPasses(Subscriber):
         self._state = state
         self._thread: int | None = threading.get_ident()
         self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
-        self._latest: _Pass | None = None
+        self._drawn: dict[_Pass, None] = {}
+        """The passes that have given batches since the last backward."""
         self._training: _Pass | None = None
 
     @property
     def is_midway(self) -> bool:
         """Whether the training loader is known to have batches left in this pass."""
-        current = self._training
-        return current is not None and current.length is not None and current.drawn < current.length
+        return self._training is not None and self._training.is_midway
 
     def around_run(self) -> Around:
         return watching_batches(self._before_batch)
 
     def before_backward(self, backward: Backward) -> None:
-        if backward.accumulates and self._latest is not self._training:
+        current, drawn, self._drawn = self._training, self._drawn, {}
+        others = [each for each in drawn if each is not current]
+        if others and (current not in drawn or current.is_over):
             self._end_pass()
-            self._training = self._latest
-            if self._training is not None:
-                self._training.first_step = self._state.steps.count
+            # Of several, one that has reached its end has most likely been validating.
+            dataset = current and current.dataset
+            self._training = max(others, key=lambda each: (each.dataset == dataset, each.is_midway))
+            self._training.first_step = self._state.steps.count
 
     def epoch_ended(self, number: int) -> None:
         if self._training is not None:
@@ -72,8 +83,8 @@ class LoaderPasses(Subscriber):
             begun = self._passes[iterator] = _Pass(id(dataset_of(iterator)), length_of(iterator))
             if self._training is not None and self._training.dataset == begun.dataset:
                 self._end_pass()
-        self._latest = self._passes[iterator]
-        self._latest.drawn = (batches_yielded(iterator) or 0) + 1
+        self._passes[iterator].drawn = (batches_yielded(iterator) or 0) + 1
+        self._drawn[self._passes[iterator]] = None
         self.draws += 1
 
     def _end_pass(self) -> None:

@@ -108,7 +108,7 @@ class UpdateGuard(Subscriber):
         if whole <= free and not MOVED:
             return
         if sum(least) > free + self._resumer.host_room(meter):
-            memory.try_allocating(least, device)
+            self._resumer.try_allocating(least, device)
         self._bucket_sizes[optimizer] = 0
         if bucket != 0 and whole > free >= sum(least):
             foreseen = Condition(True, "it was foreseen", "no weight had been written")

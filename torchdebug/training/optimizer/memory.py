@@ -69,16 +69,6 @@ def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bo
     return most
 
 
-def try_allocating(sizes: Iterable[int], device: torch.device) -> None:
-    """Raises the allocator's own error if these cannot all be had at once."""
-    held = []
-    try:
-        for size in sizes:
-            held.append(torch.empty(size, dtype=torch.uint8, device=device))
-    finally:
-        held.clear()
-
-
 def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
     """Return its groups, cut into buckets of at most `size` bytes or else one parameter.
 

@@ -44,7 +44,7 @@ class Handlers:
         return frames
 
     def waiting(self) -> str | None:
-        """Return words for the handler that would catch the error, if there is one."""
+        """Return who is waiting to catch the error, in words, if anyone is."""
         for frame in self.stack():
             if frame.code.co_exceptiontable and frame.library != "torch":
                 if (key := (frame.code.co_filename, frame.code, frame.instruction)) not in self._known:
@@ -59,16 +59,34 @@ class Handlers:
         for block, inner in pairwise(position.nodes):
             if isinstance(block, ast.Try) and inner in block.body and block in position.blocks:
                 for handler in block.handlers if block.lineno > first_line else ():
-                    if frame.library is None and _catches(handler, frame):
-                        return f"your `except` on line {handler.lineno}"
-                    if frame.library is not None and _ABOUT_MEMORY.search(ast.unparse(handler)):
-                        return f"{frame.library}'s {frame.code.co_name}()"
+                    is_about_memory = _ABOUT_MEMORY.search(ast.unparse(handler))
+                    if frame.library is not None:
+                        if is_about_memory and not _only_cleans_up(handler):
+                            return f"{frame.library}'s {frame.code.co_name}() is"
+                    elif kinds := _catching(handler, frame):
+                        is_broad = kinds <= {Exception, BaseException} and not is_about_memory
+                        if not (is_broad and _only_cleans_up(handler)):
+                            return f"your `except` on line {handler.lineno} is; remove or narrow it to resume"
         return None
 
 
-def _catches(handler: ast.ExceptHandler, frame: Frame) -> bool:
+def _catching(handler: ast.ExceptHandler, frame: Frame) -> set[type]:
+    """Return the classes through which the handler would catch the error."""
     if handler.type is None:
-        return True
+        return {BaseException}
     named = peek(handler.type, ChainMap(scope_of(frame), vars(builtins)))  # type: ignore[arg-type]
     kinds = named if isinstance(named, tuple) else (named,)
-    return any(isinstance(kind, type) and issubclass(torch.OutOfMemoryError, kind) for kind in kinds)
+    return {kind for kind in kinds if isinstance(kind, type) and issubclass(torch.OutOfMemoryError, kind)}
+
+
+def _only_cleans_up(handler: ast.ExceptHandler) -> bool:
+    """Return whether every way through the handler raises."""
+    leaves = any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler))
+    return not leaves and _ends_by_raising(handler.body)
+
+
+def _ends_by_raising(block: list[ast.stmt]) -> bool:
+    match block:
+        case [*_, ast.If(body=body, orelse=orelse)]:
+            return _ends_by_raising(body) and _ends_by_raising(orelse)
+    return bool(block) and isinstance(block[-1], ast.Raise)

@@ -51,7 +51,9 @@ class ResumingMode(OperationMode):
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
-        if (MOVED and not operator.is_view) or operator.is_foreign:
+        # NumPy is given the address of a detached tensor, and keeps it.
+        is_read = MOVED and (not operator.is_view or (operator.name == "detach" and args[0].is_cpu))
+        if is_read or operator.is_foreign:
             self._fetch_arguments(operator, args, kwargs)
         restore = self._save_state(operator, args, kwargs) if operator.is_random or operator.written else None
         try:

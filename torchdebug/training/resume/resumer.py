@@ -1,6 +1,7 @@
 """Switches resuming on when a failure is plausible, and brings moved storages back when there is room."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -33,13 +34,18 @@ _TIGHT_SHARE = 0.8
 # At the end, the rest is left for printing and saving.
 _FULL_SHARE = 0.95
 _DEEPEST = 4
+_MOST_UNTRIED = 1000
+
+_Size = tuple[int, int]
+"""The elements of a call's inputs, and their longest dimension."""
 
 
 class Resumer(Subscriber):
     """Owns the resuming mode, which costs microseconds an operator. A steady step with room runs without it.
 
-    It is armed for the first steps, and for as many after a larger input than before, a failure, or a step
-    that used most of the device. It stays armed while anything is on the host, and under a limit on the CPU.
+    It is armed for the first steps, and for as many after an input larger than any that had room, a failure,
+    or a step that used most of the device. It stays armed while anything is on the host, and under a limit on
+    the CPU.
     """
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, rank: Callable[[], int | None]) -> None:
@@ -50,7 +56,9 @@ class Resumer(Subscriber):
         self._mode = ResumingMode(self._room, self._storages, lambda: not self.is_suspended())
         self._is_on = self._is_armed = False
         self._steps_left = _STEPS_ARMED
-        self._largest = WeakIdKeyDictionary()
+        self._safe_sizes = WeakIdKeyDictionary()
+        """For each module, in training and not, the largest input of a step that had room."""
+        self._untried: deque[tuple[dict[bool, _Size], bool, _Size]] = deque(maxlen=_MOST_UNTRIED)
         self._constructors: ExitStack | None = None
 
     @property
@@ -60,6 +68,16 @@ class Resumer(Subscriber):
     def host_room(self, meter: Meter) -> int:
         """Return how much could be moved off the device if memory ran out here."""
         return self._room.host_room(meter) if self._is_armed else 0
+
+    def try_allocating(self, sizes: Iterable[int], device: torch.device) -> None:
+        """Raise the allocator's own error unless these can all be on the device at once."""
+        held = []
+        try:
+            for size in sizes:
+                held.append(torch.empty(size, dtype=torch.uint8, device=device))
+                self._storages.never_move(storages_in(held[-1:]))
+        finally:
+            held.clear()
 
     @contextmanager
     def around_run(self) -> Iterator[None]:
@@ -84,10 +102,10 @@ class Resumer(Subscriber):
             sum(each.numel() for each in sizes),
             max((max(each.shape, default=0) for each in sizes), default=0),
         )
-        known = self._largest.setdefault(call.module, {})
-        before = known.get(call.is_training, (0, 0))
+        safe = self._safe_sizes.setdefault(call.module, {})
+        before = safe.get(call.is_training, (0, 0))
         if not sizes or size[0] > before[0] or size[1] > before[1]:  # A graph batch hides its tensors.
-            known[call.is_training] = max(size[0], before[0]), max(size[1], before[1])
+            self._untried.append((safe, call.is_training, size))
             self._arm()
 
     def decided(self, decision: Decision) -> None:
@@ -104,10 +122,13 @@ class Resumer(Subscriber):
         if has_failed or self._is_tight(record):
             self._arm()
             self._watch_constructors()
-        elif (
-            self._steps_left <= 0 and not moved.MOVED and not (monitor.limit and monitor.meter.name == "cpu")
-        ):
-            self._disarm()
+        elif not moved.MOVED:
+            for safe, is_training, size in self._untried:
+                before = safe.get(is_training, size)
+                safe[is_training] = max(size[0], before[0]), max(size[1], before[1])
+            if self._steps_left <= 0 and not (monitor.limit and monitor.meter.name == "cpu"):
+                self._disarm()
+        self._untried.clear()
         if moved.MOVED and not has_failed and record.peak is not None:
             take_out(self._mode)  # It would move other storages to make room.
             try:

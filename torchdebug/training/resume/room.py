@@ -81,8 +81,12 @@ class RoomMaker:
             self.steps_short, self.last_short_step = self.steps_short + 1, step
         meter = self._meter(shortage)
         shortage.allocated = self._monitor.allocated(meter)
+        if handler := self._handlers.waiting():
+            shortage.check(False, "nothing is waiting to catch the error", handler)
+            return
         if not shortage.check(not (reason := self._why_not(shortage, meter)), _REPEATABLE, reason):
             return
+        self._cap(meter)
         # A reset takes a tenth of a second, so one that did not help is not tried first again.
         if (earlier := self._useless_reset) is None:
             yield from self._reset(shortage, meter)
@@ -135,8 +139,6 @@ class RoomMaker:
     def _why_not(self, shortage: Shortage, meter: Meter) -> str:
         if shortage.why_not_repeatable:
             return shortage.why_not_repeatable
-        if handler := self._handlers.waiting():
-            return f"{handler} is to see the error first"
         if meter.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "a CUDA graph is being captured"
         if (shortage.memory.wanted or 0) > self._monitor.ceiling(meter):
@@ -163,7 +165,6 @@ class RoomMaker:
         spare = int(self._monitor.ceiling(meter) * _SPARE_SHARE)
         while True:
             if device.type == "cuda":
-                self._cap(meter)
                 torch.cuda.synchronize(device)  # Other streams may still be using what moves.
             wanted = shortage.memory.wanted or 0
             lacking = self._monitor.allocated(meter) + wanted - obtainable(meter)
@@ -227,7 +228,7 @@ class RoomMaker:
 
     def _cap(self, meter: Meter) -> None:
         """Make the allocator fail just short of a full device, as torch logs each refusal by the driver."""
-        if self._monitor.limit is None:
+        if meter.device.type == "cuda" and self._monitor.limit is None:
             self.uncap()
             self._uncap = impose(meter, obtainable(meter) - _MARGIN)
 
