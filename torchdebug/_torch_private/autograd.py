@@ -13,6 +13,8 @@ backward_id: Callable[[], int] = private("torch._C:_current_graph_task_id", CHEC
 keeps_graph: Callable[[], bool] = private(
     "torch._C:_autograd._get_current_graph_task_keep_graph", CHECKPOINTING
 )
+is_forward_ad_enabled: Callable[[], bool] = private("torch._C:_is_fwd_grad_enabled", CHECKPOINTING)
+"""It is off inside a custom `Function`, and unlike gradients it stays on under `no_grad`."""
 NoAutocast = private("torch._C:_DisableAutocast", CHECKPOINTING)
 NoSubclassOverrides = private("torch._C:DisableTorchFunctionSubclass", CHECKPOINTING)
 

@@ -100,6 +100,13 @@ def _describe(function: Any) -> Operator:
     )
 
 
+def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors that this call writes."""
+    values = (args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written)
+    items = (item for value in values for item in (value if isinstance(value, tuple | list) else (value,)))
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
 def varies_on_gpu(operator: Operator, args: Any) -> bool:
     """Return whether this call of an operator that `may_vary` could give other bits if it ran again."""
     if args[0].is_cpu:

@@ -15,14 +15,14 @@ _CPU_FLOPS_PER_BYTE, _DEVICE_FLOPS_PER_BYTE = 8, 32
 # The CPU's generator is serial, and slower than a matrix product.
 _CPU_BYTES_PER_RANDOM_NUMBER = 64
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
 
 
 def cost_of(operation: Operation, result: Tensor) -> float:
     shapes = [read.geometry[1] for read in operation.reads]
     traffic = result.nbytes + sum(math.prod(shape) for shape in shapes) * result.itemsize
     name, terms = operation.operator.name, 0
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         terms = shapes[-1][-2]
     elif name == "convolution":
         terms = math.prod(shapes[1][1:])

@@ -26,6 +26,8 @@ _COSTLY = 6
 _TEMPORARIES = 4
 # For buffers inside operations, and for a plan that differs from the one that was measured.
 _SLACK = 0.03
+# What chunks spare is an estimate, and whole logits leave large gaps.
+_LOSS_MARGIN = 1.25
 _MOST_CALLS = 64
 
 _order = itertools.count()
@@ -43,6 +45,7 @@ class _Pass:
     is_new: bool = False
     """No step has shown what these shapes take after the forward pass."""
     is_tight: bool = False
+    chunks_loss: bool = False
     gave_up: bool = False
     largest: int = 0
     high: int | None = None
@@ -72,21 +75,28 @@ class Planner(Policy):
             now.calls.add(call)
         now.headroom = 0
         if (profile := self._profiles.about(call)) is None:
-            now.is_new = True
+            now.is_new = now.chunks_loss = True
             now.reserve += gradients()
             return True
         now.reserve = max(now.reserve, profile.overshoot)
+        now.chunks_loss |= now.start + profile.need + _LOSS_MARGIN * profile.spared_in_loss > now.budget
         if not now.is_tight and now.start + profile.need > now.budget:
             now.is_tight, now.budget = True, self._budget_from(now.start, profile.largest)
         if not (now.is_tight or now.is_new):
             now.largest = max(now.largest, profile.largest)
         return now.is_tight or now.is_new
 
-    def learn(self, peak: int) -> None:
+    @property
+    def chunks_loss(self) -> bool:
+        """Whether the pass needs its loss computed by chunks, which costs less than any recomputing."""
+        return self._pass is not None and self._pass.chunks_loss
+
+    def learn(self, peak: int, spared_in_loss: int) -> None:
         """Backward has ended, and `peak` was the most in use since the forward pass began."""
         if (now := self._pass) is not None:
             overshoot = now.reserve if now.high is None else max(0, peak - now.high)
-            profile = MemoryProfile(peak - now.start + now.dropped - now.extras, overshoot, now.largest)
+            need = peak - now.start + now.dropped - now.extras
+            profile = MemoryProfile(need, overshoot, now.largest, spared_in_loss)
             for call in now.calls:
                 self._profiles.add(call, profile)
         self.forget_pass()

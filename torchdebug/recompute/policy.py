@@ -17,6 +17,8 @@ class Policy:
     def __init__(self) -> None:
         self.spared = 0
         """Bytes that plain autograd would hold and the scopes do not, since the owner last set it to 0."""
+        self.hidden_products = 0
+        """How many matrix products ran inside a custom `Function`, where nothing can be recorded."""
 
     def before(self, operation: Operation | None) -> None:
         """An operation is about to run; None stands for one that is not recorded."""

@@ -24,6 +24,8 @@ class MemoryProfile:
     """How far the true peak rose above the most that the planner saw: the loss, gradients and temporaries."""
     largest: int
     """The bytes of its largest result."""
+    spared_in_loss: int
+    """How much more it would need if its loss were not computed by chunks."""
 
 
 class MemoryProfileCache:

@@ -162,7 +162,8 @@ _retained = _RetainedResults()
 
 
 def _replay(target: Value) -> None:
-    is_retained = backward_id() != NOT_IN_BACKWARD and keeps_graph()
+    # Under `create_graph` the new graph holds the results, and making them again would hold them twice.
+    is_retained = backward_id() != NOT_IN_BACKWARD and keeps_graph() and not torch.is_grad_enabled()
     if is_retained:
         _retained.move_to(target.segment)
     pending = sorted(_missing(target), key=lambda operation: -operation.order)

@@ -22,12 +22,19 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, is_grad_enabled
 
-from torchdebug._torch_private.autograd import backward_id, top_hooks
+from torchdebug._torch_private.autograd import backward_id, is_forward_ad_enabled, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.cuda import is_on_side_stream
 from torchdebug._torch_private.dispatch import OperationMode, note_failure
-from torchdebug._torch_private.operators import Operator, convolution_settings, operator_for, varies_on_gpu
+from torchdebug._torch_private.operators import (
+    Operator,
+    convolution_settings,
+    operator_for,
+    varies_on_gpu,
+    written_by,
+)
 from torchdebug._torch_private.sharing import NoDispatch, arm_write_detector, can_detect_writes, is_unwritten
+from torchdebug.recompute.costs import PRODUCTS
 from torchdebug.recompute.kept import geometry_of, protect
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Operation, RandomState, Read, Value, flatten
@@ -102,7 +109,7 @@ class Recorder(OperationMode):
         return not (is_on_side_stream() or (operator.may_vary and varies_on_gpu(operator, args)))
 
     def _record_write(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        written = _written(operator, args, kwargs)
+        written = written_by(operator, args, kwargs)
         storages = [plain_storage(tensor) for tensor in written]
         if operator.reshapes_in_place:
             for storage in storages:  # The version moves on, though the bytes stay.
@@ -206,7 +213,9 @@ class Recorder(OperationMode):
         return nbytes
 
     def _run_unrecorded(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        written, slots = _written(operator, args, kwargs), self.sources.slots
+        written, slots = written_by(operator, args, kwargs), self.sources.slots
+        if operator.name in PRODUCTS and not (is_forward_ad_enabled() or torch.is_inference_mode_enabled()):
+            self.policy.hidden_products += 1
         armed = []
         for tensor in flatten([*args, *kwargs.values()]):
             if (storage := _any_storage(tensor)) is None:
@@ -238,13 +247,6 @@ def _arm(tensor: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _written(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    values = [
-        args[position] if position < len(args) else kwargs.get(name) for position, name in operator.written
-    ]
-    return [tensor for tensor in flatten(values) if isinstance(tensor, Tensor)]
 
 
 def _any_storage(value: object) -> UntypedStorage | None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from torchdebug._torch_private.autograd import Hooks
 from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.dispatch import has_own_dispatch
 from torchdebug._torch_private.graph import Packed, yield_to_reader
 from torchdebug._torch_private.sharing import NoDispatch, base_of, drop_storage, strong, version
 from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of
@@ -77,7 +79,7 @@ class Saved(Packed):
         if slot is None and base_of(tensor).is_leaf:
             self.version_source = tensor
             return
-        with NoDispatch():
+        with nullcontext() if slot is None and has_own_dispatch(tensor) else NoDispatch():
             self.version_source = tensor.detach()  # An operation's own result would be a cycle.
         if slot is not None:
             self.geometry = geometry_of(tensor)

@@ -1,4 +1,4 @@
-"""Decides which module calls run inside a checkpoint scope, and in which mode."""
+"""Decides which module calls run inside a checkpoint scope, and when the loss is computed by chunks."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._sizes import format_size
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
+from torchdebug.logits import patches
 from torchdebug.recompute import profiles
+from torchdebug.recompute.benefit import Benefit
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.planner import Planner
-from torchdebug.recompute.policy import Policy
-from torchdebug.recompute.saved import plain_storage
+from torchdebug.recompute.saved import plain_storage, unpack
 from torchdebug.recompute.scope import open_scope
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.reports.run import StepRecord
+from torchdebug.training.events import Around, Call, Subscriber
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_plain_layer, parameters_of
 
@@ -33,6 +36,11 @@ _THREADS = (
     "Forward ran on other threads, as under DataParallel, where nothing is checkpointed. "
     "Use DistributedDataParallel, or one GPU (CUDA_VISIBLE_DEVICES=0)."
 )
+_CUSTOM_FUNCTIONS = (
+    "The model's linear layers run inside a custom autograd Function, as in QLoRA. Their results cannot be "
+    "recomputed, so checkpointing saves less than the model's own gradient checkpointing would."
+)
+_LEAST_HIDDEN_PRODUCTS = 4
 _SEVERAL_DEVICES = "--checkpoint fit plans for one device and the model is on several, so it acted as all."
 
 
@@ -46,12 +54,18 @@ class Checkpointing(Subscriber):
         self.mode: str = state.options.checkpoint
         self.spared = 0
         """The most bytes of activations that a step did not store."""
+        self.spared_by_scopes = self.spared_by_loss = 0
+        """The bytes that scopes, and computing the loss by chunks, each spared in the latest backward."""
         self.could_open = False
         self.wants_submodules = bool(state.options.modules)
         self._state, self._monitor, self._note = state, state.monitor, state.log.note
         self._planner = Planner(state.monitor.allocated, state.monitor.budget)
-        self._all = Policy()
+        self._all = Benefit(lambda: state.monitor.meter.read())
+        if state.options.modules:
+            self._all.settle()
+        self._logits = patches.LogitsPatches(self._chunks_loss, unpack, self._note)
         self._refusals: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
+        self._aside_after: StepRecord | None = None
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
 
     def why_not_more(self) -> str:
@@ -60,11 +74,20 @@ class Checkpointing(Subscriber):
             return "--checkpoint is off"
         if not self.could_open:
             return "no module suits it"
-        return "it is all on" if self.mode == "all" else ""
+        return "it is all on" if self.mode == "all" and not self._all.is_aside else ""
 
     def checkpoint_everything(self) -> None:
         """Save as much memory as possible for the rest of the run, whatever the time that it costs."""
         self.mode = "all"
+        self._all.settle()
+
+    def around_run(self) -> Around:
+        if self.mode == "off" and not self._state.options.compare:
+            return None
+        if reason := patches.why_unavailable():
+            self._note(reason)
+            return None
+        return self._logits.installed()
 
     def device_selected(self, *, has_changed: bool) -> None:
         if self.mode == "fit" and self._monitor.further:
@@ -87,19 +110,30 @@ class Checkpointing(Subscriber):
             yield
 
     def before_backward(self, backward: Backward) -> None:
+        self._logits.end_forward()
+        self._all.before_backward()
         if backward.accumulates and not self._has_checked_globs:
             self._has_checked_globs = True
             self._state.models.check_globs()
 
     def after_backward(self, backward: Backward) -> None:
         if self.mode == "fit" and self._monitor.is_exact:
-            self._planner.learn(self._monitor.meter.read().peak)
+            self._planner.learn(self._monitor.meter.read().peak, self._logits.spared)
         spared = self._all.spared + self._planner.spared
+        self.spared_by_scopes, self.spared_by_loss = spared, self._logits.spared
         # A plan's first steps are cautious, so it is the latest that tells.
         self.spared = spared if self.mode == "fit" else max(self.spared, spared)
         if self.mode != "off" and self._state.models.runs_on_threads:
             self._note(_THREADS, in_error=True)
-        self.rewound()
+        if self._all.hidden_products + self._planner.hidden_products >= _LEAST_HIDDEN_PRODUCTS:
+            self._note(_CUSTOM_FUNCTIONS, in_error=True)
+        self._forget_pass()
+
+    def step_ended(self, record: StepRecord) -> None:
+        was_aside = self._all.is_aside
+        self._all.step_ended(record.peak, self._monitor.obtainable)
+        if self._all.is_aside and not was_aside:
+            self._aside_after = self._aside_after or record
 
     def update_started(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer) if any_inputs() else ():
@@ -111,8 +145,9 @@ class Checkpointing(Subscriber):
             protect(storage)
 
     def rewound(self) -> None:
-        self._planner.forget_pass()
-        self._all.spared = self._planner.spared = 0
+        self._logits.end_forward()
+        self._all.forget_step()
+        self._forget_pass()
 
     def run_ended(self, error: BaseException | None) -> None:
         state = self._state
@@ -122,20 +157,34 @@ class Checkpointing(Subscriber):
             and not (self.could_open or self._has_refused)
         ):
             self._note(_NO_SCOPE)
+        if self._aside_after is not None:
+            self._note(_stepped_aside(self._aside_after, is_back=self._all.is_settled))
 
     def report_fields(self) -> dict[str, Any]:
         return {"spared": self.spared}
+
+    def _forget_pass(self) -> None:
+        self._planner.forget_pass()
+        self._all.spared = self._planner.spared = self._logits.spared = 0
+        self._all.hidden_products = self._planner.hidden_products = 0
+
+    def _chunks_loss(self) -> bool:
+        return self.mode == "all" or (self.mode == "fit" and self._planner.chunks_loss)
 
     def _scope(self, call: Call, is_chosen: bool) -> AbstractContextManager[None]:
         module = call.module
         if self.mode == "off" or not self._suits(module, is_chosen):
             return nullcontext()
         self.could_open = True
+        inputs = list(tensors_in((call.args, call.kwargs), _DEEPEST))
         if self.mode == "all":
+            if not self._all.wants_scope(id(module), sum(each.numel() for each in inputs)):
+                return nullcontext()
+            if self._all.is_measuring:
+                self._monitor.measure()
             return open_scope(self._all)
         weights = (each for each in module.parameters() if each.requires_grad)
         has_gradients = getattr(next(weights, None), "grad", None) is not None
-        inputs = tensors_in((call.args, call.kwargs), _DEEPEST)
         kind = profiles.Call(
             (id(module), has_gradients), tuple(size for each in inputs for size in _sizes(each))
         )
@@ -153,6 +202,14 @@ class Checkpointing(Subscriber):
             for sentence in [refusal] if refusal else _hints(module):
                 self._note(sentence)
         return self._refusals[module] is None
+
+
+def _stepped_aside(record: StepRecord, *, is_back: bool) -> str:
+    until = "more memory was needed" if is_back else "the inputs grow; --modules forces it"
+    return (
+        f"Recomputing lowered the peak of step {record.step} ({format_size(record.peak or 0)}) by less than "
+        f"5%, so checkpointing stepped aside until {until}."
+    )
 
 
 def _refusal(module: nn.Module) -> str | None:

@@ -1,0 +1,223 @@
+"""Cross-entropy by chunks gives torch's bits, in less memory, however it is called."""
+
+import copy
+import io
+import pickle
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from torchdebug import TrainingRun
+from torchdebug.logits.patches import LogitsPatches
+from torchdebug.logits.upcast import LazyFloat
+
+V = 2051
+
+
+def flat(logits, y, **options):
+    return cross_entropy(logits.view(-1, V), y.view(-1), **options)
+
+
+def shifted(logits, y):
+    return flat(logits[..., :-1, :].contiguous(), y[:, 1:].contiguous())
+
+
+def z_loss(logits, y):
+    return flat(logits, y) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+def z_loss_first(logits, y):
+    return 0.1 * logits.logsumexp(-1).square().mean() + flat(logits, y)
+
+
+def written_afterwards(logits, y):
+    upcast = logits.float()
+    loss = flat(upcast, y)
+    logits.detach()[1].mul_(3)
+    return loss + upcast.detach().mean()
+
+
+def hooked(logits, y):
+    loss = flat(logits := logits.float(), y)
+    logits.register_hook(lambda gradient: gradient / 3)
+    return loss
+
+
+CHUNKED = {
+    "mean": flat,
+    "float": lambda logits, y: flat(logits.float(), y),
+    "sum": lambda logits, y: flat(logits.float(), y, reduction="sum") / 77,
+    "none": lambda logits, y: (flat(logits.float(), y, reduction="none") * y.view(-1)).mean(),
+    "module": lambda logits, y: nn.CrossEntropyLoss(ignore_index=5)(logits.flatten(0, 1), y.view(-1).abs()),
+    "shifted": shifted,
+    "shifted float": lambda logits, y: shifted(logits.float(), y),
+    "reshaped": lambda logits, y: cross_entropy(logits.float()[:, :-1].reshape(-1, V), y[:, 1:].flatten()),
+    "z-loss": z_loss,
+    "float z-loss": lambda logits, y: z_loss(logits.float(), y),
+    "z-loss first": lambda logits, y: z_loss_first(logits.float(), y),
+    "z-loss on 16 bits": lambda logits, y: logits.logsumexp(-1).mean() + flat(logits.float(), y),
+    "two losses": lambda logits, y: flat(upcast := logits.float(), y) + flat(upcast, y.flip(0)) / 3,
+    "in place": lambda logits, y: flat(logits.float().div_(3), y),
+    "written afterwards": written_afterwards,
+    "hook": hooked,
+}
+LEFT_TO_TORCH = {
+    "smoothing": lambda logits, y: flat(logits.float(), y, label_smoothing=0.1),
+    "weights": lambda logits, y: flat(logits.float(), y, weight=torch.linspace(1, 2, V)),
+    "transposed": lambda logits, y: cross_entropy(logits.float().transpose(1, 2), y),
+    "checkpoint": lambda logits, y: checkpoint(flat, logits, y, use_reentrant=False),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.body, self.head, self.loss = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, V), loss
+
+    def forward(self, x, y=None):
+        logits = self.head(self.body(x))
+        return logits if y is None else self.loss(logits, y)
+
+
+def train(loss, precision, is_inside, steps=1, rows=130, **options):
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model, x, y = Model(loss).to(dtype), torch.randn(4, rows, 8, dtype=dtype), torch.randint(V, (4, rows))
+    y[0, :40] = -100
+    with TrainingRun(model, reset="never", **options) if options else nullcontext() as run:
+        for _ in range(steps):
+            with torch.autocast("cpu", enabled=precision == "autocast"):
+                value = model(x, y) if is_inside else loss(model(x), y)
+            value.backward()
+    return [value.detach(), *(each.grad for each in model.parameters())], run and run.report, value
+
+
+def is_chunked(loss):
+    from torchdebug._torch_private.graph import walk
+
+    return any("CrossEntropy" in type(node).__name__ for node in walk([loss.grad_fn]))
+
+
+@pytest.mark.parametrize("form", CHUNKED | LEFT_TO_TORCH)
+@pytest.mark.parametrize(
+    ("precision", "is_inside"), [("float32", True), ("bfloat16", True), ("autocast", False)]
+)
+def test_the_bits_are_torchs(form, precision, is_inside):
+    case = (CHUNKED | LEFT_TO_TORCH)[form], precision, is_inside
+    ours, _, loss = train(*case, checkpoint="all")
+    assert all(map(torch.equal, ours, train(*case)[0]))
+    assert is_chunked(loss) == (form in CHUNKED)
+
+
+@pytest.mark.parametrize(("form", "copies"), [("float", 1.7), ("shifted float", 2.7)])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_the_peak_is_about_the_logits_in_16_bits(form, copies, is_inside):
+    report = train(CHUNKED[form], "bfloat16", is_inside, rows=512, checkpoint="all")[1]
+    assert report.peak - report.history[0].allocated < copies * 4 * 512 * V * 2
+
+
+@pytest.mark.parametrize(("room", "chunks"), [(12, False), (3, True)])
+def test_fit_chunks_only_when_it_must_and_before_it_recomputes(room, chunks):
+    case = CHUNKED["float"], "bfloat16", True, 3, 512
+    limit = train(*case, checkpoint="all")[1].history[0].allocated + room * 4 * 512 * V * 2
+    _, report, loss = train(*case, checkpoint="fit", limit=limit)
+    assert is_chunked(loss) == chunks and not report.spared and not report.decisions
+
+
+@pytest.fixture
+def notes():
+    with LogitsPatches(lambda: True, None, (said := []).append).installed():
+        yield said
+
+
+def logits_and_targets():
+    torch.manual_seed(0)
+    return torch.randn(520, V, dtype=torch.bfloat16, requires_grad=True) * 1, torch.randint(V, (520,))
+
+
+def saved_and_loaded(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def written_through_a_view(tensor):
+    view = tensor[1:]
+    tensor.add_(1)
+    view[0].zero_()
+    return tensor
+
+
+USES = {
+    "numpy": lambda x: torch.from_numpy(x.detach().numpy()),
+    "forced numpy": lambda x: torch.from_numpy(x.numpy(force=True)),
+    "list": lambda x: torch.tensor(x[3:5].tolist()),
+    "print": lambda x: torch.tensor(list(repr(x).partition("grad_fn")[0].encode())),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "save": saved_and_loaded,
+    "copy": lambda x: copy.deepcopy(x.data),
+    "cat": lambda x: torch.cat([x, x[:, :]]),
+    "bits": lambda x: x.view(torch.int32),
+    "reshaped in place": lambda x: x.unsqueeze_(0).transpose_(1, 2) + 0,
+    "views": written_through_a_view,
+    "a clone is apart": lambda x: (x.clone().zero_(), x)[1],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_lazy_float_behaves_as_the_tensor(notes, use):
+    low, _ = logits_and_targets()
+    assert type(lazy := low.float()) is LazyFloat
+    assert torch.equal(USES[use](lazy), USES[use](low.to(torch.float32)))
+
+
+def test_logits_in_a_variable_survive_backward_and_have_torchs_gradient(notes):
+    low, y = logits_and_targets()
+    plain, lazy = low.to(torch.float32), low.float()
+    expected = torch.autograd.grad(F.nll_loss(plain.log_softmax(1), y), plain)[0]
+    loss = cross_entropy(lazy, y)
+    assert torch.equal(torch.autograd.grad(loss, lazy, retain_graph=True)[0], expected)
+    del low
+    loss.backward()
+    assert torch.equal(lazy, plain)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_write_that_was_not_seen_is_refused(notes):
+    low, y = logits_and_targets()
+    loss = cross_entropy(low, y)
+    torch.autograd.graph.increment_version(low)
+    with pytest.raises(RuntimeError, match="logits were modified in place"):
+        loss.backward()
+
+
+def test_double_backward_works_and_later_losses_are_torchs(notes):
+    x, y = torch.randn(520, V, requires_grad=True), torch.randint(V, (520,))
+    results = []
+    for expected in (True, False):
+        assert is_chunked(loss := cross_entropy(x * 2, y, reduction="sum")) == expected
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        results.append(torch.autograd.grad(loss + slope.square().sum(), x)[0])
+    torch.testing.assert_close(*results)
+    assert "differentiated twice" in notes[0]
+
+
+def test_a_width_that_no_loss_reads_is_converted_at_once(notes):
+    low, _ = logits_and_targets()
+    low.float().square()
+    assert type(low.float()) is torch.Tensor
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripted_and_compiled_losses_are_left_alone(notes):
+    low, y = logits_and_targets()
+    expected = cross_entropy(low.float(), y)
+    compiled = torch.compile(lambda x, y: cross_entropy(x.float(), y), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(low, y), expected)
+    assert torch.equal(torch.jit.script(nn.CrossEntropyLoss())(low.float(), y), expected)
+    assert torch.equal(torch.compile(lambda x: x * 2, backend="aot_eager")(low.float()), low * 2.0)

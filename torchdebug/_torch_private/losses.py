@@ -1,0 +1,56 @@
+"""What computing a cross-entropy by chunks needs of torch."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchdebug._patching import wrapped
+from torchdebug._torch_private import private
+
+CHUNKING = "Cross-entropy by chunks"
+
+_functions = private("torch._C:_nn", CHUNKING)
+_script_builtins = private("torch.jit._builtins:_get_builtin_table", CHUNKING)
+_run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
+_use_count = private("torch._C:_storage_Use_Count", CHUNKING)
+private("torch:UntypedStorage._cdata", CHUNKING)
+
+cross_entropy = private("torch._C:_nn.cross_entropy_loss", CHUNKING)
+nll_loss = private("torch._C:_nn.nll_loss", CHUNKING)
+make_wrapper = private("torch:Tensor._make_wrapper_subclass", CHUNKING)
+no_torch_function = private("torch._C:_disabled_torch_function_impl", CHUNKING)
+is_whole_backward: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid", CHUNKING)
+"""False under `torch.autograd.grad` and `backward(inputs=...)`, which hand gradients to the caller."""
+
+
+@contextmanager
+def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Wrap the function that `F.cross_entropy` looks up at each call, whatever name it was imported by."""
+    with wrapped(_functions, "cross_entropy_loss", wrapper):
+        # TorchScript knows torch's functions by their ids, and could not compile the wrapper.
+        key = id(_functions.cross_entropy_loss)
+        _script_builtins()[key] = "aten::cross_entropy_loss"
+        try:
+            yield
+        finally:
+            del _script_builtins()[key]
+
+
+def unwatched_gradient(output: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:
+    """`torch.autograd.grad`, which a run does not take for another backward of the user's."""
+    gradient: Tensor = _run_backward((output,), (weights,), False, False, (leaf,), False, False)[0]
+    return gradient
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor lies on its storage, and no Python object holds that, as a recipe may."""
+    return _holders(tensor) == _holders(torch.empty(0, device="cpu"))
+
+
+def _holders(tensor: Tensor) -> tuple[int, int]:
+    storage: Any = tensor.untyped_storage()
+    return _use_count(storage._cdata), sys.getrefcount(storage)

@@ -1,0 +1,1 @@
+"""Cross-entropy over a large vocabulary in little memory, with the bits of torch's own."""

@@ -1,0 +1,146 @@
+"""Cross-entropy by chunks of rows.
+
+Torch's loss holds three tensors of the logits' size in backward. This one holds the logits alone, and writes
+the gradient over them if nothing else needs them. It has the same bits because:
+
+- Each chunk goes through torch's own loss, under the caller's autocast, and rows do not affect each other.
+- A chunk starts at a multiple of 16 rows, so each row keeps the alignment by which kernels split their sums.
+- The rows' losses are reduced by the kernel that torch would use. `Tensor.mean` sums in another order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function
+
+from torchdebug._torch_private.autograd import keeps_graph
+from torchdebug._torch_private.losses import (
+    cross_entropy,
+    is_sole_owner,
+    is_whole_backward,
+    nll_loss,
+    unwatched_gradient,
+)
+from torchdebug.logits.held import Held, WriteGuard
+from torchdebug.logits.upcast import LazyFloat
+
+_NO_REDUCTION = 0
+_ALIGNMENT, _CHUNKS = 16, 16
+# In elements. A device needs larger chunks than the CPU, to be kept busy while Python prepares the next.
+_LEAST_ON_CPU, _LEAST, _MOST = 2**18, 2**23, 2**24
+_FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have "
+    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
+
+
+def rows_per_chunk(logits: Tensor) -> int:
+    elements = min(max(logits.numel() // _CHUNKS, _LEAST_ON_CPU if logits.is_cpu else _LEAST), _MOST)
+    return max(1, elements // logits.shape[-1] // _ALIGNMENT) * _ALIGNMENT
+
+
+def bytes_spared(logits: Tensor) -> int:
+    """Estimate how much less than torch's loss this one holds at its peak."""
+    stored = logits.buffer.tensor if type(logits) is LazyFloat else logits
+    temporaries = 4 * rows_per_chunk(logits) * logits.shape[-1] * logits.itemsize
+    return max(0, 3 * logits.nbytes - logits.numel() * stored.itemsize - temporaries)
+
+
+def chunked_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    reduction: int,
+    ignore_index: int,
+    guard: WriteGuard,
+    on_double_backward: Callable[[], None],
+) -> Tensor:
+    """The loss of contiguous logits of two dimensions, against class indices."""
+    if type(logits) is LazyFloat and logits.is_converted:
+        logits = logits.view_as(logits)  # A plain tensor.
+    column = ChunkedCrossEntropy.apply(logits, target, ignore_index, guard, on_double_backward)
+    loss: Tensor = nll_loss(column, -(target == ignore_index).long(), None, reduction, -1)
+    return loss
+
+
+class ChunkedCrossEntropy(Function):
+    """Returns the log-probability of each row's target, as a column."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        ignore_index: int,
+        guard: WriteGuard,
+        on_double_backward: Callable[[], None],
+    ) -> Tensor:
+        kind, stored = logits.device.type, logits.stored() if type(logits) is LazyFloat else logits.detach()
+        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.ignore_index, ctx.on_double_backward = ignore_index, on_double_backward
+        # Not saved through autograd, or a checkpoint scope would compute the logits again for no gain.
+        ctx.logits, ctx.held = logits, guard.protect(Held(stored))
+        ctx.save_for_backward(target)
+        if type(logits) is LazyFloat:
+            logits.uses.losses += 1
+        rows = rows_per_chunk(logits)
+        losses = [
+            cross_entropy(chunk.to(logits.dtype), classes, None, _NO_REDUCTION, ignore_index)
+            for chunk, classes in zip(stored.split(rows), target.split(rows), strict=True)
+        ]
+        return torch.cat(losses).neg().unsqueeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, column: Tensor) -> tuple[Tensor | None, ...]:
+        (target,), weights = ctx.saved_tensors, column.neg().squeeze(1)
+        if ctx.held is None:
+            raise RuntimeError(_FREED)
+        compute = _differentiable_gradient if torch.is_grad_enabled() else _gradient
+        return compute(ctx, target, weights), None, None, None, None
+
+
+def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
+    stored, dtype, rows = ctx.held.read(), ctx.logits.dtype, rows_per_chunk(ctx.logits)
+    uses = ctx.logits.uses if type(ctx.logits) is LazyFloat else None
+    if uses is not None and (uses.has_others or uses.losses > 1 or not is_whole_backward()):
+        uses = None  # See Note [Lazy upcasts].
+    if not keeps_graph():
+        ctx.logits = ctx.held = None
+    stored = stored.detach()  # A view would keep its base, which would count as another owner.
+    wanted = dtype if uses is None else stored.dtype
+    is_reusable = wanted is stored.dtype and is_sole_owner(stored)
+    gradient = stored if is_reusable else torch.empty_like(stored, dtype=wanted)
+    for start in range(0, len(stored), rows):
+        span = slice(start, start + rows)
+        gradient[span] = _of_chunk(ctx, stored[span].to(dtype), target[span], weights[span])
+    return gradient if uses is None else LazyFloat.of(gradient, uses)
+
+
+def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+    leaf = chunk.detach().requires_grad_()
+    return unwatched_gradient(_row_losses(ctx, leaf, target), leaf, weights)
+
+
+def _differentiable_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
+    ctx.on_double_backward()
+    logits = _WithValues.apply(ctx.logits, ctx.held.read())
+    return torch.autograd.grad(_row_losses(ctx, logits, target), logits, weights, create_graph=True)[0]
+
+
+def _row_losses(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
+    with torch.enable_grad(), torch.autocast(*ctx.autocast, cache_enabled=False):
+        losses: Tensor = cross_entropy(logits, target, None, _NO_REDUCTION, ctx.ignore_index)
+    return losses
+
+
+class _WithValues(Function):
+    """The logits, with the values that they had when the loss read them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, values: Tensor) -> Tensor:
+        return values.to(logits.dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -1,0 +1,136 @@
+"""Decides which calls of `cross_entropy` and `Tensor.float` are given the forms that save memory."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from torchdebug._patching import wrapped
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hooks_allowed, top_hooks
+from torchdebug._torch_private.compiler import inside_compiled_code, transparent
+from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.losses import CHUNKING, wrapped_cross_entropy
+from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug.logits.held import WriteGuard
+from torchdebug.logits.loss import bytes_spared, chunked_cross_entropy, rows_per_chunk
+from torchdebug.logits.upcast import LazyFloat, Upcast, Uses
+
+_LEAST_CLASSES, _LEAST_CHUNKS = 2048, 4
+# Each chunked loss holds its logits until backward. For more than these, a scope's recomputing takes less.
+_MOST_IN_SCOPES = 2
+_DOUBLE_BACKWARD = (
+    "A cross-entropy that had been computed by chunks was differentiated twice, so that step's second "
+    "derivatives may differ from plain torch's in their last bits. Later losses were left to torch."
+)
+
+
+def why_unavailable() -> str | None:
+    return unavailable(CHUNKING) or unavailable(CHECKPOINTING) or unavailable(WATCHING)
+
+
+class LogitsPatches:
+    """While installed, and while `is_wanted` says so, large cross-entropies on this thread go by chunks.
+
+    `scope_unpack` is the unpack hook of checkpoint scopes. Under any other saved-tensor hooks, such as those
+    of `torch.utils.checkpoint`, the loss is left to torch, since they decide what is stored.
+    """
+
+    def __init__(
+        self, is_wanted: Callable[[], bool], scope_unpack: object, note: Callable[[str], None]
+    ) -> None:
+        self.spared = 0
+        """An estimate of the bytes by which the latest losses lowered the peak. The owner sets it to 0."""
+        self._is_wanted, self._scope_unpack, self._note = is_wanted, scope_unpack, note
+        self._guard = WriteGuard()
+        self._thread: int | None = None
+        self._pending = 0
+        self._vocabularies: set[int] = set()
+        self._upcasts: dict[int, Uses] = {}
+        """The latest lazy upcast of each width."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
+        try:
+            with wrapped_cross_entropy(self._cross_entropy), wrapped(Tensor, "float", self._float):
+                yield
+        finally:
+            self.end_forward()
+
+    def end_forward(self) -> None:
+        self._guard.stop()
+        self._pending = 0
+
+    @transparent
+    def _cross_entropy(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if is_compiling() or inside_compiled_code() or kwargs or len(args) != 6:
+            return original(*args, **kwargs)
+        logits, target, weight, reduction, ignore_index, smoothing = args
+        # Class weights and smoothing are summed inside kernels, in an order that chunks cannot repeat.
+        if weight is not None or smoothing or not self._suits(logits) or not _are_classes(target, logits):
+            return original(*args)
+        loss = chunked_cross_entropy(logits, target, reduction, ignore_index, self._guard, self._give_up)
+        self._vocabularies.add(logits.shape[-1])
+        self._pending += 1
+        self.spared = max(self.spared, bytes_spared(logits))
+        return loss
+
+    @transparent
+    def _float(self, original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if is_compiling() or inside_compiled_code() or args or kwargs:
+            return original(tensor, *args, **kwargs)
+        if not self._suits(tensor) or tensor.dtype not in (torch.float16, torch.bfloat16):
+            return original(tensor)
+        # A norm's input looks like logits until it is used. A scope can recompute only a plain result.
+        width = tensor.shape[-1]
+        if width not in self._vocabularies and width in self._upcasts and self._upcasts[width].has_others:
+            return original(tensor)
+        lazy: LazyFloat = Upcast.apply(tensor, self._guard)
+        self._upcasts[width] = lazy.uses
+        return lazy
+
+    def _suits(self, logits: Tensor) -> bool:
+        if type(logits) not in (Tensor, LazyFloat) or not (logits.requires_grad and torch.is_grad_enabled()):
+            return False
+        if threading.get_ident() != self._thread or not _is_large(logits) or not self._is_wanted():
+            return False
+        if backward_id() != NOT_IN_BACKWARD or not hooks_allowed() or _is_transformed(logits):
+            return False
+        hooks = top_hooks()
+        return hooks is None or (hooks[1] is self._scope_unpack and self._pending < _MOST_IN_SCOPES)
+
+    def _give_up(self) -> None:
+        self._thread = None
+        self._note(_DOUBLE_BACKWARD)
+
+
+def _is_large(logits: Tensor) -> bool:
+    if logits.is_nested or logits.layout is not torch.strided or not (logits.is_cpu or logits.is_cuda):
+        return False
+    if logits.dim() < 2 or logits.shape[-1] < _LEAST_CLASSES or not logits.is_contiguous():
+        return False
+    return logits.numel() >= _LEAST_CHUNKS * rows_per_chunk(logits) * logits.shape[-1]
+
+
+def _is_transformed(logits: Tensor) -> bool:
+    """Whether it is under `vmap`, forward-mode differentiation or tracing."""
+    if type(logits) is LazyFloat:
+        return False
+    try:
+        logits.untyped_storage()
+    except RuntimeError:
+        return True
+    return torch.jit.is_tracing() or forward_ad.unpack_dual(logits).tangent is not None
+
+
+def _are_classes(target: object, logits: Tensor) -> bool:
+    """Anything else is left to torch, which also words the errors."""
+    if type(target) is not Tensor or logits.dim() != 2:
+        return False
+    return target.dtype is torch.int64 and target.shape == logits.shape[:1] and target.device == logits.device

@@ -1,0 +1,144 @@
+"""`logits.float()` without the float32 copy, which is twice as large as the logits.
+
+Note [Lazy upcasts]
+
+A `LazyFloat` is a float32 tensor whose elements are still stored in 16 bits. Reshaping, slicing and copying
+commute with the cast, so they work on the 16 bits. Any other operator first converts the whole buffer, for
+all its views, and from then on the tensor only passes operators on.
+
+The gradient comes back as a `LazyFloat` too, already rounded to 16 bits. Plain torch rounds only after it has
+summed all the gradients of the float32 tensor. So this is done only if one loss was its only use.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function
+
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.losses import make_wrapper, no_torch_function
+from torchdebug._torch_private.operators import operator_for
+from torchdebug._torch_private.sharing import NoDispatch
+from torchdebug.logits.held import Held, WriteGuard
+
+_VIEWS = {"view", "_unsafe_view", "slice"}
+_COPIES = {"clone", "slice_backward"}
+
+
+@dataclass
+class Uses:
+    """What has been done with the result of one `.float()`, and with its views and copies."""
+
+    losses: int = 0
+    has_others: bool = False
+
+
+class LazyFloat(Tensor):
+    """See Note [Lazy upcasts]. `buffer` is flat, and the tensor's own strides and offset index into it."""
+
+    buffer: Held
+    uses: Uses
+
+    __torch_function__ = no_torch_function
+
+    @staticmethod
+    def on(buffer: Held, uses: Uses, like: Tensor) -> "LazyFloat":
+        """Return the tensor that stands for `like`, which is a view of the buffer."""
+        offset = like.storage_offset() - buffer.tensor.storage_offset()
+        lazy: LazyFloat = make_wrapper(
+            LazyFloat, like.shape, like.stride(), offset, dtype=torch.float32, device=like.device
+        )
+        lazy.buffer, lazy.uses = buffer, uses
+        return lazy
+
+    @staticmethod
+    def of(low: Tensor, uses: Uses) -> "LazyFloat":
+        """Return `low.float()`, for a detached tensor that has no gaps between its elements."""
+        return LazyFloat.on(Held(low.as_strided((low.numel(),), (1,))), uses, low)
+
+    @property
+    def is_converted(self) -> bool:
+        return self.buffer.tensor.dtype is torch.float32
+
+    def stored(self) -> Tensor:
+        """Return its elements as they are stored now, in 16 or 32 bits."""
+        flat = self.buffer.tensor if self.is_converted else self.buffer.read()
+        return flat.as_strided(self.shape, self.stride(), flat.storage_offset() + self.storage_offset())
+
+    def converted(self) -> Tensor:
+        """Return a plain, detached float32 tensor that shares its elements."""
+        self.uses.has_others = True
+        if not self.is_converted:
+            with torch.inference_mode(False):
+                self.buffer.replace(self.buffer.read().to(torch.float32))
+        return self.stored()
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, first, kwargs = operator_for(func), args[0], kwargs or {}
+        if type(first) is LazyFloat and operator.reshapes_in_place:
+            with NoDispatch():
+                return func(*args, **kwargs)
+        is_lazy = type(first) is LazyFloat and not first.is_converted and not operator.written
+        if is_lazy and operator.name in _VIEWS and func is not torch.ops.aten.view.dtype:
+            return LazyFloat.on(first.buffer, first.uses, func(first.stored(), *args[1:], **kwargs))
+        if is_lazy and operator.name in _COPIES:
+            return LazyFloat.of(func(first.stored(), *args[1:], **kwargs), first.uses)
+        return func(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
+
+    # The methods below do not go through the dispatcher.
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        self.uses.has_others = True
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self.uses.has_others = True
+        super().retain_grad()
+
+    def data_ptr(self) -> int:
+        return self.converted().data_ptr()
+
+    def tolist(self) -> Any:
+        return self.converted().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._as_leaf().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_leaf().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        self.converted()
+        return repr(self.view_as(self))
+
+    def _as_leaf(self) -> Tensor:
+        return self.converted().detach().requires_grad_(self.requires_grad)
+
+
+class Upcast(Function):
+    """`low.float()`, for a contiguous tensor of 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, low: Tensor, guard: WriteGuard) -> Tensor:
+        ctx.dtype, lazy = low.dtype, LazyFloat.of(low.detach(), Uses())
+        guard.protect(lazy.buffer)
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.converted() if type(value) is LazyFloat else value

@@ -1,0 +1,92 @@
+"""`--checkpoint all`: finding out whether scopes lower the peak, so that they can step aside if not."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from torch import UntypedStorage
+
+from torchdebug.recompute.policy import Policy
+from torchdebug.recompute.saved import Slot
+from torchdebug.reports.reading import Reading
+
+_LEAST_GAIN = 0.05
+# The estimate was wrong if a step with no scopes takes this much more than the one that was measured.
+_MOST_ERROR = 0.08
+# The first step has no optimizer state yet.
+_FIRST_JUDGED = 2
+
+
+class Benefit(Policy):
+    """The policy of `all`. It keeps nothing, and in one step estimates what the peak would be with no scopes.
+
+    Before each replay, plain autograd would hold what is in use now and the saved results that are missing.
+    So no step has to run without scopes to find out, which would raise the very peak that they are to lower.
+    """
+
+    def __init__(self, read: Callable[[], Reading]) -> None:
+        super().__init__()
+        self.is_aside = False
+        self.is_settled = False
+        """Whether scopes stay on for the rest of the run."""
+        self._read = read
+        self._steps = self._estimate = self._seen_peak = self._judged_peak = 0
+        self._sizes: dict[Hashable, int] = {}
+        self._slots: list[weakref.ref[Slot]] = []
+
+    @property
+    def is_measuring(self) -> bool:
+        return not (self.is_settled or self.is_aside) and self._steps + 1 >= _FIRST_JUDGED
+
+    def wants_scope(self, kind: Hashable, size: int) -> bool:
+        """Return False if scopes did not help a call of this kind whose inputs had as many elements."""
+        if size > self._sizes.get(kind, -1):
+            self.is_aside = False
+            if self.is_measuring:
+                self._sizes[kind] = size
+        return not self.is_aside
+
+    def settle(self) -> None:
+        self.is_settled, self.is_aside = True, False
+
+    def saved(self, slot: Slot, storage: UntypedStorage) -> None:
+        if self.is_measuring:
+            self._slots.append(reference := weakref.ref(slot))
+            slot.on_read = partial(self._before_read, reference)
+
+    def before_backward(self) -> None:
+        if self._slots:
+            self._seen_peak = self._read().peak
+            self._sample()
+
+    def step_ended(self, peak: int | None, ceiling: Callable[[], int]) -> None:
+        """`peak` is None if the step was not measured. `ceiling` gives the most that may be in use."""
+        if peak is not None and self.is_aside and peak > self._judged_peak * (1 + _MOST_ERROR):
+            self.settle()
+        elif peak is not None and self.is_measuring and self._sizes:
+            if self._estimate * (1 - _LEAST_GAIN) < peak and peak * (1 + _MOST_ERROR) < ceiling():
+                self.is_aside, self._judged_peak = True, peak
+            else:
+                self.settle()
+        self._steps += 1
+        self.forget_step()
+
+    def forget_step(self) -> None:
+        self._estimate, self._slots = 0, []
+
+    def _before_read(self, reference: "weakref.ref[Slot]") -> None:
+        if self._slots and _missing_bytes(reference):
+            self._sample()
+
+    def _sample(self) -> None:
+        reading = self._read()
+        level = reading.peak if reading.peak > self._seen_peak else reading.allocated
+        self._seen_peak = reading.peak
+        self._slots = [reference for reference in self._slots if _missing_bytes(reference)]
+        self._estimate = max(self._estimate, level + sum(map(_missing_bytes, self._slots)))
+
+
+def _missing_bytes(reference: "weakref.ref[Slot]") -> int:
+    if (slot := reference()) is None or slot.value is None:
+        return 0
+    return slot.nbytes if slot.value.storage is None and slot.reference() is None else 0
