@@ -15,6 +15,13 @@ model[2].register_forward_hook(Fault())
 position = 0
 """
 
+BUFFER = """
+class Buffer:
+    def __init__(self): self.rows = np.ones(10**6)
+    def add(self, row): self.rows[0] += row
+    def sample(self): return float(self.rows[0])
+buffer = Buffer()"""
+
 # What to set up, and what each step does before and after its forward and backward.
 UNDONE = {
     "line magic": ("", "%time seen += 1; log.append(seen)", ""),
@@ -30,6 +37,8 @@ UNDONE = {
     "long dict": ("by = {key: [] for key in range(300)}", "by[7].append(1)", "log.append(len(by[7]))"),
     "long item": ("by = {'a': [0] * 300}", "by['a'].append(1)", "log.append(len(by['a']))"),
     "large item": ("by = {'a': [torch.ones(10**4)]}", "by['a'][0][5] += 1", "seen += int(by['a'][0][5])"),
+    "last record": ("rows = [{'n': 0} for _ in range(20000)]", "rows[-1]['n'] += 1", "seen += rows[-1]['n']"),
+    "sampled buffer": (BUFFER, "x = x + buffer.sample()", ""),
     "heap": ("import heapq; top = list(range(300))", "heapq.heappush(top, -1)", "log.append(sum(top))"),
     "out=": ("sums = np.zeros(10**5)", "np.add(sums, 1, out=sums)", "log.append(sums[0])"),
     "library's tensor": ("engine = torch.quasirandom.SobolEngine(8)", "x = x + engine.draw(6)", ""),
@@ -71,6 +80,8 @@ REFUSED = {
     "rows, a part of table,": ("table = np.ones((10**5, 8))", "rows = table[:6]; rows *= 2"),
     "x, a part of table,": ("table = np.ones((10**5, 8), 'f')", "x = torch.from_numpy(table[:6]); x += 1"),
     "frame has moved on": ("import pandas; frame = pandas.DataFrame({'n': [0]})", "frame.loc[0, 'n'] += 1"),
+    "buffer.rows may have changed, and is too large": (BUFFER, "buffer.add(1)"),
+    "rows may have changed": ("rows = [{'n': 0} for _ in range(2000)]", "rows[seen]['n'] += 1"),
     "todo is too long": ("todo = data * 2600\ndef take(items): return items.pop()", "x, y = take(todo)"),
     "in place; --snapshot step": ("critic.requires_grad_(False)", "critic[0].weight.mul_(0.9)"),
     "changed gradients without backward": (

@@ -80,6 +80,8 @@ class UnitExecution:
             return (
                 f"weights have been updated since its start; --snapshot {option} keeps a copy to go back to"
             )
+        if self.savepoint is None and not self._may_go_back():
+            return "no state was saved, as --retries is 0"
         if self.savepoint is None:
             return "no state was saved, as the loop had not trained before"
         self.savepoint.gradients.can_date_nodes = not self.state.models.runs_on_threads
@@ -118,8 +120,14 @@ class UnitExecution:
             self.savepoint.gradients.disarm_write_detector()
             self.savepoint = None
 
+    def _may_go_back(self) -> bool:
+        """The first step always may: `--compare` and the search for the least limit take it back."""
+        return bool(self.state.options.retries or not self.state.steps.count)
+
     def _take_savepoint(self) -> Savepoint | None:
         unit, options = self.unit, self.state.options
+        if not self._may_go_back():
+            return None
         if unit.role is UnitRole.OUTER or (unit.role is UnitRole.EPOCH and not options.snapshots_epochs):
             return None
         is_step = unit.role is not UnitRole.EPOCH and not unit.has_inner

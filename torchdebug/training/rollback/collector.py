@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.optim import Optimizer
 
+from torchdebug._interpreter import collector_paused
 from torchdebug._introspect.peek import is_a
 from torchdebug._sizes import KIB, MIB
 from torchdebug._torch_private.module_calls import plain_attributes_of
@@ -20,11 +21,14 @@ from torchdebug.training.rollback.journal import Journal, Unrestorable, progress
 from torchdebug.training.rollback.kinds import ATOMS, Kind
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
 from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, path_of, put_gradient, spell
-from torchdebug.training.rollback.usage import Usage, growth_of, items_of, usage_of_function
+from torchdebug.training.rollback.usage import LAST_ITEMS, Usage, growth_of, items_of, usage_of_function
 
 MOST_OBJECTS = 50_000
 # A longer container is copied only if the code is seen to change it other than by appending.
 _LONGEST_COPIED = 10_000
+# A step's cost must not grow with data of which it changes little. Past these, a change is refused: the items
+# of a container that are walked, those that are copied, and the bytes of an array that is assigned by items.
+_MOST_ITEMS_WALKED, _MOST_ITEMS_COPIED, _ASSIGNED = 1000, 50_000, MIB
 _LIBRARY_DEPTH = 6
 # Tensors and arrays are copied up to these sizes, and watched beyond them.
 _SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
@@ -56,15 +60,37 @@ class StateCollector:
         self._sized: list[tuple[Label, str, Any, int]] = []
 
     def add(self, values: Mapping[str, object]) -> None:
+        with collector_paused():  # The journal is no garbage, and would set off collection after collection.
+            self._add(values)
+
+    def _add(self, values: Mapping[str, object]) -> None:
         for name, value in values.items():
             self._later(name, name, value)
         self._drain()
         # Only now is it known what all the reachable code changes in place.
         for label, name, value, _ in self._sized:  # It may grow meanwhile.
             if isinstance(value, dict | list | deque) and self._changes(items_of(path_of(label, name))):
-                self._items(label, name, value, 0)
+                self._changed_items(label, name, value)
                 self._drain()
         self._save_sized()
+
+    def _changed_items(self, label: Label, name: str, value: Any) -> None:
+        path = path_of(label, name)
+        if not isinstance(value, dict) and not any(path in usage.indexed for usage in self.usages):
+            for back in range(-LAST_ITEMS, 0):
+                self._later((label, [back]), name, value[back])
+        elif len(value) <= _MOST_ITEMS_WALKED or self.snapshot:
+            self._items(label, name, value, 0)
+        else:
+            self._give_up_on(label, name, value)
+
+    def _give_up_on(self, label: Label, name: str, value: object) -> None:
+        self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, None, is_too_large=True)
+
+    def _running_usages(self) -> list[Usage]:
+        """Leave out methods that no code mentions, such as the `add` of a buffer that is only sampled."""
+        mentioned = frozenset[str]().union(*(usage.mentioned for usage in self.usages))
+        return [usage for usage in self.usages if not usage.method or usage.method in mentioned]
 
     def _save_sized(self) -> None:
         totals: Counter[str] = Counter()  # A running average of the weights is as large as the model.
@@ -73,8 +99,25 @@ class StateCollector:
         for label, name, value, most in self._sized:
             is_changed = (path := path_of(label, name)) in self._mutated
             is_too_much = isinstance(value, Tensor) and totals[path] > _MUTATED
-            self._save(label, name, value, _MUTATED if is_changed and not is_too_much else most)
+            if is_changed and not is_too_much:
+                most = self._most_copied(label, name, value, most)
+            self._save(label, name, value, most)
         self._sized.clear()
+
+    def _most_copied(self, label: Label, name: str, value: Any, usual: int) -> int:
+        """For a value that some code changes in place. It is given up on if that needs too large a copy."""
+        is_array, path = isinstance(value, Tensor | np.ndarray), path_of(label, name)
+        if self.snapshot or (value.nbytes <= _ASSIGNED if is_array else len(value) <= _LONGEST_COPIED):
+            return _MUTATED
+        usages = self._running_usages()
+        is_rewritten = any(path in usage.rewritten for usage in usages)
+        if not is_rewritten and not any(path in usage.indexed for usage in usages):
+            return usual
+        if is_rewritten if is_array else len(value) <= _MOST_ITEMS_COPIED:
+            return _MUTATED
+        if not isinstance(value, Tensor):  # A tensor's version tells whether it was changed.
+            self._give_up_on(label, name, value)
+        return usual
 
     def _changes(self, path: str) -> bool:
         return path in self._mutated or growth_of(path) in self._mutated
@@ -142,8 +185,8 @@ class StateCollector:
                 self.copied.add(id(value))
                 journal.undo.append((name, containers.contents(value)))
             elif most == _MUTATED:
-                journal.unrestorable[id(value)] = Unrestorable(label, name, value, None)
-        elif most == _MUTATED or len(value) <= _LONGEST_COPIED or (isinstance(value, deque) and value.maxlen):
+                self._give_up_on(label, name, value)
+        elif most == _MUTATED or len(value) <= (_MOST_ITEMS_COPIED if _is_bounded(value) else _LONGEST_COPIED):
             journal.undo.append((name, containers.contents(value)))
         else:
             journal.undo.append((name, containers.length(value)))
@@ -153,21 +196,24 @@ class StateCollector:
         (parameters, buffers, children), hooks = tables_of(module)
         if isinstance(module, nn.RNNBase) and _has_cudnn_dropout(module):
             self.journal.cudnn_dropouts.append(label)
+        # This runs for each module at each step, so it avoids calls.
+        seen, copied, empty = self.seen, self.journal.tables, self.journal.empty_tables
         for table in (vars(module), parameters, buffers, children, *hooks):
             if isinstance(table, dict):  # A scripted module keeps its tables in C++.
-                self._table(table)
+                copied.append((table, dict(table))) if table else empty.append(table)
         for table, most in ((parameters, 0), (buffers, _MUTATED if self.snapshot else _BUFFER)):
             for name, tensor in table.items():
-                if tensor is not None and id(tensor) not in self.seen:
-                    self.seen[id(tensor)] = tensor
+                if tensor is not None and id(tensor) not in seen:
+                    seen[id(tensor)] = tensor
                     self._tensor((label, name), name, tensor, most)
         for table in filter(None, hooks):
             self._later((label, "hooks"), "hooks", tuple(table.values()))
         self._attributes(label, plain_attributes_of(module))
-        self._later(label, "", type(module))
+        if id(type(module)) not in seen:
+            self._later(label, "", type(module))
         for name, child in children.items():
-            if child is not None and id(child) not in self.seen:
-                self.seen[id(child)] = child
+            if child is not None and id(child) not in seen:
+                seen[id(child)] = child
                 self._module((label, name), child)
 
     def _container(self, label: Label, name: str, value: Any, depth: int) -> None:
@@ -273,6 +319,11 @@ class StateCollector:
                     self.journal.tensors.copy((label, key), item, to_host=True)
                 else:
                     self._later((label, key), key, item)
+
+
+def _is_bounded(container: object) -> bool:
+    """Appending to it may drop its first item, which its old length would not bring back."""
+    return isinstance(container, deque) and container.maxlen is not None
 
 
 def _has_cudnn_dropout(rnn: nn.RNNBase) -> bool:

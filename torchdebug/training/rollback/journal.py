@@ -26,6 +26,8 @@ class Unrestorable(NamedTuple):
     name: str
     value: object
     progress: int | None
+    is_too_large: bool = False
+    """It is data that the code changes in place, and that would take too long to copy at each step."""
 
 
 class Journal:
@@ -38,6 +40,7 @@ class Journal:
         """Each with the last name on the way to what it restores."""
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Attribute dicts, each with its copy."""
+        self.empty_tables: list[dict[str, Any]] = []
         self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
         """Long containers that were not copied, each with its length and its ends."""
         self.unrestorable: dict[int, Unrestorable] = {}
@@ -47,8 +50,10 @@ class Journal:
         """State inside libraries' objects, each with its last name and a test for a change."""
 
     def why_not_restorable(self, exempt: Triggers) -> Iterator[str]:
-        for label, name, value, before in self.unrestorable.values():
-            if name not in exempt.names and (before is None or progress_of(value) != before):
+        for label, name, value, before, is_too_large in self.unrestorable.values():
+            if name not in exempt.names and is_too_large:
+                yield f"{spell(label)} may have changed, and is too large to copy at each step"
+            elif name not in exempt.names and (before is None or progress_of(value) != before):
                 verb = "may have" if before is None else "has"
                 yield f"{spell(label)} {verb} moved on, and cannot be rewound"
         for label, name, has_changed in self.watched:
@@ -62,7 +67,7 @@ class Journal:
     def restore(self, exempt: Triggers) -> None:
         torch.set_grad_enabled(self._is_grad_enabled)
         self.randomness.restore()
-        for table, saved in reversed(self.tables):
+        for table, saved in reversed([*self.tables, *((table, {}) for table in self.empty_tables)]):
             kept = exempt.names if id(table) in exempt.tables else ()
             refill_dict(table, saved | {name: table[name] for name in kept if name in table})
         for name, undo in reversed(self.undo):

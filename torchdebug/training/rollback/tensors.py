@@ -41,11 +41,11 @@ class Tensors:
 
     def keep_settings(self, weight: Tensor) -> None:
         """A step may freeze a weight or give it a hook, and fail before it has undone that."""
-        if not is_lazy(weight):
+        if type(weight) is torch.nn.Parameter or not is_lazy(weight):
             self._settings.append((weight, weight.requires_grad, dict(hooks_of(weight))))
 
     def watch(self, label: Label, tensor: Tensor) -> None:
-        if is_lazy(tensor):
+        if type(tensor) is not torch.nn.Parameter and is_lazy(tensor):
             self._unbuilt.append((label, tensor))
         elif not tensor.is_inference():
             self._watched[id(tensor)] = label, tensor, version(tensor)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType
 
+LAST_ITEMS = 8
 # `append` and `extend` are missing: they can be undone from the old length alone.
 _MUTATORS = frozenset(
     {"add", "appendleft", "clear", "discard", "fill", "insert", "pop", "popitem", "popleft", "remove"}
@@ -37,6 +38,14 @@ class Usage:
     """Names and items that are arguments of a call."""
     changes_arguments: bool = False
     """Whether a function changes one of its arguments in place, `self` aside."""
+    rewritten: frozenset[str] = frozenset()
+    """Those of `mutated` that may change as a whole, as in `x += 1`, and not item by item, as in `x[i] = 1`."""
+    indexed: frozenset[str] = frozenset()
+    """Those of `mutated` that are changed through any index but the last few, such as `-1`."""
+    mentioned: frozenset[str] = frozenset()
+    """Every name, attribute and string in the code."""
+    method: str = ""
+    """The name of a method that runs only if other code mentions it."""
 
     def rebinding(self, names: Iterable[str]) -> "Usage":
         """With `names` restored whatever the code does, as a split batch needs."""
@@ -54,7 +63,7 @@ def usage_of_statements(statements: Sequence[ast.stmt]) -> Usage:
     captures = (node.name for node in nodes if isinstance(node, ast.MatchAs | ast.MatchStar))
     assigned = assigned.union(filter(None, captures))
     advanced = frozenset(name.id for name in names if name in in_next) - elsewhere
-    return Usage(frozenset(read), assigned, _mutated(nodes), advanced, _receivers(nodes), _passed(nodes))
+    return replace(_changes(nodes), read=frozenset(read), assigned=assigned, advanced=advanced)
 
 
 @lru_cache(maxsize=1024)
@@ -69,14 +78,21 @@ def usage_of_function(code: CodeType) -> Usage:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError, TypeError):
         nodes = []
-    mutated, arguments = _mutated(nodes), set(code.co_varnames[: code.co_argcount]) - {"self"}
+    arguments = set(code.co_varnames[: code.co_argcount]) - {"self"}
     stores = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
     owners = _last_steps(node.value for node in stores if not isinstance(node.ctx, ast.Load))
     changed = owners | _last_steps(
         node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _MUTATORS | _GROWERS
     )
-    return Usage(
-        read, assigned, mutated, frozenset(), _receivers(nodes), _passed(nodes), bool(changed & arguments)
+    usage, name = _changes(nodes), code.co_name
+    is_method = code.co_varnames[:1] == ("self",) and name != "forward" and not name.startswith("__")
+    return replace(
+        usage,
+        read=read,
+        assigned=assigned,
+        changes_arguments=bool(changed & arguments),
+        mentioned=usage.mentioned.union(code.co_names),
+        method=name if is_method else "",
     )
 
 
@@ -146,13 +162,21 @@ def _stores(trees: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
+def _changes(nodes: Sequence[ast.AST]) -> Usage:
+    """The fields of `Usage` that are found in the same way for statements and for a function."""
     targets: list[ast.expr] = []
+    items: list[ast.Subscript] = []
     grown: list[str] = []
     for node in nodes:
         match node:
-            case ast.AugAssign(target=target) | ast.Subscript(value=target, ctx=ast.Store() | ast.Del()):
+            case (
+                ast.AugAssign(target=target)
+                | ast.Subscript(value=target, ctx=ast.Del())
+                | ast.Subscript(value=target, ctx=ast.Store(), slice=ast.Slice(None, None))
+            ):
                 targets.append(target)
+            case ast.Subscript(ctx=ast.Store()):
+                items.append(node)
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[target, *_]) if (
                 name in _CHANGE_FIRST_ARGUMENT
             ):
@@ -164,7 +188,27 @@ def _mutated(nodes: Iterable[ast.AST]) -> frozenset[str]:
                 grown += map(growth_of, _way_to(target)[-1:])
             case ast.Attribute(value=target, attr=method) if method in _MUTATORS or method.endswith("_"):
                 targets.append(target)
-    return frozenset([*grown, *(name for target in targets for name in _way_to(target))])
+    changed = [*targets, *(item.value for item in items)]
+    steps = (node for target in (*targets, *items) for node in ast.walk(target))
+    texts = (getattr(node, field, None) for node in nodes for field in ("id", "attr", "value"))
+    return Usage(
+        mutated=frozenset([*grown, *(name for target in changed for name in _way_to(target))]),
+        receivers=_receivers(nodes),
+        passed=_passed(nodes),
+        rewritten=_last_steps(targets),
+        indexed=_last_steps(
+            [item.value for item in items]
+            + [node.value for node in steps if isinstance(node, ast.Subscript) and not _is_last(node.slice)]
+        ),
+        mentioned=frozenset(text for text in texts if isinstance(text, str)),
+    )
+
+
+def _is_last(index: ast.expr) -> bool:
+    match index:
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(back))):
+            return 0 < back <= LAST_ITEMS
+    return False
 
 
 def _receivers(nodes: Sequence[ast.AST]) -> frozenset[str]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from torchdebug.memory.reset import fewer_full_collections
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Around, Subscriber
 from torchdebug.training.options import Options
 from torchdebug.training.state.decisions import DecisionLog
 from torchdebug.training.state.monitor import Monitor
 from torchdebug.training.state.steps import Steps
 
-# A reset takes a tenth of a second or more. After the first few, short epochs share one.
+# A full reset takes a tenth of a second or more. Short epochs get quick ones, and after a few share them.
 _RESETS_ALWAYS = 10
 _RESET_SHARE = 0.05
 
@@ -30,15 +31,15 @@ class Epochs(Subscriber):
         self._subscribers = subscribers
         self._reset_at: int | None = None
 
+    def around_run(self) -> Around:
+        return fewer_full_collections()
+
     def end(self) -> None:
         self._steps.end_if_complete()
         self.count += 1
         for each in self._subscribers:
             each.epoch_ended(self.count)
-        if (
-            self.count <= _RESETS_ALWAYS
-            or self._monitor.seconds_resetting <= _RESET_SHARE * self._steps.seconds
-        ):
+        if self.count <= _RESETS_ALWAYS or self._has_time():
             self.reset_caches()
         elif self._interval == "epoch":
             self._log.note(
@@ -49,7 +50,7 @@ class Epochs(Subscriber):
         is_repeat = self._reset_at == self._steps.count and self._monitor.reset_count
         if self._interval != "never" and not is_repeat:
             self._reset_at = self._steps.count
-            self._monitor.reset(self._steps.count)
+            self._monitor.reset(self._steps.count, is_quick=bool(self._steps.count) and not self._has_time())
 
     def device_selected(self, *, has_changed: bool) -> None:
         if has_changed:
@@ -63,3 +64,6 @@ class Epochs(Subscriber):
         if error is not None:
             self._reset_at = None
         self.reset_caches()
+
+    def _has_time(self) -> bool:
+        return self._monitor.seconds_resetting <= _RESET_SHARE * self._steps.seconds

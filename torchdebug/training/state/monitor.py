@@ -48,6 +48,7 @@ class Monitor:
         self._fix_segments: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
         self._sampler = _Sampler()
+        self._after_full_reset = 0
 
     @property
     def is_exact(self) -> bool:
@@ -159,12 +160,19 @@ class Monitor:
                 self.meter.stop()
         self._is_wanted_exact = False
 
-    def reset(self, step: int, *, after_failure: bool = False) -> DeviceReset:
-        """After a failure an earlier error's frames are released too, and count as freed."""
+    def reset(self, step: int, *, after_failure: bool = False, is_quick: bool = False) -> DeviceReset:
+        """After a failure an earlier error's frames are released too, and count as freed.
+
+        One that `is_quick` walks all of the process's objects only if memory has grown since the last did.
+        """
         first = self.release_tracebacks if after_failure else None
         started, was_exact = time.perf_counter(), self.is_exact
-        self.measure()
-        reset = reset_devices([self.meter, *self._others()], first=first).devices[0]
+        is_full = not is_quick or self.allocated() >= self._after_full_reset + _GROWTH_OF_TENSORS
+        if is_full:
+            self.measure()
+        reset = reset_devices([self.meter, *self._others()], first=first, is_full=is_full).devices[0]
+        if is_full:
+            self._after_full_reset = reset.after.allocated
         # After a census the next step is cheap to measure, but what precedes the first may be long.
         if not (was_exact or step) and isinstance(self.meter, TrackingMeter):
             self.meter.stop()
