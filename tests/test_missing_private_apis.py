@@ -103,7 +103,7 @@ OPTIONAL = {
     # Only some versions of torch have these, and the others need none.
     *("_accelerator_setAllocatorSettings", "_fix_weakref", "_maybe_set_eval_frame"),
     # Each has a fallback beside it that loses nothing.
-    *("_op", "_forward_cls", "_timeout"),
+    *("_op", "_forward_cls", "_timeout", "_cuda_getCurrentRawStream"),
 }
 
 

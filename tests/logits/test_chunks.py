@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from torchdebug import TrainingRun
+from torchdebug._torch_private.graph import walk
 from torchdebug.logits.patches import LogitsPatches
 from torchdebug.logits.upcast import LazyFloat
 
@@ -98,8 +99,6 @@ def train(loss, precision, is_inside, steps=1, rows=130, **options):
 
 
 def is_chunked(loss):
-    from torchdebug._torch_private.graph import walk
-
     return any("CrossEntropy" in type(node).__name__ for node in walk([loss.grad_fn]))
 
 
@@ -200,7 +199,8 @@ def test_double_backward_works_and_later_losses_are_torchs(notes):
     x, y = torch.randn(520, V, requires_grad=True), torch.randint(V, (520,))
     results = []
     for expected in (True, False):
-        assert is_chunked(loss := cross_entropy(x * 2, y, reduction="sum")) == expected
+        loss = cross_entropy(x * 2, y, reduction="sum")
+        assert is_chunked(loss) == expected
         (slope,) = torch.autograd.grad(loss, x, create_graph=True)
         results.append(torch.autograd.grad(loss + slope.square().sum(), x)[0])
     torch.testing.assert_close(*results)

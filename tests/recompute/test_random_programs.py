@@ -93,7 +93,7 @@ def outcome(program, scope):
 def planned_scope():
     """A plan under pressure at every other look, so that some results are kept and some dropped."""
     looks = iter(range(10**9))
-    planner = Planner(lambda: 2**20 * (next(looks) % 5 == 4), lambda _: 2**19)
+    planner = Planner(lambda: 2**20 * (next(looks) % 5 == 4), lambda _: 2**19, lambda: None)
     call = Call("any", ())
     planner.wants_scope(call, lambda: 0)
     planner.learn(2**21)

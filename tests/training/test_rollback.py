@@ -39,6 +39,7 @@ UNDONE = {
     "large item": ("by = {'a': [torch.ones(10**4)]}", "by['a'][0][5] += 1", "seen += int(by['a'][0][5])"),
     "last record": ("rows = [{'n': 0} for _ in range(20000)]", "rows[-1]['n'] += 1", "seen += rows[-1]['n']"),
     "sampled buffer": (BUFFER, "x = x + buffer.sample()", ""),
+    "a module's setting": ("model[0].seen = [0]", "model[0].seen[0] += 1", "seen += model[0].seen[0]"),
     "heap": ("import heapq; top = list(range(300))", "heapq.heappush(top, -1)", "log.append(sum(top))"),
     "out=": ("sums = np.zeros(10**5)", "np.add(sums, 1, out=sums)", "log.append(sums[0])"),
     "library's tensor": ("engine = torch.quasirandom.SobolEngine(8)", "x = x + engine.draw(6)", ""),

@@ -12,6 +12,7 @@ _READING_SETTINGS = "Reading allocator settings"
 _HISTORY = "Recording allocation history"
 _WORKSPACES = "Releasing cuBLAS workspaces"
 _NO_PRIVATE_POOL = (0, 0)
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def has_context(index: int) -> bool:
@@ -45,6 +46,8 @@ def is_on_side_stream() -> bool:
     """Return whether kernels now go to a stream other than the default, as they do in a graph capture."""
     if not torch.cuda.is_initialized():
         return False
+    if _raw_stream is not None:  # This is asked for each recorded operator, and a `Stream` is slow to make.
+        return bool(_raw_stream(-1))
     return bool(torch.cuda.current_stream(torch.cuda.current_device()).stream_id)
 
 

@@ -16,6 +16,7 @@ request for a writable pointer clears the flag, and copies nothing, since the st
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -97,8 +98,9 @@ def drop_storage(detached: Tensor) -> Tensor:
     return detached
 
 
+@cache
 def _nothing_on(device: torch.device) -> Tensor:
-    with NoDispatch():
+    with NoDispatch(), torch.inference_mode(False):
         return torch.empty(0, device=device)
 
 

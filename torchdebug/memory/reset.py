@@ -22,7 +22,9 @@ def reset_caches() -> ResetReport:
     return reset_devices(meters())
 
 
-def reset_devices(chosen: Sequence[Meter], first: Callable[[], object] | None = None, *, is_full: bool = True) -> ResetReport:
+def reset_devices(
+    chosen: Sequence[Meter], first: Callable[[], object] | None = None, *, is_full: bool = True
+) -> ResetReport:
     """`reset_caches` for these meters only, in the same order. What `first` lets go of counts as freed.
 
     Unless it `is_full`, only recent garbage is collected, which takes no time to speak of.

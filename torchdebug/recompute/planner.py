@@ -60,10 +60,16 @@ class _Pass:
 class Planner(Policy):
     """The policy of `fit`: it keeps results while there is room, and learns from each step's peak."""
 
-    def __init__(self, allocated: Callable[[], int], budget: Callable[[int], int]) -> None:
-        """`budget` is told the size of the largest result, once it is known that the pass will be tight."""
+    def __init__(
+        self, allocated: Callable[[], int], budget: Callable[[int], int], avoid_gaps: Callable[[], object]
+    ) -> None:
+        """`budget` is told the size of the largest result, once it is known that the pass will be tight.
+
+        `avoid_gaps` is called when a first pass nears the budget, before its largest tensors are made.
+        """
         super().__init__()
         self._allocated, self._budget = allocated, budget
+        self._avoid_gaps = avoid_gaps
         self._profiles = MemoryProfileCache()
         self._pass: _Pass | None = None
 
@@ -78,7 +84,8 @@ class Planner(Policy):
             now.is_new = now.chunks_loss = True
             now.reserve += gradients()
             return True
-        now.reserve = max(now.reserve, profile.overshoot)
+        # Room is made before an operation, when the size of its result is not yet known.
+        now.reserve = max(now.reserve, profile.overshoot, profile.largest)
         now.chunks_loss |= now.start + profile.need + _LOSS_MARGIN * profile.spared_in_loss > now.budget
         if not now.is_tight and now.start + profile.need > now.budget:
             now.is_tight, now.budget = True, self._budget_from(now.start, profile.largest)
@@ -164,7 +171,9 @@ class Planner(Policy):
         if now.is_new:
             # The loss could take anything. Past half of the room, hold as little as `all` does and find out.
             ceiling -= _TEMPORARIES * now.largest
-            now.gave_up = now.gave_up or level > min(ceiling, (now.start + now.budget) // 2)
+            if not now.gave_up and level > min(ceiling, (now.start + now.budget) // 2):
+                now.gave_up = True
+                self._avoid_gaps()
         while now.finished and (now.gave_up or level > ceiling):
             self._drop(now, heapq.heappop(now.finished))
             level = self._allocated()

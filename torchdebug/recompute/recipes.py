@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -26,6 +26,7 @@ from torchdebug._torch_private.operators import Operator
 from torchdebug.recompute.kept import Geometry, Input, as_bytes, view
 
 _order = itertools.count()
+_UNCHANGED = nullcontext()
 _replaying = threading.RLock()
 
 
@@ -186,16 +187,10 @@ def _missing(target: Value) -> set[Operation]:
 
 def _run(operation: Operation, is_retained: bool) -> None:
     tensors = {read: _tensor(read) for read in operation.reads}
-    with ExitStack() as undo:
-        if operation.random is not None:
-            undo.callback(RandomState(operation.random.generator, operation.random.device).restore)
-            operation.random.restore()
-        for owner, name, setting in operation.settings:
-            if (current := getattr(owner, name)) != setting:
-                undo.callback(setattr, owner, name, current)
-                setattr(owner, name, setting)
-        kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
-        results = flatten(operation.operator.function(*_fill(operation.args, tensors), **kwargs))
+    args = _fill(operation.args, tensors)
+    kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
+    with _as_recorded(operation) if operation.random or operation.settings else _UNCHANGED:
+        results = flatten(operation.operator.function(*args, **kwargs))
     for position, reference in operation.results:
         if (value := reference()) is not None and value.operation is not None:
             if value.storage is None:
@@ -206,6 +201,19 @@ def _run(operation: Operation, is_retained: bool) -> None:
                 _retained.values.append(reference)
             else:
                 value.operation = None
+
+
+@contextmanager
+def _as_recorded(operation: Operation) -> Iterator[None]:
+    with ExitStack() as undo:
+        if operation.random is not None:
+            undo.callback(RandomState(operation.random.generator, operation.random.device).restore)
+            operation.random.restore()
+        for owner, name, setting in operation.settings:
+            if (current := getattr(owner, name)) != setting:
+                undo.callback(setattr, owner, name, current)
+                setattr(owner, name, setting)
+        yield
 
 
 def _fill(argument: Any, tensors: dict[Read, Tensor]) -> Any:

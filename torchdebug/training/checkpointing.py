@@ -59,7 +59,7 @@ class Checkpointing(Subscriber):
         self.could_open = False
         self.wants_submodules = bool(state.options.modules)
         self._state, self._monitor, self._note = state, state.monitor, state.log.note
-        self._planner = Planner(state.monitor.allocated, state.monitor.budget)
+        self._planner = Planner(state.monitor.allocated, state.monitor.budget, state.monitor.expand_segments)
         self._all = Benefit(lambda: state.monitor.meter.read())
         if state.options.modules:
             self._all.settle()
@@ -93,6 +93,9 @@ class Checkpointing(Subscriber):
         if self.mode == "fit" and self._monitor.further:
             self.mode = "all"
             self._note(_SEVERAL_DEVICES)
+        elif self.mode == "fit" and self._monitor.limit:
+            # Later is too late: gradients and optimizer state would settle in the first step's segments.
+            self._monitor.expand_segments()
 
     @contextmanager
     def around_call(self, call: Call) -> Iterator[None]:

@@ -135,6 +135,10 @@ class UnitExecution:
             unit.role is UnitRole.UNKNOWN and unit.is_epoch is not False
         )
         snapshot = (options.snapshot == "step" and is_step) or (options.snapshots_epochs and is_epoch)
-        savepoint = Savepoint(unit.namespace, unit.usage, snapshot=snapshot, replays_next=is_step)
-        self.state.models.register(savepoint.collector.models)
+        models = self.state.models
+        savepoint = Savepoint(
+            unit.namespace, unit.usage, snapshot=snapshot, replays_next=is_step, earlier=models.surveys
+        )
+        models.surveys = savepoint.collector.surveys
+        models.register(savepoint.collector.models)
         return savepoint

@@ -4,21 +4,21 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sized
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, nn
-from torch.backends import cudnn
 from torch.optim import Optimizer
 
 from torchdebug._interpreter import collector_paused
 from torchdebug._introspect.peek import is_a
 from torchdebug._sizes import KIB, MIB
-from torchdebug._torch_private.module_calls import plain_attributes_of
-from torchdebug._torch_private.training import all_hooks_of, tables_of
+from torchdebug._torch_private.training import all_hooks_of
 from torchdebug.training.rollback import containers, kinds
 from torchdebug.training.rollback.journal import Journal, Unrestorable, progress_of
 from torchdebug.training.rollback.kinds import ATOMS, Kind
+from torchdebug.training.rollback.module_survey import ModuleSurvey
 from torchdebug.training.rollback.randomness import GENERATORS, restorer_of
 from torchdebug.training.rollback.tensors import Label, is_copyable, is_weight, path_of, put_gradient, spell
 from torchdebug.training.rollback.usage import LAST_ITEMS, Usage, growth_of, items_of, usage_of_function
@@ -35,14 +35,19 @@ _SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
 _NUMBERS = (int, float, Tensor, np.ndarray)
 
+Surveys: TypeAlias = WeakKeyDictionary[nn.Module, ModuleSurvey]
+
 
 class StateCollector:
     """Walks the objects that a unit's names lead to, and enters each piece of state in a `Journal`.
 
-    Weights, gradients and optimizer state are copied, to the host, only with `snapshot`.
+    Weights, gradients and optimizer state are copied, to the host, only with `snapshot`. `earlier` is the
+    `surveys` of the last step's collector.
     """
 
-    def __init__(self, usage: Usage, *, snapshot: bool = False) -> None:
+    def __init__(self, usage: Usage, *, snapshot: bool = False, earlier: Surveys | None = None) -> None:
+        self.surveys: Surveys = WeakKeyDictionary()
+        self._earlier = earlier or WeakKeyDictionary()
         self.journal, self.snapshot = Journal(), snapshot
         self.generators: list[object] = []
         self.models: dict[str, nn.Module] = {}
@@ -186,35 +191,30 @@ class StateCollector:
                 journal.undo.append((name, containers.contents(value)))
             elif most == _MUTATED:
                 self._give_up_on(label, name, value)
-        elif most == _MUTATED or len(value) <= (_MOST_ITEMS_COPIED if _is_bounded(value) else _LONGEST_COPIED):
+        elif most == _MUTATED or len(value) <= (
+            _MOST_ITEMS_COPIED if _is_bounded(value) else _LONGEST_COPIED
+        ):
             journal.undo.append((name, containers.contents(value)))
         else:
             journal.undo.append((name, containers.length(value)))
             journal.logs.append((label, value, len(value), containers.ends(value)))
 
     def _module(self, label: Label, module: nn.Module) -> None:
-        (parameters, buffers, children), hooks = tables_of(module)
-        if isinstance(module, nn.RNNBase) and _has_cudnn_dropout(module):
-            self.journal.cudnn_dropouts.append(label)
-        # This runs for each module at each step, so it avoids calls.
-        seen, copied, empty = self.seen, self.journal.tables, self.journal.empty_tables
-        for table in (vars(module), parameters, buffers, children, *hooks):
-            if isinstance(table, dict):  # A scripted module keeps its tables in C++.
-                copied.append((table, dict(table))) if table else empty.append(table)
-        for table, most in ((parameters, 0), (buffers, _MUTATED if self.snapshot else _BUFFER)):
-            for name, tensor in table.items():
-                if tensor is not None and id(tensor) not in seen:
-                    seen[id(tensor)] = tensor
-                    self._tensor((label, name), name, tensor, most)
-        for table in filter(None, hooks):
-            self._later((label, "hooks"), "hooks", tuple(table.values()))
-        self._attributes(label, plain_attributes_of(module))
-        if id(type(module)) not in seen:
-            self._later(label, "", type(module))
-        for name, child in children.items():
-            if child is not None and id(child) not in seen:
-                seen[id(child)] = child
-                self._module((label, name), child)
+        survey = self._earlier.get(module)
+        if survey is None or survey.label != label or not survey.is_current():
+            survey = ModuleSurvey(label, module)
+        self.surveys[module] = survey
+        self.seen.update(survey.descendants)
+        self.journal.tables += survey.tables
+        self.journal.undo += survey.undo
+        self.journal.cudnn_dropouts += survey.dropouts
+        for found, most in ((survey.parameters, 0), (survey.buffers, _MUTATED if self.snapshot else _BUFFER)):
+            for place, name, tensor in found:
+                if id(tensor) not in self.seen:
+                    self.seen[id(tensor)] = tensor
+                    self._tensor(place, name, tensor, most)
+        for place, name, value in survey.others:
+            self._later(place, name, value)
 
     def _container(self, label: Label, name: str, value: Any, depth: int) -> None:
         is_changeable = not isinstance(value, tuple)
@@ -324,8 +324,3 @@ class StateCollector:
 def _is_bounded(container: object) -> bool:
     """Appending to it may drop its first item, which its old length would not bring back."""
     return isinstance(container, deque) and container.maxlen is not None
-
-
-def _has_cudnn_dropout(rnn: nn.RNNBase) -> bool:
-    has_dropout = rnn.training and rnn.dropout > 0 and rnn.num_layers > 1
-    return has_dropout and cudnn.enabled and any(each.is_cuda for each in rnn.parameters())

@@ -40,7 +40,6 @@ class Journal:
         """Each with the last name on the way to what it restores."""
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Attribute dicts, each with its copy."""
-        self.empty_tables: list[dict[str, Any]] = []
         self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
         """Long containers that were not copied, each with its length and its ends."""
         self.unrestorable: dict[int, Unrestorable] = {}
@@ -67,7 +66,7 @@ class Journal:
     def restore(self, exempt: Triggers) -> None:
         torch.set_grad_enabled(self._is_grad_enabled)
         self.randomness.restore()
-        for table, saved in reversed([*self.tables, *((table, {}) for table in self.empty_tables)]):
+        for table, saved in reversed(self.tables):
             kept = exempt.names if id(table) in exempt.tables else ()
             refill_dict(table, saved | {name: table[name] for name in kept if name in table})
         for name, undo in reversed(self.undo):

@@ -26,7 +26,7 @@ from torchdebug._sizes import KIB
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.sharing import ROLLBACK, NoDispatch, base_of
 from torchdebug.training.rollback import containers
-from torchdebug.training.rollback.collector import MOST_OBJECTS, StateCollector
+from torchdebug.training.rollback.collector import MOST_OBJECTS, StateCollector, Surveys
 from torchdebug.training.rollback.gradients import Gradients
 from torchdebug.training.rollback.injected_faults import Triggers
 from torchdebug.training.rollback.kinds import ATOMS, Kind, kind_of
@@ -52,9 +52,15 @@ class Savepoint:
     """Taken before a unit runs. `usage` says which of the names in `namespace` the unit reads and assigns."""
 
     def __init__(
-        self, namespace: MutableMapping[str, Any], usage: Usage, *, snapshot: bool, replays_next: bool
+        self,
+        namespace: MutableMapping[str, Any],
+        usage: Usage,
+        *,
+        snapshot: bool,
+        replays_next: bool,
+        earlier: Surveys | None = None,
     ) -> None:
-        self.collector = StateCollector(usage, snapshot=snapshot)
+        self.collector = StateCollector(usage, snapshot=snapshot, earlier=earlier)
         self.journal = self.collector.journal
         self.exempt = Triggers()
         self._usage = usage

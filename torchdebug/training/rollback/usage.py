@@ -39,7 +39,7 @@ class Usage:
     changes_arguments: bool = False
     """Whether a function changes one of its arguments in place, `self` aside."""
     rewritten: frozenset[str] = frozenset()
-    """Those of `mutated` that may change as a whole, as in `x += 1`, and not item by item, as in `x[i] = 1`."""
+    """Those of `mutated` that may change as a whole, as in `x += 1`, and not only as in `x[i] = 1`."""
     indexed: frozenset[str] = frozenset()
     """Those of `mutated` that are changed through any index but the last few, such as `-1`."""
     mentioned: frozenset[str] = frozenset()
