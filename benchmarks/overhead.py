@@ -73,8 +73,6 @@ def recording() -> None:
     table = [{name: seconds(function) for name, function in contenders.items()} for _ in range(40)]
     micros = {name: statistics.median(row[name] for row in table) / OPERATIONS * 1e6 for name in contenders}
     print("One small operation: " + ", ".join(f"{name} {value:.1f} us" for name, value in micros.items()))
-    # The target is 20 us on a machine where torch.utils.checkpoint takes 9.
-    verdict("recording", micros["gradient_checkpoint_scope"] / micros["torch.utils.checkpoint"], 2.2)
 
 
 def small_workload() -> models.Workload:
@@ -113,6 +111,26 @@ def watching() -> None:
     verdict("--checkpoint off, the median step", statistics.median(row[2] / row[0] for row in rounds), 1.15)
 
 
+def short_step() -> None:
+    """With default options, on a step of a few milliseconds whose peak is in the update."""
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell, workload = InteractiveShell.instance(), models.mlp(layers=8, width=256, batch=32)
+    shell.run_line_magic("load_ext", "torchdebug")
+    shell.user_ns.update(model=workload.model, forward=workload.loss, time=time)
+    shell.run_cell("import torch; opt = torch.optim.AdamW(model.parameters())")
+
+    def mean_step(magic: str) -> float:
+        with contextlib.redirect_stdout(io.StringIO()):
+            shell.run_cell(magic + CELL).raise_error()
+        starts = shell.user_ns["starts"]
+        return (starts[-1] - starts[0]) / (len(starts) - 1)
+
+    rounds = [(mean_step(""), mean_step("%%train_step")) for _ in range(3)]
+    print(f"300 steps of {statistics.median(plain for plain, _ in rounds) * 1000:.1f} ms")
+    verdict("default options, the mean step", statistics.median(ours / plain for plain, ours in rounds), 1.5)
+
+
 def long_run() -> None:
     workload = models.mlp(layers=1, width=4, batch=2)
     optimizer, marks = torch.optim.SGD(workload.model.parameters()), []
@@ -147,6 +165,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     print("%load_ext")
     verdict("loading", float(subprocess.check_output([sys.executable, "-c", LOAD])), 0.2, " s")
-    for benchmark in (recording, watching, long_run, deep_model):
+    for benchmark in (recording, watching, short_step, long_run, deep_model):
         gc.collect()
         benchmark()

@@ -96,7 +96,7 @@ def planned_scope():
     planner = Planner(lambda: 2**20 * (next(looks) % 5 == 4), lambda _: 2**19, lambda: None)
     call = Call("any", ())
     planner.wants_scope(call, lambda: 0)
-    planner.learn(2**21)
+    planner.learn(2**21, 0)
 
     def scope():
         planner.wants_scope(call, lambda: 0)

@@ -39,7 +39,7 @@ def test_scopes_step_aside_until_the_inputs_grow():
     assert "stepped aside until more memory was needed" in str(report)
 
 
-@pytest.mark.parametrize(("rows", "options"), [(2048, {}), (4, {"modules": ["Model"]})])
+@pytest.mark.parametrize(("rows", "options"), [(2048, {}), (4, {"modules": ["model"]})])
 def test_scopes_stay_where_they_help_or_are_forced(rows, options):
     assert "stepped aside" not in str(train([rows] * 3, **options))
     assert all(in_scope)
