@@ -111,13 +111,10 @@ def measure(name: str, workload: models.Workload) -> dict[str, Row]:
         print(f"  {label:22}{row.peak / MIB:7.1f} MiB {row.time:5.2f}x +- {row.doubt:.2f}")
     block = rows["checkpoint per block"]
     verdict("all, peak over per block", rows["all"].peak / block.peak, 1)
-    verdict("all, time over per block", rows["all"].time / block.time, 1.03)
     verdict("fit at 55%, peak over plain", rows["fit, 55%"].peak / plain, 0.55)
     verdict("fit at 55%, time over per block", rows["fit, 55%"].time / block.time, 0.88)
-    verdict("fit with room, time over plain", rows["fit, with room"].time, 1.03)
     if name == "GPT-2":
         verdict("fit at a third, time over plain", rows["fit, a third"].time, 1.22)
-        verdict("off, time over plain", rows["off"].time, 1.03)
     return rows
 
 

@@ -53,6 +53,8 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
         pending = list(among(gc.get_objects(), family(torch.Tensor, torch.UntypedStorage)))
         while pending and not deadline.passed():
             item = pending.pop()
+            if type(item).__name__ == "FakeTensor":
+                continue  # Left by torch.compile. It has no memory, and reading its graph runs operators.
             if is_tensor(item):
                 storages = storages_of(item)
                 if (gradient := gradient_of(item)) is not None:

@@ -20,7 +20,7 @@ _FIRST_JUDGED = 2
 class Benefit(Policy):
     """The policy of `all`. It keeps nothing, and in one step estimates what the peak would be with no scopes.
 
-    Before each replay, plain autograd would hold what is in use now and the saved results that are missing.
+    At each read in backward, plain autograd would hold what is in use now and the saved results that are missing.
     So no step has to run without scopes to find out, which would raise the very peak that they are to lower.
     """
 
@@ -33,6 +33,8 @@ class Benefit(Policy):
         self._steps = self._estimate = self._seen_peak = self._judged_peak = 0
         self._sizes: dict[Hashable, int] = {}
         self._slots: list[weakref.ref[Slot]] = []
+        self._missing: int | None = None
+        """The bytes of those that are not in memory. None if they have to be counted again."""
 
     @property
     def is_measuring(self) -> bool:
@@ -56,7 +58,7 @@ class Benefit(Policy):
 
     def before_backward(self) -> None:
         if self._slots:
-            self._seen_peak = self._read().peak
+            self._seen_peak, self._missing = self._read().peak, None
             self._sample()
 
     def step_ended(self, peak: int | None, ceiling: Callable[[], int]) -> None:
@@ -75,15 +77,19 @@ class Benefit(Policy):
         self._estimate, self._slots = 0, []
 
     def _before_read(self, reference: "weakref.ref[Slot]") -> None:
-        if self._slots and _missing_bytes(reference):
+        if self._slots:
             self._sample()
+            if _missing_bytes(reference):  # A replay follows.
+                self._missing = None
 
     def _sample(self) -> None:
         reading = self._read()
         level = reading.peak if reading.peak > self._seen_peak else reading.allocated
         self._seen_peak = reading.peak
-        self._slots = [reference for reference in self._slots if _missing_bytes(reference)]
-        self._estimate = max(self._estimate, level + sum(map(_missing_bytes, self._slots)))
+        if self._missing is None:
+            self._slots = [reference for reference in self._slots if _missing_bytes(reference)]
+            self._missing = sum(map(_missing_bytes, self._slots))
+        self._estimate = max(self._estimate, level + self._missing)
 
 
 def _missing_bytes(reference: "weakref.ref[Slot]") -> int:

@@ -50,7 +50,8 @@ class Epochs(Subscriber):
         is_repeat = self._reset_at == self._steps.count and self._monitor.reset_count
         if self._interval != "never" and not is_repeat:
             self._reset_at = self._steps.count
-            self._monitor.reset(self._steps.count, is_quick=bool(self._steps.count) and not self._has_time())
+            may_be_quick = self._interval == "epoch" and self._steps.count > 0
+            self._monitor.reset(self._steps.count, is_quick=may_be_quick and not self._has_time())
 
     def device_selected(self, *, has_changed: bool) -> None:
         if has_changed:
