@@ -9,6 +9,7 @@ the gradient over them if nothing else needs them. It has the same bits because:
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,7 +78,9 @@ class ChunkedCrossEntropy(Function):
         on_double_backward: Callable[[], None],
     ) -> Tensor:
         kind, stored = logits.device.type, logits.stored() if type(logits) is LazyFloat else logits.detach()
-        ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.autocast = partial(
+            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        )
         ctx.ignore_index, ctx.on_double_backward = ignore_index, on_double_backward
         # Not saved through autograd, or a checkpoint scope would compute the logits again for no gain.
         ctx.logits, ctx.held = logits, guard.protect(Held(stored))
@@ -124,12 +127,14 @@ def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tenso
 
 def _differentiable_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
     ctx.on_double_backward()
-    logits = _WithValues.apply(ctx.logits, ctx.held.read())
-    return torch.autograd.grad(_row_losses(ctx, logits, target), logits, weights, create_graph=True)[0]
+    logits: Tensor = _WithValues.apply(ctx.logits, ctx.held.read())
+    losses = _row_losses(ctx, logits, target)
+    gradient: Tensor = torch.autograd.grad(losses, logits, weights, create_graph=True)[0]
+    return gradient
 
 
 def _row_losses(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
-    with torch.enable_grad(), torch.autocast(*ctx.autocast, cache_enabled=False):
+    with torch.enable_grad(), ctx.autocast(cache_enabled=False):
         losses: Tensor = cross_entropy(logits, target, None, _NO_REDUCTION, ctx.ignore_index)
     return losses
 

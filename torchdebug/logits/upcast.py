@@ -79,7 +79,7 @@ class LazyFloat(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, first, kwargs = operator_for(func), args[0], kwargs or {}
         if type(first) is LazyFloat and operator.reshapes_in_place:
             with NoDispatch():
@@ -116,7 +116,7 @@ class LazyFloat(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         self.converted()
         return repr(self.view_as(self))
 

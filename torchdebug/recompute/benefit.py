@@ -20,8 +20,8 @@ _FIRST_JUDGED = 2
 class Benefit(Policy):
     """The policy of `all`. It keeps nothing, and in one step estimates what the peak would be with no scopes.
 
-    At each read in backward, plain autograd would hold what is in use now and the saved results that are missing.
-    So no step has to run without scopes to find out, which would raise the very peak that they are to lower.
+    At each read in backward, plain autograd would hold what is in use now, and the saved results that are
+    missing. So no step has to run without scopes to find out, which would raise the peak.
     """
 
     def __init__(self, read: Callable[[], Reading]) -> None:

@@ -95,7 +95,7 @@ class Saved(Packed):
         )
 
     def held(self) -> Iterator[Tensor]:
-        source = self.source and (self.source.pinned or self.source.value)
+        source = None if self.source is None else self.source.pinned or self.source.value
         if source is None:
             yield self.version_source
         else:
