@@ -176,7 +176,8 @@ def test_split_names_the_batch_norm_layers(notebook):
 def test_an_epoch_is_retried_from_its_snapshot(notebook, loop):
     expected = undisturbed(notebook, LOOPS[loop])
     at = (4,) if loop == "epochs" else (4, 5)
-    cell = with_drill(notebook, LOOPS[loop], "--snapshot epoch", *at)
+    # Scopes that had stepped aside would be one more remedy to try first.
+    cell = with_drill(notebook, LOOPS[loop], "--snapshot epoch --modules '*'", *at)
     assert "yes  a snapshot of the epoch's start exists" in cell.text
     assert "yes  a retry could go differently (progress was made)" in cell.text
     assert state_of(notebook) == expected and notebook["report"].steps == 4

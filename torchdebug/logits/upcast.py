@@ -116,7 +116,7 @@ class LazyFloat(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         self.converted()
         return repr(self.view_as(self))
 

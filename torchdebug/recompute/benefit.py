@@ -77,14 +77,14 @@ class Benefit(Policy):
         self._estimate, self._slots = 0, []
 
     def _before_read(self, reference: "weakref.ref[Slot]") -> None:
-        if self._slots:
-            self._sample()
+        if self._slots and (slot := reference()) is not None:
+            self._sample(to_come=slot.nbytes)  # The node that reads it makes a gradient of about its size.
             if _missing_bytes(reference):  # A replay follows.
                 self._missing = None
 
-    def _sample(self) -> None:
+    def _sample(self, to_come: int = 0) -> None:
         reading = self._read()
-        level = reading.peak if reading.peak > self._seen_peak else reading.allocated
+        level = reading.peak if reading.peak > self._seen_peak else reading.allocated + to_come
         self._seen_peak = reading.peak
         if self._missing is None:
             self._slots = [reference for reference in self._slots if _missing_bytes(reference)]
