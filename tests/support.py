@@ -24,6 +24,8 @@ def torch_hooks():
         torch.nn.Module._call_impl,
         torch.autograd._engine_run_backward,
         torch.amp.GradScaler.step,
+        torch.optim.Optimizer.zero_grad,
+        torch.Tensor.__sub__,
         vars(torch.Tensor).get("data"),
         len(_global_optimizer_pre_hooks),
         len(_global_optimizer_post_hooks),

@@ -22,6 +22,7 @@ SHOWN = {
         "True",
     ],
     "debug_a_shape_bug": ["Module call stack:", "Tensors"],
+    "my_loss_is_not_going_down": ["`model.head` gets gradients", "applies softmax again", "findings: 0"],
     "hunt_a_leak": ["Leak: memory on", "history['train']"],
 }
 

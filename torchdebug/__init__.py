@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from torchdebug import snapshots
+    from torchdebug import debug, snapshots
     from torchdebug.errors.explain import explain
     from torchdebug.errors.uncaught import install, uninstall
     from torchdebug.memory.allocator import configure_allocator
@@ -26,6 +26,7 @@ __all__ = [
     "Namespace",
     "TrainingRun",
     "configure_allocator",
+    "debug",
     "debug_shell",
     "explain",
     "gradient_checkpoint_scope",
@@ -55,8 +56,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
     def __getattr__(name: str) -> Any:
-        if name == "snapshots":
-            return import_module("torchdebug.snapshots")
+        if name in ("debug", "snapshots"):
+            return import_module(f"torchdebug.{name}")
         if name in _HOMES:
             return getattr(import_module(f"torchdebug.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'torchdebug' has no attribute {name!r}")

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -56,6 +57,7 @@ class TrainingRun:
         split: bool = False,
         snapshot: Literal["step", "epoch"] | None = None,
         snapshot_dir: str | os.PathLike[str] | None = None,
+        checks: bool = True,
         check_finite: bool = False,
         trace: bool = False,
         compare: bool = False,
@@ -74,6 +76,7 @@ class TrainingRun:
             split=split,
             snapshot=snapshot,
             snapshot_dir=snapshot_dir,
+            checks=checks,
             check_finite=check_finite,
             trace=trace,
             compare=compare,
@@ -169,7 +172,7 @@ class _Logged(TextListener):
     def ended(self) -> None:
         super().ended()
         if (progress := self.run.progress()).has_trained and not progress.rank:
-            _log(logging.INFO, str(self.run.report()))
+            _log(logging.INFO, str(replace(self.run.report(), findings=())))  # They have been logged.
 
 
 def _log(level: int, text: str) -> None:

@@ -33,6 +33,7 @@ def twice(notebook, setup, cell, options="", *, holders=("model", "opt"), plain=
     cell = textwrap.dedent(cell).lstrip("\n")
     expected = outcome(notebook, setup, plain or cell, holders)
     assert outcome(notebook, setup, f"%%train_step -o report {options}\n{cell}", holders) == expected
+    assert notebook["report"].findings == () and not has_note(notebook["report"], "was dropped")
     return notebook["report"]
 
 

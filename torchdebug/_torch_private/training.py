@@ -44,6 +44,8 @@ class Backward:
     def __init__(self, roots: Any, gradients: Any, keeps_graph: bool, accumulates: bool) -> None:
         self.roots, self.gradients = roots, gradients
         self.keeps_graph, self.accumulates = keeps_graph, accumulates
+        self.losses: list[Tensor] = [root for root in roots if isinstance(root, Tensor)]
+        """The roots as they were before a GradScaler multiplied them."""
 
 
 @contextmanager

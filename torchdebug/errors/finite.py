@@ -24,7 +24,7 @@ class FiniteCheck:
                 self._largest_loss[loss.device] = _largest([loss] if earlier is None else [loss, earlier])
 
     def forget_losses(self) -> None:
-        """For a step that GradScaler skipped, and before a retry."""
+        """Call it before a retry."""
         self._largest_loss = {}
 
     def check(self, parameters: Iterable[tuple[str, torch.Tensor]] = ()) -> None:

@@ -11,6 +11,7 @@ from IPython.display import DisplayHandle
 
 from torchdebug._patching import wrapped
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.finding import Finding
 from torchdebug.reports.parts import Part, Preformatted, Text
 from torchdebug.reports.run import RunReport, StepRecord
 from torchdebug.training.output.listener import Listener, RunView
@@ -51,6 +52,10 @@ class LiveListener(Listener):
         if decision.retried:
             self._refresh()
 
+    def found(self, finding: Finding) -> None:
+        self._plot_due = max(self._plot_due, time.monotonic() + _TEXT_SECONDS)  # This may be inside backward.
+        self._refresh()
+
     def logged(self, line: str) -> None:
         print(line)
 
@@ -72,13 +77,16 @@ class LiveListener(Listener):
         progress, report = self.run.progress(), self.run.report()
         lines = [str(progress), *map(str, report.decisions[-_DECISIONS_SHOWN:])]
         parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
+        findings = [Text(str(finding), "warning") for finding in report.findings]
         total = progress.max_steps
         bar = (
             "<progress></progress>"
             if total is None
             else f'<progress value="{progress.steps}" max="{total}"></progress>'
         )
-        self._text.update({"text/plain": "\n".join(lines), "text/html": bar + to_html(parts)}, raw=True)
+        text = "\n".join([*(finding.text for finding in findings), *lines])
+        html = (to_html(findings) if findings else "") + bar + to_html(parts)
+        self._text.update({"text/plain": text, "text/html": html}, raw=True)
         if (started := time.monotonic()) >= self._plot_due:
             self._draw(report)
             self._plot_due = time.monotonic() + min(self._seconds_drawing / _DRAWING_SHARE, 30)

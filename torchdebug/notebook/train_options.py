@@ -108,6 +108,7 @@ _add(
     "--snapshot", type=str.lower, metavar="step|epoch", help="keep a host copy of the weights to roll back to"
 )
 _add("--snapshot-dir", metavar="DIR", help="also keep the last epochs' snapshots on disk")
+_add("--no-checks", action="store_false", dest="checks", help="look for no findings")
 _add(
     "--check-finite",
     action="store_true",

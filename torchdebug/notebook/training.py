@@ -56,5 +56,5 @@ class _Printed(TextListener):
 
     def ended(self) -> None:
         super().ended()
-        if self.run.progress().steps:  # The decisions have been printed as they were made.
-            print(replace(without_last_failure(self.run.report()), decisions=()))
+        if self.run.progress().steps:  # The decisions and findings have been printed as they were made.
+            print(replace(without_last_failure(self.run.report()), decisions=(), findings=()))

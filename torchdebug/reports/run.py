@@ -1,6 +1,7 @@
 """The report of a training run."""
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchdebug._sizes import format_size
 from torchdebug._text import counted
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.finding import Finding
 from torchdebug.reports.leak import Leak
 from torchdebug.reports.parts import Heading, Part, Picture, Preformatted, Report, Table, Text
 from torchdebug.reports.reading import Reading
@@ -33,6 +35,12 @@ class StepRecord:
     allocated: int | None
     reserved: int
     peak: int | None
+    loss: float | None = None
+    """The sum over the step's backwards. Like the next two, it is the last step's, and None if not seen."""
+    lr: float | None = None
+    """Of the first group of the first optimizer that stepped."""
+    grad_norm: float | None = None
+    """The 2-norm of all the gradients that the step's updates used, before clipping."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,7 @@ class RunReport(Report):
     """Of other devices and ranks."""
     moved: int = 0
     """The most bytes that had been moved to the host at once."""
+    findings: tuple[Finding, ...] = ()
     leak: Leak | None = None
     notes: tuple[str, ...] = ()
 
@@ -114,7 +123,8 @@ class RunReport(Report):
         """Write one self-contained page (`.html`) or versioned data (`.json`)."""
         path = Path(path).expanduser()
         if path.suffix.lower() == ".json":
-            text = json.dumps({"format": "torchdebug-run", "version": JSON_VERSION, **asdict(self)}, indent=1)
+            fields = asdict(self, dict_factory=_for_json)
+            text = json.dumps({"format": "torchdebug-run", "version": JSON_VERSION, **fields}, indent=1)
         elif path.suffix.lower() in (".html", ".htm"):
             from torchdebug.reports.figures import to_png
             from torchdebug.reports.html import to_page
@@ -139,7 +149,8 @@ class RunReport(Report):
         )
 
     def parts(self) -> list[Part]:
-        parts: list[Part] = [Text(self.headline())]
+        parts: list[Part] = [Text(str(finding), "warning") for finding in self.findings]
+        parts.append(Text(self.headline()))
         if self.ending != "running":
             parts += [Text(sentence) for sentence in self._summary()]
             parts += self._tables()
@@ -186,3 +197,10 @@ class RunReport(Report):
             columns = ("Most saved activations, before checkpointing", "size")
             parts.append(Table(columns, rows, right_aligned=("size",)))
         return parts
+
+
+def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {
+        name: None if type(value) is float and not math.isfinite(value) else value for name, value in fields
+    }

@@ -1,5 +1,6 @@
 """The events of a run. Everything that watches a run, or acts on one, is a `Subscriber`."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 
 Around: TypeAlias = AbstractContextManager[object] | None
@@ -59,6 +61,12 @@ class Subscriber:
     def gradients_unscaled(self, scaler: GradScaler) -> None:
         """An enabled GradScaler is about to unscale."""
 
+    def gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
+        """`clip_grad_norm_` has computed their 2-norm, and is about to clip them."""
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        """This does not come for `model.zero_grad()`."""
+
     def before_scaled_step(self, scaler: GradScaler) -> None:
         """An enabled GradScaler is about to step an optimizer, or to skip it."""
 
@@ -91,6 +99,9 @@ class Subscriber:
 
     def decided(self, decision: Decision) -> None:
         """This comes once for a decision, and again with its outcome."""
+
+    def found(self, finding: Finding) -> None:
+        """A check is certain of a fault. This comes once for each kind."""
 
     def rewound(self) -> None:
         """The run has gone back to the start of a retry unit, and the count of steps with it."""

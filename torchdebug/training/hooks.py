@@ -2,8 +2,10 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,11 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from torchdebug._introspect.scripted import restore_message
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._patching import wrapped
+from torchdebug._patching import patched, wrapped
 from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import COMPILED, never_compiled
-from torchdebug._torch_private.dispatch import last_failure
+from torchdebug._torch_private.dispatch import last_failure, unobserved
+from torchdebug._torch_private.gradients import SHAPES, watching_clipping
 from torchdebug._torch_private.graph import with_plain_formulas
 from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
@@ -28,7 +31,7 @@ from torchdebug.training.state.models import devices_of, is_stateless
 from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
 
 _DEEPEST = 3
-_FEATURES = (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SPARSE)
+_FEATURES = (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SHAPES, SPARSE)
 
 
 class Hooks:
@@ -47,6 +50,8 @@ class Hooks:
         self._of_submodules: list[Subscriber] = []
         self._thread: int | None = None
         self._in_call = self._in_backward = False
+        self._scaled: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        """Each loss that a GradScaler has scaled and backward has not had yet, with its value before."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -62,6 +67,9 @@ class Hooks:
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(wrapped(GradScaler, "step", self._scaled_step))
             stack.enter_context(wrapped(GradScaler, "unscale_", self._unscale))
+            stack.enter_context(wrapped(GradScaler, "scale", self._scale))
+            stack.enter_context(watching_clipping(self._gradients_measured))
+            stack.enter_context(patched(Optimizer, "zero_grad", self._watched(Optimizer.zero_grad)))
             yield
 
     @contextmanager
@@ -142,6 +150,7 @@ class Hooks:
             for each in self._subscribers if backward.accumulates else ():
                 each.after_backward(backward)
             steps.has_backward |= backward.accumulates
+            steps.backwards += backward.accumulates
 
     def _before_backward(self, backward: fence.Backward) -> None:
         self._steps.activity += 1
@@ -150,6 +159,8 @@ class Hooks:
             self._steps.begin()
         if backward.accumulates:
             self._models.note_backward(backward.roots)
+        if self._scaled:
+            self._undo_scaling(backward)
         for each in self._subscribers:
             each.before_backward(backward)
         self._steps.enter(BACKWARD)
@@ -229,6 +240,35 @@ class Hooks:
         for each in self._subscribers if self._is_ours() and scaler.is_enabled() else ():
             each.gradients_unscaled(scaler)
         unscale(scaler, *args, **kwargs)
+
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not torch.compiler.is_compiling() and self._is_ours() and scaled is not outputs:
+            self._scaled = [pair for pair in self._scaled if pair[0]() is not None]
+            for after, before in zip(tensors_in(scaled, 1), tensors_in(outputs, 1), strict=False):
+                with unobserved():
+                    self._scaled.append((weakref.ref(after), before.detach()))
+        return scaled
+
+    def _undo_scaling(self, backward: fence.Backward) -> None:
+        roots = set(map(id, backward.roots))
+        # None is a root if the scaled loss was worked on further, as in `scaler.scale(loss) / 4`.
+        own = [pair for pair in self._scaled if id(pair[0]()) in roots] or self._scaled
+        backward.losses = [loss for _, loss in own]
+        self._scaled = [pair for pair in self._scaled if not any(pair is each for each in own)]
+
+    def _gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
+        for each in self._subscribers if self._is_ours() else ():
+            each.gradients_measured(gradients, norm)
+
+    def _watched(self, original: Callable[..., None]) -> Callable[..., None]:
+        @never_compiled
+        def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            for each in self._subscribers if not torch.compiler.is_compiling() and self._is_ours() else ():
+                each.before_zero_grad(optimizer)
+            original(optimizer, *args, **kwargs)
+
+        return wraps(original)(zero_grad)
 
     def _data_taken(self, tensor: Tensor, data: Tensor) -> None:
         for each in self._subscribers:

@@ -23,6 +23,7 @@ class Options:
     split: bool = False
     snapshot: Literal["step", "epoch"] | None = None
     snapshot_dir: str | os.PathLike[str] | None = None
+    checks: bool = True
     check_finite: bool = False
     trace: bool = False
     compare: bool = False

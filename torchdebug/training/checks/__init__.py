@@ -1,21 +1,27 @@
 """Checks watch a run and report on it. None changes a number.
 
-To add one, write a `Subscriber` in a file of its own here, and add it to `checks_for`.
+To add one, write a `Subscriber` in a file of its own here, and add it to `checks_for`. A new kind of
+finding goes into `findings` instead.
 """
 
 from torchdebug.training.checks.activations import ActivationSurvey
+from torchdebug.training.checks.findings import Inspector
 from torchdebug.training.checks.finite import StopIfNotFinite
 from torchdebug.training.checks.leaks import LeakCheck
+from torchdebug.training.checks.readback import Readback
+from torchdebug.training.checks.records import StepFigures
 from torchdebug.training.checks.tracing import Tracing
 from torchdebug.training.events import Subscriber
 from torchdebug.training.state import RunState
 
 
 def checks_for(state: RunState) -> list[Subscriber]:
-    options = state.options
+    options, readback = state.options, Readback()
     checks = [
         ActivationSurvey(state.models),
         LeakCheck(state),
+        Inspector(state, readback) if options.checks else None,
+        StepFigures(state, readback),
         StopIfNotFinite(state.models) if options.check_finite else None,
         Tracing() if options.trace else None,
     ]

@@ -15,14 +15,14 @@ class StopIfNotFinite(Subscriber):
 
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates:
-            self._check.add_losses(backward.roots)
+            self._check.add_losses(backward.losses)
 
     def after_backward(self, backward: Backward) -> None:
         if not self._models.has_optimizer():
             self._check.check(self._models.parameters())
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
-        self._check.forget_losses()  # A scaled loss may overflow harmlessly.
+        self._check.check()  # Only the losses: scaled gradients may overflow harmlessly.
 
     def before_update(self, optimizer: Optimizer) -> None:
         # GradScaler hands a fused optimizer its verdict, and the kernel skips the step.

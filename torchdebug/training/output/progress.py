@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torchdebug._text import printable
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.output.listener import Listener, RunView
 
@@ -52,6 +53,11 @@ class TextListener(Listener):
         ):  # A decision to give up is in the error's report.
             self._start_fresh_line()
             self._warn(f"Step {decision.step}: {text.rpartition('-> ')[2]}" if decision.outcome else text)
+
+    def found(self, finding: Finding) -> None:
+        if not self.run.progress().rank:
+            self._start_fresh_line()
+            self._warn(printable(str(finding)))
 
     def logged(self, line: str) -> None:
         if not self.run.progress().rank:

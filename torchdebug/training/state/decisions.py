@@ -1,9 +1,10 @@
-"""What a run has to say: its decisions, and sentences for its report."""
+"""What a run has to say: its decisions, its findings, and sentences for its report."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.finding import Finding
 from torchdebug.training.events import Subscriber
 
 _MOST_DECISIONS = 1000
@@ -12,6 +13,7 @@ _MOST_DECISIONS = 1000
 class DecisionLog:
     def __init__(self, subscribers: Sequence[Subscriber]) -> None:
         self.decisions: list[Decision] = []
+        self.findings: list[Finding] = []
         self.notes: dict[str, str] = {}
         self.error_notes: dict[str, str] = {}
         """The notes that also belong in the report of an error."""
@@ -28,6 +30,11 @@ class DecisionLog:
         counted = replace(decision, repeats=decision.repeats + 1)
         self.decisions = [counted if each is decision else each for each in self.decisions]
         return counted
+
+    def find(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        for each in self._subscribers:
+            each.found(finding)
 
     def decide(self, decision: Decision, *, replacing: Decision | None = None) -> None:
         earlier = [each for each in self.decisions if each is not replacing]

@@ -1,8 +1,9 @@
 """Counting steps and their phases, and keeping a history of bounded size."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -28,6 +29,7 @@ class Mark(NamedTuple):
     """What `Steps.rewind` goes back to."""
 
     steps: int
+    backwards: int
     has_backward: bool
     peak: int
     highest: int
@@ -54,6 +56,8 @@ class Steps:
         self, options: Options, monitor: Monitor, models: Models, subscribers: Sequence[Subscriber]
     ) -> None:
         self.count = 0
+        self.backwards = 0
+        """Counts those that have accumulated gradients. Like `count`, it goes back with a rollback."""
         self.phase = BETWEEN
         self.is_open = self.has_backward = self.is_complete = self.is_stopped = False
         self.update: Update | None = None
@@ -147,15 +151,23 @@ class Steps:
         for each in self._subscribers:
             each.step_ended(record)
 
+    def annotate(self, step: int, loss: float | None, lr: float | None, grad_norm: float | None) -> None:
+        """Add to the record of a step that has ended. An accelerator delivers these figures late."""
+        index = bisect_left(self.history, step, key=lambda record: record.step)
+        if index < len(self.history) and self.history[index].step == step:
+            self.history[index] = replace(self.history[index], loss=loss, lr=lr, grad_norm=grad_norm)
+
     def mark(self) -> Mark:
-        return Mark(self.count, self.has_backward, self._monitor.peak, self._highest, self.phases)
+        return Mark(
+            self.count, self.backwards, self.has_backward, self._monitor.peak, self._highest, self.phases
+        )
 
     def rewind(self, mark: Mark) -> None:
         """The failed attempt leaves no trace, not even in the peak."""
         if self.count > mark.steps:
             self._monitor.peak = min(self._monitor.peak, mark.peak)
             self._highest, self.phases = mark.highest, mark.phases
-        self.count, self.has_backward = mark.steps, mark.has_backward
+        self.count, self.backwards, self.has_backward = mark.steps, mark.backwards, mark.has_backward
         while self.history and self.history[-1].step > self.count:
             self.history.pop()
         self.phase, self.is_complete, self.is_open, self.update = BETWEEN, False, True, None
@@ -197,4 +209,7 @@ def _merged(early: StepRecord, late: StepRecord) -> StepRecord:
         most(early.allocated, late.allocated),
         max(early.reserved, late.reserved),
         most(early.peak, late.peak),
+        late.loss,
+        late.lr,
+        late.grad_norm,
     )

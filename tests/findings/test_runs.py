@@ -1,0 +1,153 @@
+"""The records, and how checks behave inside a run."""
+
+import json
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+import torchdebug
+from tests.findings.programs import FAULTY, LOSS, SCALED, SCALER, SETUP, loop
+from tests.support import run_in_kernel, text_of
+from tests.training.faults import FailAt
+from torchdebug.training.checks.findings.uncleared_gradients import UnclearedGradients
+
+MAGIC = "%%train_step -o report --reset never"
+NORM = "torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()"
+UNCLEARED = FAULTY["uncleared_gradients"][1]
+
+
+def figures(report):
+    return [row[name] for row in report.records() for name in ("loss", "lr", "grad_norm")]
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell"),
+    [
+        ("", loop(then=f"log += [loss.item(), 0.01, {NORM}]")),
+        (SCALER.format(1024.0), loop(**SCALED, then=f"log += [loss.item(), 0.01, {NORM}]")),
+        (
+            SCALER.format(1024.0) + "opt = torch.optim.Adam(model.parameters(), 0.01, fused=True)",
+            loop(**SCALED, then=f"log += [loss.item(), 0.01, {NORM}]"),
+        ),
+        (
+            "from torch.nn.utils import clip_grad_norm_",
+            loop(
+                step="log += [loss.item(), 0.01, clip_grad_norm_(model.parameters(), 0.01).item()]",
+                then="opt.step()",
+            ),
+        ),
+        (
+            "",
+            loop(
+                clear="if i % 2 == 0: opt.zero_grad(); total = 0",
+                step="total += loss.item()",
+                then=f"if i % 2: opt.step(); log += [total, 0.01, {NORM}]",
+            ),
+        ),
+        ("del opt", loop(clear="model.zero_grad()", step=f"log += [loss.item(), None, {NORM}]")),
+    ],
+    ids=["plain", "scaler", "fused", "clipped", "accumulated", "no optimizer"],
+)
+def test_records_hold_the_users_own_figures(notebook, setup, cell):
+    notebook.run(f"{SETUP}log = []\n{setup}")
+    notebook.run(f"{MAGIC}\n{cell}")
+    assert figures(notebook["report"]) == pytest.approx(notebook["log"], rel=1e-5)
+
+
+def test_steps_that_are_run_again_are_recorded_once(notebook):
+    notebook.run(SETUP)
+    notebook.run(f"{MAGIC}\n{loop()}")
+    expected = figures(notebook["report"])
+    notebook.run(SETUP)
+    notebook.run(f"{MAGIC} --compare\n{loop()}")
+    assert len(notebook["report"].comparison) == 3
+    assert (figures(notebook["report"]), notebook["report"].findings) == (expected, ())
+
+
+def test_checks_run_no_operator_that_a_mode_sees_and_change_no_number(notebook):
+    outcomes = []
+    for option in ("", "--no-checks"):
+        notebook.run(SETUP)
+        with FailAt() as mode:
+            notebook.run(f"{MAGIC} {option}\n{UNCLEARED}")
+        outcomes.append((mode.count, figures(notebook["report"]), len(notebook["report"].findings)))
+    assert outcomes[0] == (*outcomes[1][:2], 1) and outcomes[1][2] == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "lines"), [(KeyError("odd"), 1), (torch.OutOfMemoryError("CUDA out of memory"), 0)]
+)
+def test_a_check_that_fails_leaves_training_alone(notebook, monkeypatch, error, lines):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(UnclearedGradients, "before_backward", fail)
+    notebook.run(SETUP)
+    assert notebook.run(f"{MAGIC}\n{loop()}").text.count("uncleared_gradients failed") == lines
+    assert (notebook["report"].steps, notebook["report"].decisions) == (32, ())
+
+
+def test_check_finite_stops_at_an_unscaled_loss_that_is_nan(notebook):
+    notebook.run(SETUP + SCALER.format(8.0) + "features[20, 0] = torch.nan")
+    cell = notebook.attempt(f"{MAGIC} --check-finite\n{loop(**SCALED)}")
+    assert isinstance(cell.error, FloatingPointError) and notebook["i"] == 2
+
+
+def test_the_json_is_valid_with_a_nan_loss(notebook, tmp_path):
+    notebook.run(SETUP + "features[20, 0] = torch.nan")
+    notebook.run(f"{MAGIC}\n{loop()}")
+    notebook["report"].save(tmp_path / "run.json")
+    saved = json.loads((tmp_path / "run.json").read_text(), parse_constant=pytest.fail)
+    assert [row["loss"] is None for row in saved["history"][:3]] == [False, False, True]
+    assert (saved["findings"][0]["kind"], saved["findings"][0]["step"]) == ("nonfinite_loss", 3)
+
+
+def test_a_script_logs_a_finding_once_when_it_is_found(caplog):
+    network = nn.Sequential(nn.Linear(2, 2))
+    sgd = torch.optim.SGD(network.parameters())
+    with caplog.at_level(logging.INFO, "torchdebug"), torchdebug.TrainingRun():
+        for _ in range(6):
+            network(torch.ones(2)).sum().backward()
+            sgd.step()
+        assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert caplog.text.count("`sgd.zero_grad()`") == 1
+
+
+def test_the_helpers_work_in_an_ordinary_cell(notebook):
+    notebook.run(
+        f"{SETUP}import torchdebug\nx, y = data[0]\n{LOSS}.backward()\nspoilt = torch.tensor([torch.nan])"
+    )
+    assert "model.3" in str(notebook.run("torchdebug.debug.grad_norms(model)").value)
+    assert "spoilt" in str(notebook.run("from torchdebug.debug import nonfinite\nnonfinite()").value)
+
+
+@pytest.mark.long
+def test_a_kernel_shows_a_finding_once_above_the_summary():
+    text = text_of(run_in_kernel("%load_ext torchdebug", SETUP, f"{MAGIC}\n{UNCLEARED}")[-1])
+    assert text.count("Finding, step 4") == 1 and text.index("Finding") < text.index("32 steps")
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_steady_steps_neither_wait_nor_hold_memory():
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1)).cuda()
+    optimizer, x, allocated = torch.optim.SGD(model.parameters(), 0.5), torch.zeros(4, 8, device="cuda"), []
+
+    def step():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+        allocated.append(torch.cuda.memory_allocated())
+
+    step()
+    with torchdebug.TrainingRun(checkpoint="off", reset="never") as run:
+        for number in range(60):
+            torch.cuda.set_sync_debug_mode("error" if 20 <= number < 59 else "default")
+            step()
+    assert set(allocated[20:]) == {allocated[0]} and not [
+        each for each in run.report.notes if "dropped" in each
+    ]
+    assert all(
+        row["lr"] == 0.5 and None not in (row["loss"], row["grad_norm"]) for row in run.report.records()
+    )

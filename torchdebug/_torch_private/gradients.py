@@ -1,0 +1,59 @@
+"""The norm of many gradients, and the shapes of those in a graph."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn.utils import clip_grad
+
+from torchdebug._patching import wrapped
+from torchdebug._torch_private import goes_without, private, unavailable
+
+NORMS = "Recording gradient norms"
+SHAPES = "Reading the shapes in a graph"
+
+_foreach_norm = private("torch:_foreach_norm", NORMS)
+private("torch.nn.utils.clip_grad:_get_total_norm", NORMS)
+private("torch._C:_functions.AddBackward0._input_metadata", SHAPES)
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def partial_norms(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """Return the 2-norm of the gradients of each device and dtype. The device is not waited for."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for gradient in () if unavailable(NORMS) else gradients:
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    return [
+        torch.linalg.vector_norm(
+            torch.stack(_foreach_norm(group, 2, torch.float32 if dtype in _HALF else None))
+        )
+        for (_, dtype), group in groups.items()
+    ]
+
+
+def watching_clipping(on_norm: Callable[[Sequence[Tensor], Tensor], None]) -> AbstractContextManager[None]:
+    """Hear of each 2-norm that `clip_grad_norm_` computes, under whatever name the user imported it."""
+    if goes_without(NORMS, "The records have none."):
+        return nullcontext()
+
+    def measure(original: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+        norm = original(tensors, *args, **kwargs)
+        if not torch.compiler.is_compiling() and type(tensors) is list and args[:1] == (2,):
+            on_norm(tensors, norm)
+        return norm
+
+    return wrapped(clip_grad, "_get_total_norm", measure)
+
+
+def shape_of(node: Node, output: int = 0) -> tuple[int, ...] | None:
+    """Return the shape of a result of the operation that `node` stands for, or None if it is not known."""
+    results = () if unavailable(SHAPES) else node._input_metadata
+    return (
+        tuple(results[output].shape)
+        if output < len(results) and not results[output].is_nested_tensor
+        else None
+    )

@@ -1,0 +1,53 @@
+"""Gradients that are cleared between backward and the update.
+
+A GAN clears gradients that it does not want too, but runs another backward before it updates those weights.
+"""
+
+import weakref
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchdebug._torch_private.training import Backward
+from torchdebug.training.checks.findings.check import Check, has_nonzero_gradient
+from torchdebug.training.checks.findings.sample import Sample
+from torchdebug.training.state.models import parameters_of
+
+_UPDATES = 3
+_FIRST_STEPS, _FIRST_BACKWARDS = 8, 256
+_WITNESSES = 4
+
+
+class ClearedGradients(Check):
+    kind = "cleared_gradients"
+
+    def start(self) -> None:
+        self._witnesses: list[weakref.ref[Tensor]] = []
+        self._filled: set[int] = set()
+        """The ids of those that had a gradient after the latest backward."""
+        self._wasted: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def after_sample(self, sample: Sample) -> None:
+        self._witnesses = [weakref.ref(each) for each in sample.weights[:_WITNESSES]]
+
+    def after_backward(self, backward: Backward) -> None:
+        self.is_done = self.steps.count > _FIRST_STEPS or self.steps.backwards > _FIRST_BACKWARDS
+        weights = (reference() for reference in self._witnesses)
+        self._filled = {id(each) for each in weights if each is not None and has_nonzero_gradient(each)}
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        weights = parameters_of(optimizer)
+        if self._filled.isdisjoint(map(id, weights)):
+            return
+        self._filled -= set(map(id, weights))
+        if any(map(has_nonzero_gradient, reversed(weights))):
+            self._wasted[optimizer] = 0
+            self.is_done = self.steps.count >= _UPDATES and not any(self._wasted.values())
+            return
+        self._wasted[optimizer] = self._wasted.get(optimizer, 0) + 1
+        if self._wasted[optimizer] == _UPDATES:
+            self.report(
+                "The gradients are cleared between backward and "
+                f"`{self.names.optimizer(optimizer)}.step()`, so the update learns nothing from the loss. "
+                "Move `zero_grad()` before `backward()`."
+            )

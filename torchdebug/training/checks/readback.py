@@ -1,0 +1,69 @@
+"""Reading numbers from a device without waiting for it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from torchdebug.recompute.saved import plain_storage
+
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class _Request(NamedTuple):
+    backwards: int
+    copies: list[Tensor]
+    events: list[Any]
+    then: Callable[[list[float]], None]
+
+
+class Readback:
+    """A queue of scalars on their way to the host. It holds no device memory and no graph.
+
+    Callbacks run in the order of the requests: at once on a CPU, and otherwise at a later request.
+    """
+
+    def __init__(self) -> None:
+        self._queue: deque[_Request] = deque()
+
+    def request(self, scalars: Sequence[Tensor], then: Callable[[list[float]], None], backwards: int) -> None:
+        """`backwards` is the number of backwards that the values come from, for `rewind`."""
+        copies = [each.detach().to("cpu", non_blocking=True) for each in scalars]
+        events = []
+        for device in {each.device for each in scalars if not each.is_cpu}:
+            events.append(torch.Event(device=device))
+            events[-1].record(torch.accelerator.current_stream(device))
+        self._queue.append(_Request(backwards, copies, events, then))
+        while self._queue and all(event.query() for event in self._queue[0].events):
+            self._deliver()
+
+    def finish(self) -> None:
+        while self._queue:
+            for event in self._queue[0].events:
+                event.synchronize()
+            self._deliver()
+
+    def rewind(self, backwards: int) -> None:
+        self._queue = deque(each for each in self._queue if each.backwards <= backwards)
+
+    def _deliver(self) -> None:
+        request = self._queue.popleft()
+        request.then([float(copy) for copy in request.copies])
+
+
+def is_readable(tensor: object) -> TypeGuard[Tensor]:
+    """Return whether it is an ordinary dense tensor of real floating-point values that are in memory."""
+    if not isinstance(tensor, Tensor) or (storage := plain_storage(tensor)) is None:
+        return False
+    return (
+        tensor.is_floating_point()
+        and storage.nbytes() > 0
+        and (tensor.is_cuda or tensor.device.type in _DEVICES)
+    )
+
+
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured, during which nothing may be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
