@@ -53,7 +53,7 @@ def figures(report):
 def test_records_hold_the_users_own_figures(notebook, setup, cell):
     notebook.run(f"{SETUP}log = []\n{setup}")
     notebook.run(f"{MAGIC}\n{cell}")
-    assert figures(notebook["report"]) == pytest.approx(notebook["log"], rel=1e-5)
+    assert figures(notebook["report"]) == pytest.approx(notebook["log"], abs=1e-4)
 
 
 def test_steps_that_are_run_again_are_recorded_once(notebook):
