@@ -63,6 +63,16 @@ UNDONE = {
         "h.detach_(); h = h + critic(h)",
         "log.append(h.sum().item())",
     ),
+    "long list that is only read": (
+        "rows = [collections.UserDict(x=x) for x, _ in data * 80]\ndef note(to, what): to.append(what)",
+        "note(log, len(rows[len(log)].items()))",
+        "",
+    ),
+    "library's cache": (
+        "dice = torch.distributions.Categorical(logits=torch.ones(3))",
+        "y = dice.sample([6])",
+        "",
+    ),
     "assigned gradient": (
         "w = critic[0].bias",
         "w.grad = w.detach() + (0 if w.grad is None else w.grad)",
@@ -82,7 +92,7 @@ REFUSED = {
     "x, a part of table,": ("table = np.ones((10**5, 8), 'f')", "x = torch.from_numpy(table[:6]); x += 1"),
     "frame has moved on": ("import pandas; frame = pandas.DataFrame({'n': [0]})", "frame.loc[0, 'n'] += 1"),
     "buffer.rows may have changed, and is too large": (BUFFER, "buffer.add(1)"),
-    "rows may have changed": ("rows = [{'n': 0} for _ in range(2000)]", "rows[seen]['n'] += 1"),
+    "loop changes items of rows": ("rows = [{'n': 0} for _ in range(2000)]", "rows[seen]['n'] += 1"),
     "todo is too long": ("todo = data * 2600\ndef take(items): return items.pop()", "x, y = take(todo)"),
     "in place; --snapshot step": ("critic.requires_grad_(False)", "critic[0].weight.mul_(0.9)"),
     "changed gradients without backward": (
@@ -90,11 +100,15 @@ REFUSED = {
         "w.grad = w.grad + 1",
     ),
     "without backward; --snapshot": ("w = critic[0].bias; w.grad = torch.ones(8)", "w.grad.data.add_(1)"),
-    "an item of meters": ("meters = [Meter() for _ in range(300)]", "meters[150].total += 1"),
+    "changes items of meters": ("meters = [Meter() for _ in range(300)]", "meters[150].total += 1"),
     "one, a part of meters": ("meters = [Meter() for _ in range(300)]", "one = meters[150]; one.update(1)"),
-    "an item of rows": (
+    "items of rows": (
         "rows = [{'n': 0} for _ in range(300)]\ndef bump(row): row['n'] += 1",
         "bump(rows[9])",
+    ),
+    "items of noisy": (
+        "noisy = [torch.ones(2) for _ in range(300)]\ndef shake(x): x += 1",
+        "shake(noisy[9])",
     ),
     "env.inner.inner may have moved on": ("env = Box(inner=Box(inner=Env()))", "env.inner.inner.step()"),
     "graph.store has changed": ("graph = Box(store={'x': data[0][0]})", "graph.add_noise()"),

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._sizes import format_size
@@ -64,7 +64,7 @@ class Checkpointing(Subscriber):
         if state.options.modules:
             self._all.settle()
         self._logits = patches.LogitsPatches(self._chunks_loss, unpack, self._note)
-        self._refusals: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
+        self._refusals = WeakIdKeyDictionary()
         self._aside_after: StepRecord | None = None
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
 

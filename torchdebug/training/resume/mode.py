@@ -47,8 +47,8 @@ class ResumingMode(OperationMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A subclass such as DTensor comes back with plain operators, of which only some are collectives.
-        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        # A DTensor comes back with plain operators, of which only some are collectives.
+        if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
             return NotImplemented
         operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
         # NumPy is given the address of a detached tensor, and keeps it.

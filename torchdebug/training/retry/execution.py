@@ -80,8 +80,6 @@ class UnitExecution:
             return (
                 f"weights have been updated since its start; --snapshot {option} keeps a copy to go back to"
             )
-        if self.savepoint is None and not self._may_go_back():
-            return "no state was saved, as --retries is 0"
         if self.savepoint is None:
             return "no state was saved, as the loop had not trained before"
         self.savepoint.gradients.can_date_nodes = not self.state.models.runs_on_threads
@@ -120,14 +118,8 @@ class UnitExecution:
             self.savepoint.gradients.disarm_write_detector()
             self.savepoint = None
 
-    def _may_go_back(self) -> bool:
-        """The first step always may: `--compare` and the search for the least limit take it back."""
-        return bool(self.state.options.retries or not self.state.steps.count)
-
     def _take_savepoint(self) -> Savepoint | None:
         unit, options = self.unit, self.state.options
-        if not self._may_go_back():
-            return None
         if unit.role is UnitRole.OUTER or (unit.role is UnitRole.EPOCH and not options.snapshots_epochs):
             return None
         is_step = unit.role is not UnitRole.EPOCH and not unit.has_inner
@@ -137,7 +129,12 @@ class UnitExecution:
         snapshot = (options.snapshot == "step" and is_step) or (options.snapshots_epochs and is_epoch)
         models = self.state.models
         savepoint = Savepoint(
-            unit.namespace, unit.usage, snapshot=snapshot, replays_next=is_step, earlier=models.surveys
+            unit.namespace,
+            unit.usage,
+            snapshot=snapshot,
+            replays_next=is_step,
+            long_containers=unit.long_containers,
+            earlier=models.surveys,
         )
         models.surveys = savepoint.collector.surveys
         models.register(savepoint.collector.models)

@@ -4,11 +4,12 @@ Usually that is the body of `for batch in loader:`. It can also be a whole cell,
 """
 
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from torchdebug.training.retry.closed_loop import ClosedLoop
+from torchdebug.training.rollback.long_containers import LongContainers
 from torchdebug.training.rollback.usage import Usage
 
 
@@ -40,6 +41,7 @@ class RetryUnit:
     """The most in one execution."""
     parts: int = 1
     closed_loop: ClosedLoop | None = None
+    long_containers: LongContainers = field(default_factory=LongContainers)
     has_trained: bool = False
     is_epoch: bool | None = None
     has_inner: bool = False

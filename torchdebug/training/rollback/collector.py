@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sized
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._interpreter import collector_paused
 from torchdebug._introspect.peek import is_a
@@ -35,7 +35,8 @@ _SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
 _NUMBERS = (int, float, Tensor, np.ndarray)
 
-Surveys: TypeAlias = WeakKeyDictionary[nn.Module, ModuleSurvey]
+Surveys: TypeAlias = WeakIdKeyDictionary
+"""A `ModuleSurvey` for each model."""
 
 
 class StateCollector:
@@ -46,14 +47,14 @@ class StateCollector:
     """
 
     def __init__(self, usage: Usage, *, snapshot: bool = False, earlier: Surveys | None = None) -> None:
-        self.surveys: Surveys = WeakKeyDictionary()
-        self._earlier = earlier or WeakKeyDictionary()
+        self.surveys: Surveys = Surveys()
+        self._earlier = earlier or Surveys()
         self.journal, self.snapshot = Journal(), snapshot
         self.generators: list[object] = []
         self.models: dict[str, nn.Module] = {}
         self.trainers: dict[int, Label] = {}
-        self.unopened: list[tuple[Label, str, Any]] = []
-        """Containers that were too long to look into, each with its path as `Usage` spells it."""
+        self.unopened: list[tuple[Label, Any]] = []
+        """Containers that were too long to look into."""
         self.copied: set[int] = set()
         """The ids of the arrays among those that are restored all the same."""
         self.seen: dict[int, object] = {}
@@ -223,8 +224,8 @@ class StateCollector:
         if isinstance(value, np.ndarray) or len(value) > containers.LONGEST_OPENED:
             if is_changeable and not depth:
                 self._sized.append((label, name, value, _ARRAY))
-            if isinstance(value, dict | list | tuple | np.ndarray):
-                self.unopened.append((label, path_of(label, name), value))
+            if isinstance(value, dict | list | tuple | deque | np.ndarray):
+                self.unopened.append((label, value))
             return
         if is_changeable and not depth:
             self.journal.undo.append((name, containers.contents(value)))
@@ -289,11 +290,13 @@ class StateCollector:
         ):
             self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
             if depth:  # A loader's persistent workers may be as far into the next epoch.
-                self.journal.watched.append((label, name, containers.watcher(attributes)))
+                self.journal.watched.append((label, name, containers.attribute_watcher(attributes, ())))
         elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
             numbers = {key: item for key, item in attributes.items() if not depth and is_a(item, *_NUMBERS)}
             self._settable(numbers, attributes.__setitem__, _NUMBERS)
-            self.journal.watched.append((label, name, containers.watcher(attributes, numbers.keys())))
+            self.journal.watched.append(
+                (label, name, containers.attribute_watcher(attributes, numbers.keys()))
+            )
             self._attributes(label, attributes, depth + 1)
 
     def _settable(self, attributes: Mapping[str, object], put: Any, types: tuple[type, ...]) -> None:

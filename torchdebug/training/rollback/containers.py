@@ -45,15 +45,21 @@ def has_only_grown(container: Any, size: int, before: tuple[int, ...]) -> bool:
     return len(container) == size
 
 
-def watcher(container: Any, ignored: Collection[str] = ()) -> Callable[[], bool]:
-    """Return a function that tells whether the container has changed since now, except under these keys."""
-    before = _fingerprint(container, ignored)
+def watcher(container: Any) -> Callable[[], bool]:
+    """Return a function that tells whether the container has changed since now."""
+    before = _fingerprint(container)
 
     def has_changed() -> bool:
-        now = _fingerprint(container, ignored)
+        now = _fingerprint(container)
         return len(now) != len(before) or not all(map(_is_same, now, before))
 
     return has_changed
+
+
+def attribute_watcher(attributes: dict[str, Any], ignored: Collection[str]) -> Callable[[], bool]:
+    """Like `watcher`, for an object's attributes. One that is added does not count: it is mostly a cache."""
+    before = {name: value for name, value in attributes.items() if name not in ignored}
+    return lambda: not all(_is_same(attributes.get(name, MISSING), value) for name, value in before.items())
 
 
 def binding(namespace: MutableMapping[str, Any], name: str) -> Undo:
@@ -93,13 +99,13 @@ def _truncate(container: Any, size: int) -> None:
             container.popitem() if isinstance(container, dict) else container.pop()
 
 
-def _fingerprint(container: Any, ignored: Collection[str]) -> list[object]:
+def _fingerprint(container: Any) -> list[object]:
     if isinstance(container, np.ndarray):
         return [container.tobytes()]
     if len(container) > LONGEST_OPENED:
         return [len(container)]
     if isinstance(container, dict):
-        return [item for key, item in list(dict.items(container)) if key not in ignored]
+        return list(dict.values(container))
     return list(container)
 
 

@@ -104,7 +104,7 @@ def _classify(kind: Any) -> tuple[Kind, bool]:
     has_loop = any(callable(vars(base).get(name)) for base in foreign for name in ("fit", "train"))
     home = f"{kind.__module__}."
     package = home.partition(".")[0]
-    if package in _OUTPUT or issubclass(kind, io.IOBase | Enum):
+    if package in _OUTPUT or (".loggers." in home and kind in foreign) or issubclass(kind, io.IOBase | Enum):
         return Kind.IGNORED, False
     if (
         is_users_module(kind.__module__)

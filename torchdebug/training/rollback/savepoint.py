@@ -30,7 +30,7 @@ from torchdebug.training.rollback.collector import MOST_OBJECTS, StateCollector,
 from torchdebug.training.rollback.gradients import Gradients
 from torchdebug.training.rollback.injected_faults import Triggers
 from torchdebug.training.rollback.kinds import ATOMS, Kind, kind_of
-from torchdebug.training.rollback.long_containers import changed_items
+from torchdebug.training.rollback.long_containers import LongContainers
 from torchdebug.training.rollback.randomness import Randomness
 from torchdebug.training.rollback.tensors import spell
 from torchdebug.training.rollback.usage import Usage
@@ -58,6 +58,7 @@ class Savepoint:
         *,
         snapshot: bool,
         replays_next: bool,
+        long_containers: LongContainers,
         earlier: Surveys | None = None,
     ) -> None:
         self.collector = StateCollector(usage, snapshot=snapshot, earlier=earlier)
@@ -71,6 +72,8 @@ class Savepoint:
         self._forgotten: dict[str, int] = {}
         read = usage.read - usage.advanced if replays_next else usage.read
         self.collector.add({name: namespace[name] for name in sorted(read) if name in namespace})
+        self._long_containers = long_containers
+        long_containers.note(self.collector)
         for name in usage.assigned:
             value = namespace.get(name, containers.MISSING)
             if name in usage.read or type(value) in ATOMS:
@@ -115,7 +118,7 @@ class Savepoint:
             yield self._not_replayable
         if self.collector.count > MOST_OBJECTS:
             yield f"the step can reach more than {MOST_OBJECTS:,} objects"
-        yield from changed_items(self.collector, self._usage, self._namespace)
+        yield from self._long_containers.changed(self.collector, self._usage, self._namespace)
         yield from self.journal.why_not_restorable(self.exempt)
         if not self.collector.snapshot:
             yield from self.gradients.why_not_restorable()

@@ -123,4 +123,6 @@ def is_weight(tensor: Tensor) -> bool:
 def is_copyable(tensor: Tensor) -> bool:
     if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
         return False
-    return not (has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())
+    if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride():
+        return False
+    return tensor.untyped_storage().nbytes() >= tensor.nbytes  # FSDP frees the storage under its weights.

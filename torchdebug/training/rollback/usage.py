@@ -15,7 +15,6 @@ _MUTATORS = frozenset(
     {"add", "appendleft", "clear", "discard", "fill", "insert", "pop", "popitem", "popleft", "remove"}
     | {"move_to_end", "reverse", "rotate", "setdefault", "sort", "subtract", "update"}
 )
-_GROWERS = frozenset({"append", "extend"})
 _CHANGE_FIRST_ARGUMENT = frozenset(
     {"at", "copyto", "heapify", "heappop", "heappush", "heappushpop", "heapreplace", "insort", "shuffle"}
 )
@@ -32,12 +31,6 @@ class Usage:
     """Names and attributes whose object the code seems to change in place; see `items_of` and `growth_of`."""
     advanced: frozenset[str] = frozenset()
     """Names that are only ever passed to `next`."""
-    receivers: frozenset[str] = frozenset()
-    """Names and items that have a method called, or an attribute assigned."""
-    passed: frozenset[str] = frozenset()
-    """Names and items that are arguments of a call."""
-    changes_arguments: bool = False
-    """Whether a function changes one of its arguments in place, `self` aside."""
     rewritten: frozenset[str] = frozenset()
     """Those of `mutated` that may change as a whole, as in `x += 1`, and not only as in `x[i] = 1`."""
     indexed: frozenset[str] = frozenset()
@@ -78,19 +71,12 @@ def usage_of_function(code: CodeType) -> Usage:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError, TypeError):
         nodes = []
-    arguments = set(code.co_varnames[: code.co_argcount]) - {"self"}
-    stores = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
-    owners = _last_steps(node.value for node in stores if not isinstance(node.ctx, ast.Load))
-    changed = owners | _last_steps(
-        node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _MUTATORS | _GROWERS
-    )
     usage, name = _changes(nodes), code.co_name
     is_method = code.co_varnames[:1] == ("self",) and name != "forward" and not name.startswith("__")
     return replace(
         usage,
         read=read,
         assigned=assigned,
-        changes_arguments=bool(changed & arguments),
         mentioned=usage.mentioned.union(code.co_names),
         method=name if is_method else "",
     )
@@ -193,8 +179,6 @@ def _changes(nodes: Sequence[ast.AST]) -> Usage:
     texts = (getattr(node, field, None) for node in nodes for field in ("id", "attr", "value"))
     return Usage(
         mutated=frozenset([*grown, *(name for target in changed for name in _way_to(target))]),
-        receivers=_receivers(nodes),
-        passed=_passed(nodes),
         rewritten=_last_steps(targets),
         indexed=_last_steps(
             [item.value for item in items]
@@ -209,16 +193,6 @@ def _is_last(index: ast.expr) -> bool:
         case ast.UnaryOp(ast.USub(), ast.Constant(int(back))):
             return 0 < back <= LAST_ITEMS
     return False
-
-
-def _receivers(nodes: Sequence[ast.AST]) -> frozenset[str]:
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
-    return _last_steps(node.value for node in attributes if node in called or isinstance(node.ctx, ast.Store))
-
-
-def _passed(nodes: Sequence[ast.AST]) -> frozenset[str]:
-    return _last_steps(each for node in nodes if isinstance(node, ast.Call) for each in node.args)
 
 
 def _last_steps(targets: Iterable[ast.expr]) -> frozenset[str]:

@@ -37,7 +37,7 @@ class Models:
         """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
         self.runs_on_threads = False
         """Whether forward has called modules on other threads, as DataParallel does."""
-        self.surveys: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+        self.surveys = WeakIdKeyDictionary()
         """What the latest savepoint found in each model, for the next to reuse."""
         self._globs, self._subscribers = globs, subscribers
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
