@@ -68,7 +68,11 @@ FAULTY = {
     "missing_step unused": ("", loop(clear="model.zero_grad()", step="pass"), "`opt` never steps"),
     "missing_step of a critic": (CRITIC, GAN.format("pass", "opt.step()"), "`critic_opt` never steps"),
     "untrained_weights replaced": ("model[3] = nn.Linear(32, 4)", loop(), "`model[3]` gets gradients"),
-    "untrained_weights added": ("model.append(nn.Linear(4, 4))", loop(), "`model[4]` gets gradients"),
+    "untrained_weights replaced after freezing": (
+        "model.requires_grad_(False); model[3] = nn.Linear(32, 4)",
+        loop(),
+        "create it after replacing the layer",
+    ),
     "untrained_weights rebuilt": ("model = build()", loop(), "another model, not those of `model`"),
     "untrained_weights in a list": (
         using("Net(lambda m, x: m.head(m.body[0](x)), body=[nn.Linear(10, 16)], head=nn.Linear(16, 4))"),
@@ -135,6 +139,26 @@ HEALTHY = {
     "a GAN": (CRITIC, GAN.format("critic_opt.step()", "if i % 5 == 4: opt.step()")),
     "a critic that starts late": (CRITIC, GAN.format("if i > 25: critic_opt.step()", "opt.step()")),
     "a backbone left out": ("opt = adam(model[3])", loop(clear="model.zero_grad()")),
+    "a head left out": ("opt = adam(model[0]); model[3] = nn.Linear(32, 4)", loop()),
+    "a pooler before a second tower": (
+        "text = Net(lambda m, x: (h := m.body(x), m.pool(h))[0], body=nn.Linear(10, 4), pool=nn.Linear(4, 2))"
+        "\nopt = adam(text, model)",
+        loop("F.cross_entropy(text(x) @ model(x + 1).T, torch.arange(8))"),
+    ),
+    "a teacher in the optimizer": (
+        "teacher = build(); opt = adam(teacher, model)",
+        loop("F.mse_loss(teacher(x).detach(), model(x + 1))"),
+    ),
+    "gradients for their own sake": ("model.eval()", loop(step="pass")),
+    "a search for the rate": (
+        "",
+        loop(clear="opt.zero_grad(); opt.param_groups[0]['lr'] = 1e-4 if i else 2"),
+    ),
+    "only the head back in training mode": (
+        "",
+        validating(VALIDATE, before="model.eval()", after="model[3].train()"),
+    ),
+    "targets in training mode": ("dev = 'cpu'", validating("q_val = model(x.to(dev)).max(1)")),
     "a first layer alone": (
         using("nn.Sequential(nn.Linear(10, 10), build())") + "opt = adam(model[0])",
         loop(),

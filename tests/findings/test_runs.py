@@ -2,6 +2,7 @@
 
 import json
 import logging
+import weakref
 
 import pytest
 import torch
@@ -93,6 +94,36 @@ def test_check_finite_stops_at_an_unscaled_loss_that_is_nan(notebook):
     notebook.run(SETUP + SCALER.format(8.0) + "features[20, 0] = torch.nan")
     cell = notebook.attempt(f"{MAGIC} --check-finite\n{loop(**SCALED)}")
     assert isinstance(cell.error, FloatingPointError) and notebook["i"] == 2
+
+
+def test_ignored_labels_are_found_in_a_loss_by_chunks(notebook):
+    notebook.run(f"{SETUP}model = nn.Sequential(nn.Linear(10, 40_000)); opt = adam(model)")
+    notebook.run("data = [(torch.randn(512, 10), torch.full([512], -100))] * 6")
+    notebook.run(f"{MAGIC} --checkpoint all\n{loop(then='node = loss.grad_fn.next_functions[0][0].name()')}")
+    assert "Chunked" in notebook["node"]
+    assert [finding.kind for finding in notebook["report"].findings] == ["ignored_labels"]
+
+
+def test_a_second_check_is_not_confused_by_ignored_labels(notebook):
+    notebook.run(SETUP)
+    loss = "F.cross_entropy(model(x), y * 0 - 100, reduction='sum') + 1"
+    cell = notebook.run(f"{MAGIC}\n{loop(loss)}")
+    assert "was dropped" not in cell.text
+
+
+def test_a_module_whose_hash_changes_is_remembered_once():
+    class Metric(nn.Identity):
+        calls = 0
+
+        def __hash__(self):
+            return self.calls
+
+    model, metric, references = nn.Linear(2, 2), Metric(), []
+    with torchdebug.TrainingRun():
+        for metric.calls in range(14):
+            metric(model(torch.ones(2))).sum().backward()
+            references.append(weakref.getweakrefcount(metric))
+    assert references[-1] == references[6]
 
 
 def test_the_json_is_valid_with_a_nan_loss(notebook, tmp_path):

@@ -1,7 +1,7 @@
 """A part of the model that runs and is in the optimizer, but is cut off from the loss.
 
-An unused pooler or auxiliary head gets no gradient either. What shows a cut is that a later layer, which does
-get one, is handed a new tensor with no graph behind it.
+An unused pooler or auxiliary head gets no gradient either. What shows a cut is that no layer gets one until
+a layer is handed a new tensor with no graph behind it.
 """
 
 import weakref
@@ -55,9 +55,11 @@ class DetachedPart(Check):
                 continue
             if self._reached.isdisjoint(map(id, layer.parameters(recurse=False))):
                 waiting.append(layer)
-            elif follows_cut:
+                continue
+            # A layer like the first one starts a copy of the network, as in a student after its teacher.
+            if follows_cut and waiting and _shapes(layer) != _shapes(waiting[0]):
                 self._cut.update(dict.fromkeys(waiting, reference))
-                waiting = []
+            break
         self.rewound()
 
     def rewound(self) -> None:
@@ -92,3 +94,7 @@ class DetachedPart(Check):
                 parts.append(module)
                 left -= inside
         return parts or layers
+
+
+def _shapes(layer: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(each.shape) for each in layer.parameters(recurse=False)]

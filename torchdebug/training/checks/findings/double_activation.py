@@ -25,7 +25,7 @@ class DoubleActivation(Check):
             return
         name, module = activation.lower(), sample.module_of(source)
         if module is None:
-            subject = f"A `{name}` of the model's output"
+            subject = f"A `{name}` after the model"
         elif type(module).__name__ == activation:
             subject = self.names.module(module)
         else:

@@ -4,11 +4,11 @@ A model may be trained in eval mode from the start, and a teacher or a critic ma
 the model must have been trained in training mode, been evaluated, and then be updated in eval mode.
 """
 
-import weakref
 from dataclasses import dataclass
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._text import listed
 from torchdebug.training.checks.findings.check import Check, mode_effects
@@ -33,7 +33,8 @@ class EvalMode(Check):
     kind = "eval_mode"
 
     def start(self) -> None:
-        self._models: weakref.WeakKeyDictionary[nn.Module, _SinceTraining] = weakref.WeakKeyDictionary()
+        self._models = WeakIdKeyDictionary()
+        """A `_SinceTraining` for each model, by identity: the hash of a torchmetrics module changes."""
 
     def called(self, call: Call) -> None:
         if call.module.training:
@@ -51,7 +52,7 @@ class EvalMode(Check):
             updated = {id(each) for each in parameters_of(optimizer) if each.grad is not None}
             if not updated.isdisjoint(map(id, model.parameters())):
                 since.updates, since.has_run = since.updates + 1, False
-                if since.updates == _UPDATES and (effects := mode_effects(model, training=False)):
+                if since.updates == _UPDATES and (effects := _forgotten_effects(model)):
                     name = self.names.path(model)
                     harms = {"dropout": "dropout is off", "BatchNorm": "BatchNorm's statistics are frozen"}
                     self.report(
@@ -59,3 +60,8 @@ class EvalMode(Check):
                         f"{listed([harms[each] for each in effects])}. Call `{name}.train()` after each "
                         "validation."
                     )
+
+
+def _forgotten_effects(model: nn.Module) -> list[str]:
+    """With any part put back in training mode, the rest is in eval mode on purpose."""
+    return [] if any(each.training for each in model.modules()) else mode_effects(model, training=False)

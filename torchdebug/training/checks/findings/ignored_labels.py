@@ -4,8 +4,10 @@ One batch, or one of several tasks, may have no labels. So every cross-entropy o
 several batches in a row or until it has made the loss NaN.
 """
 
+from torch.autograd.graph import Node
+
 from torchdebug.training.checks.findings.check import Check
-from torchdebug.training.checks.findings.sample import Sample, is_cross_entropy, operation
+from torchdebug.training.checks.findings.sample import Sample, is_cross_entropy, operation, source_of
 
 _BACKWARDS = 6
 _MOST_LOSSES = 16
@@ -18,13 +20,13 @@ class IgnoredLabels(Check):
         self._streak = 0
 
     def before_sample(self, sample: Sample) -> None:
-        for node in [node for node in sample.nodes if is_cross_entropy(node)][:_MOST_LOSSES]:
+        for node in _losses(sample)[:_MOST_LOSSES]:
             # A fused one also passes on zeros once the fit is perfect, which it is not at the start.
             if operation(node).startswith("NllLoss") or self._streak == self.steps.backwards:
                 sample.watch(node)
 
     def after_sample(self, sample: Sample) -> None:
-        losses = set(filter(is_cross_entropy, sample.nodes))
+        losses = set(_losses(sample))
         is_empty = bool(losses) and losses <= sample.blocked
         is_nan = is_empty and any(loss.isnan().any() for loss in sample.losses)
         is_zero = is_empty and not any(loss.any() for loss in sample.losses)
@@ -40,3 +42,10 @@ class IgnoredLabels(Check):
 
     def rewound(self) -> None:
         self._streak = min(self._streak, self.steps.backwards)
+
+
+def _losses(sample: Sample) -> list[Node]:
+    """Return one node for each cross-entropy. One that is computed by chunks has two: this is the later."""
+    nodes = list(filter(is_cross_entropy, sample.nodes))
+    earlier = set(map(source_of, nodes))
+    return [node for node in nodes if node not in earlier]

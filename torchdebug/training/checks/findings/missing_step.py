@@ -2,6 +2,7 @@
 
 A loop may update the weights by hand and use the optimizer only to clear gradients, so the weights must not
 have changed. One of several optimizers may start late on purpose, so that is certain only when the run ends.
+In eval mode, gradients are taken for their own sake, as for saliency maps or Fisher information.
 """
 
 import weakref
@@ -40,6 +41,8 @@ class MissingStep(Check):
 
     def after_sample(self, sample: Sample) -> None:
         if self._first is None and sample.weights:
+            modules = [module for span in sample.spans if (module := span.module()) is not None]
+            self.is_done = bool(modules) and not any(module.training for module in modules)
             self._first = _Idle("", weakref.ref(sample.weights[0]), fingerprint(sample.weights[0]))
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:

@@ -7,10 +7,9 @@ validation.
 
 import ast
 import re
-import weakref
 
-from torch import nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.source import Function, place_of
@@ -19,7 +18,11 @@ from torchdebug.training.checks.findings.check import Check, mode_effects
 from torchdebug.training.checks.findings.names import line_of, users_place
 from torchdebug.training.events import Call
 
-_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid\w*|eval\w*|test\w*|dev|held\w*|holdout)(?![a-z])")
+# Alone, `val` is often a value and `dev` a device.
+_HELD_OUT = re.compile(
+    r"(?i)(?<![a-z])((val|dev)(_|set|load|data)|(x|y|loss|acc|loader|dl)_?val\b"
+    r"|valid(?!ity|_mask)|eval|test|held|holdout)"
+)
 _SCORED = re.compile(
     r"(?i)loss|criterion|entropy|correct|accura|(?<![a-z])accs?(?![a-z])|argmax|\.max\(|error"
 )
@@ -30,7 +33,7 @@ class TrainMode(Check):
     kind = "train_mode"
 
     def start(self) -> None:
-        self._trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._trained = WeakIdKeyDictionary()  # The hash of a torchmetrics module changes.
         self._lines: set[tuple[str, int]] = set()
         self._has_updated = False
 
@@ -40,7 +43,7 @@ class TrainMode(Check):
     def called(self, call: Call) -> None:
         model = call.module
         if call.is_training:
-            self._trained.add(model)
+            self._trained[model] = True
         elif model.training and self._has_updated and model in self._trained and (place := users_place()):
             if (line := (place.code.co_filename, place.line)) in self._lines:
                 return

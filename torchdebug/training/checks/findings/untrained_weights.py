@@ -1,8 +1,7 @@
 """Weights that get gradients, but that no optimizer holds.
 
 A teacher, a fixed critic or a backbone that is left out of the optimizer on purpose looks the same. So this
-also needs a sign of an accident: layers in a plain list, an optimizer whose own weights are not in use, or a
-small last layer left out of a model that is otherwise trained.
+also needs a sign of an accident: layers in a plain list, or an optimizer whose own weights are not in use.
 """
 
 import gc
@@ -69,9 +68,7 @@ class UntrainedWeights(Check):
         held = set(map(id, weights))
         models = list(self.state.models.trained().values())
         in_use = {id(each) for model in [*models, *self._layers] for each in model.parameters()}
-        unused = [
-            each for each in weights if each.requires_grad and each.grad is None and id(each) not in in_use
-        ]
+        unused = [each for each in weights if each.grad is None and id(each) not in in_use]
 
         def never_change(layers: list[nn.Module]) -> str:
             names = listed([self.names.module(layer) for layer in layers], most=3)
@@ -81,13 +78,12 @@ class UntrainedWeights(Check):
 
         for model in sorted(models, key=lambda model: -len(list(model.parameters()))):
             inside, own = {id(each) for _, each in modules_in(model)}, list(model.parameters())
-            ran = [layer for layer in self._layers if id(layer) in inside]
             missing = [layer for layer in left if id(layer) in inside]
             if held.isdisjoint(map(id, own)):
                 is_only_model = len(left) == len(self._layers) and not any(
                     each.grad is not None for each in weights
                 )
-                is_twin = [each.shape for each in unused] == [
+                is_twin = [each.shape for each in unused if each.requires_grad] == [
                     each.shape for each in own if each.requires_grad
                 ]
                 if missing and unused and (is_only_model or is_twin):
@@ -108,17 +104,8 @@ class UntrainedWeights(Check):
                     f"{never_change(missing)} `{name}` holds weights that the model no longer has: "
                     "create it after replacing the layer."
                 )
-            elif missing and missing == ran[-len(missing) :] and 2 * _size(missing) < _size(ran):
-                return (
-                    f"{never_change(missing)} Create `{name}` from all the weights, once the model is "
-                    "complete. If this is meant, say so with `requires_grad_(False)`."
-                )
         return None
 
 
 def _own(layer: nn.Module) -> list[Tensor]:
     return [each for each in layer.parameters(recurse=False) if each.requires_grad]
-
-
-def _size(layers: list[nn.Module]) -> int:
-    return sum(each.numel() for layer in layers for each in _own(layer))

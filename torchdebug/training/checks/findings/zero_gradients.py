@@ -42,7 +42,7 @@ class ZeroGradients(Check):
             sample.watch(node)
 
     def after_sample(self, sample: Sample) -> None:
-        blocked = (node for node in sample.nodes if node in sample.blocked)
+        blocked = (node for node in sample.nodes if node in sample.blocked and _may_block(node))
         node = next(
             (node for node in blocked if not any(map(has_nonzero_gradient, weights_in(behind([node]))))), None
         )

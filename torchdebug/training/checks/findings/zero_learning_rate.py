@@ -14,7 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug.training.checks.findings.check import Check
 
-_VANISHED = 0.99e-4
+_VANISHED, _TOO_SMALL = 0.99e-4, 0.99e-7
+"""A share of the peak, and a rate. Both count, since a search for the rate leaves a very high peak."""
 _LEAST_UPDATES, _LONGEST_WAIT = 10, 2000
 
 
@@ -42,7 +43,7 @@ class ZeroLearningRate(Check):
             return
         rate, rates = max(numbers), self._rates.setdefault(optimizer, _Rates())
         rates.peak, rates.updates = max(rates.peak, rate), rates.updates + 1
-        rates.low = rates.low + 1 if rate <= _VANISHED * rates.peak else 0
+        rates.low = rates.low + 1 if rate <= min(_VANISHED * rates.peak, _TOO_SMALL) else 0
         if not rates.peak:
             rates.name = rates.name or self.names.optimizer(optimizer)
             self._never_up[id(rates)] = rates
