@@ -30,6 +30,9 @@ class Readback:
 
     def request(self, scalars: Sequence[Tensor], then: Callable[[list[float]], None], backwards: int) -> None:
         """`backwards` is the number of backwards that the values come from, for `rewind`."""
+        if not self._queue and all(each.is_cpu for each in scalars):
+            then([each.item() for each in scalars])
+            return
         copies = [each.detach().to("cpu", non_blocking=True) for each in scalars]
         events = []
         for device in {each.device for each in scalars if not each.is_cpu}:

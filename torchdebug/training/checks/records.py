@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Real
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -113,14 +113,15 @@ class StepFigures(Subscriber):
         self._read_norm(id(optimizer), parameters_of(optimizer), getattr(optimizer, "grad_scale", None))
 
     def _read_norm(self, key: int | None, weights: Iterable[Tensor], scale: Tensor | None = None) -> None:
-        gradients, figures = [each.grad for each in weights if each.grad is not None], self._figures
         if self._is_sharded:
             return
+        gradients = [gradient for each in weights if (gradient := each.grad) is not None]
+        figures = self._figures
         for clipped, norm in self._clipped:
             if clipped == set(map(id, gradients)):
                 self._request([], lambda _: figures.set_norm(key, norm))  # noqa: B023
                 return
-        if all(map(is_readable, gradients)):
+        if all(map(is_readable, gradients[:1])) and all(map(_is_dense, gradients)):
             norms = [each if scale is None else each / scale for each in partial_norms(gradients)]
             self._request(norms, partial(figures.set_norm, key))
 
@@ -129,6 +130,11 @@ class StepFigures(Subscriber):
 
     def _safely(self, action: Callable[..., object], *args: object) -> None:
         self._is_working = self._is_working and survives(self._log, "Recording the loss", action, *args)
+
+
+def _is_dense(gradient: Tensor) -> bool:
+    """This is what can differ within a model. All of `is_readable` is too slow to ask of each gradient."""
+    return type(gradient) is Tensor and gradient.layout is strided and gradient.untyped_storage().nbytes() > 0
 
 
 def _is_scaled(backward: Backward) -> bool:

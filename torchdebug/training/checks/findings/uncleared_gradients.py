@@ -14,7 +14,7 @@ from torchdebug.training.checks.findings.check import Check, fingerprint
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
-_MOST_BACKWARDS = 1000
+_FIRST_STEPS, _MOST_BACKWARDS = 16, 1000
 
 
 @dataclass
@@ -38,7 +38,10 @@ class UnclearedGradients(Check):
         """None for an optimizer whose gradients have been cleared."""
 
     def before_backward(self, backward: Backward) -> None:
-        self.is_done = self.steps.backwards > _MOST_BACKWARDS
+        all_cleared = bool(self._watches) and not any(self._watches.values())
+        self.is_done = (
+            all_cleared and self.steps.count > _FIRST_STEPS
+        ) or self.steps.backwards > _MOST_BACKWARDS
         for optimizer, watch in list(self._watches.items()):
             if watch is not None and not (watch.value and watch.read() == watch.value):
                 self._watches[optimizer] = None
