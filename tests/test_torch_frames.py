@@ -23,6 +23,7 @@ NAMES_READ = {
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data": {"_rcvd_idx", "_in_order"},
     "torch.nn:Module._wrapped_call_impl": {"_call_impl"},
     "torch.nn:Module._call_impl": {"args", "kwargs", "inner", "bw_hook", "result"},
+    "torch.nn:Module.load_state_dict": {"state_dict"},
     "torch.nn:Module.__getattr__": {"name"},
     "torch.optim.adam:Adam._init_group": {"group", "p"},
     "torch.optim.adam:_single_tensor_adam": {"param"},

@@ -150,3 +150,21 @@ def test_after_an_assert_a_librarys_own_words_are_not_taken_for_memory(simulator
 def test_the_wordings_of_other_libraries(message, expected):
     assert out_of_memory(RuntimeError(message)) == expected
     assert is_sticky(RuntimeError(message)) == (expected is None)
+
+
+@pytest.mark.cuda
+def test_a_move_that_was_thrown_away_and_state_that_was_left_behind():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    model.cuda()
+
+    def forward(images):
+        images.to("cuda")
+        return model(images)
+
+    assert causes(forward, torch.ones(2, 4)).endswith("Assign it: `images = images.to('cuda')`.")
+    assert "state (`exp_avg`) is on cpu, but its parameters are on cuda:0" in causes(optimizer.step)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()

@@ -210,6 +210,12 @@ def test_a_failing_diagnosis_costs_one_line(monkeypatch):
     )
 
 
+def test_a_failing_diagnosis_does_not_silence_the_others(monkeypatch):
+    monkeypatch.setattr(diagnoses.sticky, "diagnose", lambda failure: [][0])
+    [cause] = explain(error_of(nn.Linear(3, 2), torch.ones(1, 4))).causes
+    assert "but got 4 features" in cause
+
+
 def test_a_runs_notes_and_decisions_come_last():
     error = error_of(lambda: torch.empty(1 << 50, dtype=torch.uint8))
     assert str(explain(error)).endswith("It is not retried, because the code is not in a TrainingRun.")

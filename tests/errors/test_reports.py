@@ -59,3 +59,32 @@ def test_a_librarys_model_is_explained_with_its_failing_line(fail, program, snap
     assert report.causes[-1] == snapshot
     assert "frames in torch and transformers" in cell.text
     assert len(cell.text.splitlines()) < 35
+
+
+@pytest.mark.parametrize("program", programs("mistakes"))
+def test_the_cause_of_a_common_mistake(fail, program, snapshot):
+    cell = fail(program)
+    report = explain(cell.error)
+    assert report.causes and report.causes[-1] in cell.text
+    assert "\n".join(report.causes) == snapshot
+    assert report.module == program.module
+    assert len(cell.text) < 2000
+
+
+TINY_BERT = """
+from transformers import BertConfig, BertForSequenceClassification
+sizes = dict(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+bert = BertForSequenceClassification(BertConfig(vocab_size=20, max_position_embeddings=8, **sizes))
+ids = torch.ones(2, 4).long()
+"""
+
+
+@pytest.mark.parametrize("program", programs("libraries"))
+def test_the_cause_of_a_mistake_with_another_library(notebook, fail, program, snapshot):
+    pytest.importorskip("pandas" if "pandas" in program.source else "peft")
+    if "bert" in program.source:
+        notebook.run(PRELUDE + TINY_BERT)
+    cell = fail(program)
+    causes = explain(cell.error).causes
+    assert causes and causes[-1] in cell.text
+    assert "\n".join(causes) == snapshot

@@ -60,7 +60,7 @@ def library_of(frame: FrameType) -> str | None:
     if filename.startswith("<eval_with_key>"):  # Code that torch.fx generated.
         return "torch"
     package = _module_name(frame).partition(".")[0]
-    if package == "torch" or is_library_file(filename):
+    if package == "torch" or is_library_file(filename) or filename.endswith((".pyx", ".pxi")):
         return package or "a library"
     is_generated = filename == "<string>" and (package == "torchdebug" or package in sys.stdlib_module_names)
     return package if is_generated else None

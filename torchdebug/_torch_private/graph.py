@@ -197,3 +197,10 @@ def with_plain_formulas(outputs: Iterable[Any]) -> Iterator[None]:
             if type(node).__name__ in _ASK_FOR_MODES:
                 hooks.enter_context(node.register_prehook(lambda _: take_out_ours()))
         yield
+
+
+def shape_before_view(node: Node) -> list[int] | None:
+    """Return the shape that a `view`, `reshape` or `flatten` was given. None for any other node."""
+    is_view = node.name().startswith(("ViewBackward", "UnsafeViewBackward", "ReshapeAliasBackward"))
+    sizes = getattr(node, "_saved_self_sym_sizes", None) if is_view else None
+    return None if sizes is None else list(sizes)

@@ -127,6 +127,11 @@ class Failure:
         frames = (frame for frame in reversed(self.frames) if frame.library != "torch")
         return ((frame, place_of(frame)) for frame in islice(frames, _MOST_READ))
 
+    def users_places(self) -> list[tuple[Frame, SourcePosition]]:
+        """Return the innermost few frames of the user's own code, from the inside out."""
+        frames = (frame for frame in reversed(self.frames) if frame.library is None)
+        return [(frame, place_of(frame)) for frame in islice(frames, _MOST_READ)]
+
     def inside(self, module: str, *functions: str) -> Frame | None:
         """The innermost frame of one of `functions` in `module`."""
         return next((frame for frame in reversed(self.frames) if frame.runs(module, *functions)), None)

@@ -37,6 +37,8 @@ class NonFinite(Generic[_Where]):
     """It is an infinity that the operation was asked to write."""
     infinity: "NonFinite[_Where] | None" = None
     """For a NaN made from an infinity: where that began."""
+    nans: int = 0
+    """How many NaNs the tensor holds, if it was found among those that the graph saved."""
 
 
 @dataclass(frozen=True)

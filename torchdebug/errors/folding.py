@@ -13,6 +13,8 @@ _Item = TypeVar("_Item")
 _LONGEST_CYCLE = 12
 _FEWEST_TURNS = 4
 _MOST_MESSAGE_LINES = 50
+_MORE_KEYS = re.compile(r'(: "[^"]*", "[^"]*", "[^"]*")((?:, "[^"]*"){2,})')
+_MORE_SIZES = re.compile(r"((?:\n\tsize mismatch.*){2})((?:\n\tsize mismatch.*){2,})")
 _FOLDED_FRAMES = re.compile(
     r'(?:^  File "[^"\n]*(?:-packages[/\\]torch|[/\\]torchdebug[/\\]_torch_private)[/\\].*\n(?:    .*\n)*)+',
     re.MULTILINE,
@@ -67,6 +69,11 @@ def folded_message(message: str) -> str:
     def fold(frames: re.Match[str]) -> str:
         return f"    ... {counted(frames[0].count('  File '), 'frame')} in torch ...\n"
 
+    if message.startswith("Error(s) in loading state_dict"):
+        message = _MORE_KEYS.sub(lambda more: f"{more[1]} and {more[2].count(',')} more", message)
+        message = _MORE_SIZES.sub(
+            lambda more: f"{more[1]}\n\t... and {more[2].count('size mismatch')} more", message
+        )
     lines = _FOLDED_FRAMES.sub(fold, message).rstrip().split("\n")
     if len(lines) > _MOST_MESSAGE_LINES:
         half = _MOST_MESSAGE_LINES // 2

@@ -27,5 +27,7 @@ def first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> No
                 return None
             if (values := describe_tensor(tensor, values=True).values) and values.nans:
                 nearby, name = nearest_module(node, variables), node_name(node)
-                return NonFinite(nearby.location(name) if nearby else Location(name, ()), is_nan=True)
+                return NonFinite(
+                    nearby.location(name) if nearby else Location(name, ()), is_nan=True, nans=values.nans
+                )
     return None

@@ -4,13 +4,17 @@ import ast
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
+import torch
+
 from torchdebug._exceptions import OptionError
 from torchdebug._introspect.frames import Frame, frames_of, shown_chain
 from torchdebug._introspect.peek import is_a, scope_of
 from torchdebug._introspect.source import is_raising, place_of
 from torchdebug._oom import is_sticky, out_of_memory
+from torchdebug._text import plain_message
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._torch_private.module_names import DECORATORS
+from torchdebug.errors.diagnoses import hugging_face, unpacked_keys
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among
 from torchdebug.reports.run_context import RunContext
@@ -37,6 +41,10 @@ def _passes_through_torch(error: BaseException) -> bool:
     # A decorator such as `torch.no_grad()` has no part in what its function does.
     inside = (frame for frame in frames if not frame.runs(DECORATORS))
     if any(frame.library == "torch" or is_module(frame.receiver) for frame in inside):
+        return True
+    if isinstance(error, AttributeError) and hugging_face.is_model_output(error.obj):
+        return hasattr(torch.Tensor, error.name or "")
+    if unpacked_keys.cause_of(plain_message(error), frames):
         return True
     return bool(frames) and _works_on_tensors(error, frames)
 

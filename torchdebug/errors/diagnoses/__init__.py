@@ -6,24 +6,33 @@ none. To add one, write its `diagnose` and list it here.
 """
 
 from torchdebug.errors.diagnoses import (
+    changed_batch,
     checkpoint_mismatch,
     collate,
+    dataset,
     freed_graph,
     hidden_attribute,
+    hugging_face,
     in_backward,
     last_resort,
     layer_shape,
     loss_arguments,
     mismatch,
+    module_misuse,
     nans,
     no_gradient,
     not_a_tensor,
     operation_shape,
+    optimizer,
     out_of_memory,
     out_of_range,
     overwritten,
     recursion,
+    small_image,
+    state_dict,
     sticky,
+    to_numpy,
+    unpacked_keys,
 )
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location
@@ -35,6 +44,13 @@ _DIAGNOSES = (
     out_of_memory,
     recursion,
     hidden_attribute,
+    state_dict,
+    optimizer,
+    module_misuse,
+    to_numpy,
+    dataset,
+    unpacked_keys,
+    hugging_face,
     collate,
     checkpoint_mismatch,
     overwritten,
@@ -44,7 +60,9 @@ _DIAGNOSES = (
     not_a_tensor,
     out_of_range,
     mismatch,
+    changed_batch,
     loss_arguments,
+    small_image,
     layer_shape,
     operation_shape,
     in_backward,
@@ -53,11 +71,14 @@ _DIAGNOSES = (
 
 
 def diagnose(failure: Failure) -> tuple[tuple[str, ...], Location | None]:
+    """Return the sentences of the first diagnosis that has any, and the location that it blames."""
+    apologies = []
     for diagnosis in _DIAGNOSES:
         try:
             found = list(diagnosis.diagnose(failure))
-        except Exception as ours:  # The rest of the report is still worth having.
-            return (apology(ours),), None
+        except Exception as ours:  # A later diagnosis may still know the cause.
+            apologies.append(apology(ours))
+            continue
         if sentences := tuple(each for each in found if isinstance(each, str)):
             return sentences, next((each for each in found if isinstance(each, Location)), None)
-    return (), None
+    return tuple(apologies[:1]), None

@@ -18,14 +18,23 @@ _ADVICE = "Make them alike in the dataset, or pad them in a collate_fn."
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
-    if failure.inside(COLLATION):
+    if re.search(r"default_collate: .* found <class 'PIL\.", failure.message):
+        yield (
+            f"The dataset gives a PIL image{_field(_batches(failure))}, which cannot be put into a batch. "
+            "End its transform with `transforms.ToTensor()`."
+        )
+    elif failure.inside(COLLATION):
         yield from _in_this_process(failure)
     elif "DataLoader worker" in failure.message and "collate" in failure.message:
         yield from _in_a_worker(failure)
 
 
+def _batches(failure: Failure) -> list[object]:
+    return [batch for frame in failure.frames if (batch := collated_samples(frame.live)) is not None]
+
+
 def _in_this_process(failure: Failure) -> Iterator[str]:
-    batches = [batch for frame in failure.frames if (batch := collated_samples(frame.live)) is not None]
+    batches = _batches(failure)
     samples = [sample for _, sample in entries(batches[-1])] if batches else []
     looks = [_look(sample) for sample in samples]
     if set(looks) == {"None"}:

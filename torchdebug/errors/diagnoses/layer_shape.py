@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._torch_private.graph import shape_before_view
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of
@@ -47,7 +48,13 @@ def diagnose(failure: Failure) -> Iterator[str]:
             elif complaint := check(layer, shape, class_name(call.module)):
                 got, hint = complaint
                 hint = "" if _LAYOUT.search(hint) and _is_laid_out(failure, call.module, tensor) else hint
-                yield f"{subject} but got {got}{source_of_input(failure)}.{hint}"
+                source = source_of_input(failure)
+                if not hint and is_a(call.module, nn.Linear) and _is_flattened(tensor, source):
+                    hint = (
+                        " That is the size of one flattened sample: "
+                        f"set in_features={shape[1]}, or resize the input."
+                    )
+                yield f"{subject} but got {got}{source}.{hint}"
             elif other := _other_argument(call, layer, shape):
                 yield f"{subject}, so {other}."
             return
@@ -76,6 +83,16 @@ def _is_laid_out(failure: Failure, module: nn.Module, tensor: Tensor) -> bool:
     )
 
 
+def _is_flattened(tensor: Tensor, source: str) -> bool:
+    """Whether each row of `tensor` is one whole sample of a batch that had more dimensions."""
+    node, shape = node_of(tensor), shape_of(tensor)
+    if before := shape_before_view(node) if node else None:
+        return len(shape) == 2 < len(before) and before[0] == shape[0]
+    return len(shape) == 2 and bool(
+        re.search(r"\(Flatten\)|flatten\((\w+, )?1\)|(size\(0\)|shape\[0\]), -1\)", source)
+    )
+
+
 def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
     if shape[-1] == layer.in_features:
         return None
@@ -83,6 +100,8 @@ def _linear(layer: _Settings, shape: list[int], kind: str) -> Complaint:
     hint = ""
     if rest == layer.in_features:
         hint = f" Flattening {shape} from dimension 1 would give {rest}."
+    elif len(shape) == 1 and shape[0] % layer.in_features == 0:
+        hint = " If the batch was flattened too, keep it apart with `.flatten(1)`."
     elif layer.in_features in shape[1:-1]:
         hint = f" Linear works on the last dimension of {shape}; transpose it."
     return f"{shape[-1]} features", hint
@@ -171,8 +190,28 @@ def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str
                     return f"`{name}` must have {wanted} features, but it has {size} (see {setting})"
     for name, shapes in allowed.items():
         if name in tensors and tensors[name] not in shapes:
-            return f"{reading}`{name}` must be {' or '.join(map(str, shapes))}, but it is {tensors[name]}"
+            wanted = " or ".join(map(str, shapes))
+            hint = _about_the_batch(name, tensors[name], shapes[0], shape, layer) if reading else ""
+            return f"{reading}`{name}` must be {wanted}, but it is {tensors[name]}{hint}"
     return None
+
+
+def _about_the_batch(
+    name: str, given: list[int], wanted: list[int], shape: list[int], layer: _Settings
+) -> str:
+    """Advice for a mask or a state that was made for another batch size than the layer sees."""
+    if name.startswith("hx") and len(given) == 3 and given[::2] == wanted[::2]:
+        if layer.batch_first or given[1] != shape[0]:
+            return (
+                f". The state is for a batch of {given[1]}, and a last batch is often shorter: "
+                "size the state from the input, or pass drop_last=True to the DataLoader"
+            )
+    elif layer.batch_first or given != (shape[:2] if name == "key_padding_mask" else shape[1:2] * 2):
+        return ""
+    return (
+        f". If the input is {shape[0]} sequences of length {shape[1]}, build the layer with "
+        f"batch_first=True: changing only `{name}` would mix up the samples"
+    )
 
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -15,6 +15,7 @@ from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.source import called_name, last_binding, place_of, quoted
 from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
+from torchdebug.errors.discarded import discarded_conversion
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.operands import shares_memory, values_in
@@ -117,6 +118,8 @@ def _are_the_dtypes_at_fault(failure: Failure, dtypes: list[str]) -> bool:
 
 def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect: Aspect) -> str:
     """Why `odd` differs, where that can be seen, and what to do."""
+    if advice := discarded_conversion(failure, odd, aspect):
+        return advice
     for call in reversed(failure.calls):
         for attribute, tensor in tensors_among(plain_attributes_of(call.module)).items():
             if shares_memory(tensor, odd):
@@ -126,6 +129,9 @@ def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect:
                 )
     if made := _factory_call(failure, odd, aspect):
         return f"{quoted(made)} (line {made.lineno}) made it without `{aspect}=`; pass that of the input."
+    if _of(odd, aspect) == "uint8" and "float" in wanted:
+        cast = ".float()" if wanted == "float32" else f".to(torch.{wanted})"
+        return f"If these are pixels from 0 to 255, scale them as you convert them: `{cast} / 255`."
     if _of(odd, aspect) == "float64":
         return f"{_convert(name, wanted, aspect)} float64 often comes from NumPy, where it is the default."
     if aspect == "device" and wanted == "cpu":

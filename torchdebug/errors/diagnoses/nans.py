@@ -6,6 +6,7 @@ from itertools import islice
 from torchdebug._introspect.module_paths import in_words
 from torchdebug._text import listed
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug.errors.bad_batch import bad_batch
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Location, NonFinite
@@ -16,10 +17,14 @@ _MOST_PARAMETERS_READ = 8
 def diagnose(failure: Failure) -> Iterator[str | Location]:
     if not failure.is_about_nans:
         return
-    found = failure.non_finite
+    found, in_data = failure.non_finite, bad_batch(failure)
     if found and found.location.filename:
         yield found.location
         yield from _traced(failure, found)
+        if in_data:
+            yield in_data
+    elif in_data:
+        yield in_data
     elif failure.backward:
         yield from in_backward.diagnose(failure)
     elif poisoned := list(_poisoned_parameters(failure)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from torchdebug._describe import describe_tensor
+from torchdebug._introspect.peek import attribute, entries
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into
@@ -26,6 +27,11 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
     elif _is_all_frozen(failure):
         if failure.inside("torch.autograd", "grad"):
             yield "Nothing here requires a gradient: call requires_grad_() on the inputs before forward."
+        elif _has_adapter_for_inference(failure):
+            yield (
+                "Every parameter is frozen, because the PEFT adapter was loaded for inference. "
+                "Load it with is_trainable=True; unfreezing the whole model would train its base too."
+            )
         else:
             yield (
                 "Every parameter of the model is frozen: "
@@ -38,6 +44,13 @@ def _is_all_frozen(failure: Failure) -> bool:
     parameters = list(failure.variables.parameters())
     others = [tensor for _, tensor in failure.variables.tensors]
     return bool(parameters) and not any(describe_tensor(each).requires_grad for each in parameters + others)
+
+
+def _has_adapter_for_inference(failure: Failure) -> bool:
+    tables = (attribute(module, "peft_config") for *_, module in failure.variables.modules)
+    return any(
+        attribute(config, "inference_mode") is True for table in tables for _, config in entries(table)
+    )
 
 
 def _not_a_number(failure: Failure) -> Iterator[str]:

@@ -6,6 +6,7 @@ import numpy
 
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import is_a
+from torchdebug._torch_private.module_calls import is_module
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.provenance import source_of_input
 
@@ -23,6 +24,10 @@ def diagnose(failure: Failure) -> Iterator[str]:
         hint = " Convert it with torch.from_numpy."
     elif type(given) is tuple and given and is_tensor(given[0]):
         hint = " If that is an output together with a state or weights, pass on its `[0]`."
+    elif type(given).__module__.startswith("PIL."):
+        hint = " Convert it with `transforms.ToTensor()`."
+    elif is_module(given):
+        hint = f" `{kind}(x)` builds a layer and does not apply it: make the layer first, then call it."
     elif given is None and source:
         hint = " Is a `return` missing?"
     what = (

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import TypeAlias
 
+from torch import nn
+
+from torchdebug._introspect.module_paths import modules_in
+from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.source import quoted
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import operands_of
@@ -24,7 +28,7 @@ _PRODUCT = re.compile(r"cannot be multiplied|batch2 tensor|size mismatch")
 def diagnose(failure: Failure) -> Iterator[str]:
     operands = [(name, shape_of(tensor)) for name, tensor in failure.operands(by_shape=True)]
     if view := _VIEW.search(failure.message):
-        yield from _view(operands, ast.literal_eval(view[1]), int(view[2]))
+        yield from _view(failure, operands, ast.literal_eval(view[1]), int(view[2]))
     elif _JOIN.search(failure.message):
         yield from _join(failure, operands)
     elif _PRODUCT.search(failure.message):
@@ -33,16 +37,30 @@ def diagnose(failure: Failure) -> Iterator[str]:
         if failure.operation_name == "scaled_dot_product_attention":
             yield from _attention_mask(operands)
         else:
-            found = list(_broadcast(operands, {int(sizes[1]), int(sizes[2])}))
+            found = list(_broadcast(failure, operands, {int(sizes[1]), int(sizes[2])}))
             yield from found or _sides(failure, *sizes.groups())
 
 
-def _view(operands: list[Operand], wanted: list[int], count: int) -> Iterator[str]:
+def _view(failure: Failure, operands: list[Operand], wanted: list[int], count: int) -> Iterator[str]:
     is_known = operands and math.prod(operands[0][1]) == count
     subject = f"{operands[0][0]} {operands[0][1]}" if is_known else "The tensor"
     size = abs(math.prod(wanted))
     needs = f"a multiple of {size}" if -1 in wanted else size
     yield f"{subject} has {count} elements, but the shape {wanted} needs {needs}."
+    if not is_known or len(shape := operands[0][1]) < 2 or len(wanted) < 2:
+        return
+    per_sample = math.prod(shape[1:])
+    if wanted[0] not in (-1, shape[0]) and (wanted[1:] == [-1] or math.prod(wanted[1:]) == per_sample):
+        yield f"This batch has {shape[0]} samples, not {wanted[0]}. Use the tensor's own `.size(0)`."
+    elif len(wanted) == 2 < len(shape) and wanted[0] in (-1, shape[0]):
+        parts = modules_in(failure.calls[-1].module) if failure.calls else ()
+        takers = [
+            f"`{path}`"
+            for path, part in parts
+            if is_a(part, nn.Linear) and attribute(part, "in_features") == wanted[1]
+        ]
+        advice = f", and give {takers[0]} in_features={per_sample}" if takers else ""
+        yield f"Each sample has {per_sample} values, not {wanted[1]}. Use `.flatten(1)`{advice}."
 
 
 def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
@@ -56,7 +74,20 @@ def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
         sizes = enumerate(zip(a, b, strict=False))
         if along and (differing := [at for at, (x, y) in sizes if x != y and at != int(along[1])]):
             yield f"{pair}: they differ in dimension {differing[0]}, and may only in dimension {along[1]}."
+            yield from _rounded_size(failure, a, b)
             return
+
+
+def _rounded_size(failure: Failure, a: list[int], b: list[int]) -> Iterator[str]:
+    """Advice for a skip connection whose two feature maps differ by one pixel."""
+    parts = modules_in(failure.calls[0].module) if failure.calls else ()
+    is_convolutional = any(is_a(part, nn.Conv1d, nn.Conv2d, nn.Conv3d) for _, part in parts)
+    gaps = [abs(x - y) for x, y in zip(a[2:], b[2:], strict=False)]
+    if is_convolutional and len(a) == len(b) and a[0] == b[0] and max(gaps, default=0) == 1:
+        yield (
+            "Pooling and strides round an odd size, and upsampling does not restore it. Resize one with "
+            "`F.interpolate(x, size=skip.shape[2:])`, or pad the input to a multiple of the total stride."
+        )
 
 
 def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
@@ -81,7 +112,7 @@ def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
         )
 
 
-def _broadcast(operands: list[Operand], sizes: set[int]) -> Iterator[str]:
+def _broadcast(failure: Failure, operands: list[Operand], sizes: set[int]) -> Iterator[str]:
     for (first, a), (second, b) in combinations(operands, 2):
         for back, pair in enumerate(zip(reversed(a), reversed(b), strict=False), 1):
             if set(pair) == sizes:
@@ -89,6 +120,7 @@ def _broadcast(operands: list[Operand], sizes: set[int]) -> Iterator[str]:
                     f"{first} {a} and {second} {b} do not broadcast: shapes are lined up from the right, "
                     f"and dimension -{back} is {pair[0]} in one and {pair[1]} in the other."
                 )
+                yield from _rounded_size(failure, a, b) if a[1:2] == b[1:2] else ()
                 return
 
 

@@ -1,0 +1,89 @@
+"""An optimizer that has no parameters, or whose parameters or state do not suit the update."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from torchdebug._describe import describe_tensor, is_tensor
+from torchdebug._introspect.module_paths import class_name, modules_in
+from torchdebug._introspect.peek import attribute, entries, is_a, peek
+from torchdebug._introspect.source import called_name
+from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
+from torchdebug.errors.failure import Failure
+
+
+def diagnose(failure: Failure) -> Iterator[str]:
+    if "optimizer got an empty parameter list" in failure.message:
+        yield from _no_parameters(failure)
+    elif "Attempting to unscale FP16 gradients" in failure.message:
+        yield (
+            "The trainable parameters are float16, but GradScaler needs them in float32. Leave out `.half()` "
+            "or `dtype=torch.float16`, or call `.float()` on those that train; autocast does the casting."
+        )
+    elif re.search("unscale.* not implemented for 'BFloat16'", failure.message):
+        yield "The trainable parameters are bfloat16, which needs no loss scaling. Leave out the GradScaler."
+    elif "device" in failure.message and failure.inside("torch.optim"):
+        yield from _state_left_behind(failure)
+
+
+def _no_parameters(failure: Failure) -> Iterator[str]:
+    nodes = [node for each in failure.place.expressions for node in ast.walk(each)]
+    owners = [
+        peek(node.func.value, failure.scope)
+        for node in nodes
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+        if called_name(node) in ("parameters", "named_parameters")
+    ]
+    models = owners or list(failure.variables.models.values())
+    if any(type(peek(node, failure.scope)).__name__ in ("generator", "filter") for node in nodes):
+        yield "The iterator of parameters gave none. One that was read before is used up: make it a list."
+    elif len(models) == 1 and is_module(model := models[0]):
+        tensors = (each for _, part in modules_in(model) for each in tensors_of(part).values())
+        parameters = [each for each in tensors if is_a(each, nn.Parameter)]
+        if not parameters:
+            yield f"{class_name(model)} has no parameters. {_why_unregistered(model)}".rstrip()
+        elif not any(describe_tensor(each).requires_grad for each in parameters):
+            yield f"Every parameter of {class_name(model)} is frozen. Unfreeze those that should train first."
+
+
+def _why_unregistered(model: nn.Module) -> str:
+    methods = vars(type(model))
+    misspelt = [name for name in methods if re.fullmatch(r"_*(init|int|inti|innit)_*", name, re.IGNORECASE)]
+    if misspelt and "__init__" not in methods:
+        return (
+            f"Its `{misspelt[0]}` never ran: the name must be `__init__`, with two underscores on each side."
+        )
+    for name, value in plain_attributes_of(model).items():
+        if any(is_a(item, nn.Module, nn.Parameter) for _, item in entries(value)):
+            return (
+                f"`self.{name}` is a plain {type(value).__name__}, which hides what it holds: "
+                "use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+            )
+        if is_tensor(value) and describe_tensor(value).requires_grad:
+            return f"`self.{name}` is a plain tensor: wrap it in nn.Parameter, after any `.to()`."
+    return ""
+
+
+def _state_left_behind(failure: Failure) -> Iterator[str]:
+    optimizer = next(
+        (each.receiver for each in failure.frames if is_a(each.receiver, torch.optim.Optimizer)), None
+    )
+    for parameter, state in entries(attribute(optimizer, "state")):
+        for name, value in entries(state):
+            # The count of steps is meant to stay on the CPU.
+            if (
+                is_tensor(parameter)
+                and is_tensor(value)
+                and name != "step"
+                and value.device != parameter.device
+            ):
+                yield (
+                    f"The optimizer's state (`{name}`) is on {value.device}, but its parameters are on "
+                    f"{parameter.device}. Move the model before `optimizer.load_state_dict` "
+                    "and the first step. "
+                    "To move the state now: `optimizer.load_state_dict(optimizer.state_dict())`."
+                )
+                return
