@@ -14,14 +14,20 @@ def test_the_inspector_in_jupyterlab(tmp_path):
         for index in range(3):
             lab.run(index)
         inspector = lab.cell(2)
-        table = inspector.locator(".jp-OutputArea-output").last
+        table = inspector.locator(".widget-html").last
         expect(table).to_contain_text("float32[4, 512] cpu")
 
+        lab.command("docmanager:save")
+        lab.page.reload()
         inspector.locator("option", has_text="Net.forward").click()
         expect(table).to_contain_text("float32[4, 8, 8, 8] cpu")
         expect(table).not_to_contain_text("float32[4, 512] cpu")
         inspector.locator("option", has_text="hidden").click()
         expect(inspector.locator("img[alt^='hidden']")).to_be_visible()
+
+        lab.page.set_viewport_size({"width": 700, "height": 1600})
+        tensors, output = inspector.locator("select").last.bounding_box(), table.bounding_box()
+        assert tensors["x"] + tensors["width"] <= output["x"] + output["width"] + 1
 
         lab.run(3)
         expect(lab.cell(3)).to_contain_text("torch.Size([4, 8, 8, 8])")

@@ -128,9 +128,9 @@ def test_the_inspector_does_not_block_and_answers_clicks(kernel):
     kernel.run("model(images)")
     reply = kernel.run("%debug_shell", answers=[])
     assert any(WIDGET in bundle for bundle in reply.bundles)
-    assert WIDGET not in reply.bundles[-1] and "float32[4, 512] cpu" in reply.bundles[-1]["text/plain"]
+    assert all("float32[4, 512] cpu" in reply.bundles[-1][kind] for kind in ("text/plain", "text/html"))
     frames, tensors = lists_in(reply)
-    assert "float32[4, 8, 8, 8] cpu" in kernel.click(frames, 1).text
+    assert "float32[4, 8, 8, 8] cpu" in str(kernel.click(frames, 1).of("comm_msg"))
     assert "data:image/png" in str(kernel.click(tensors, 1).of("comm_msg"))
     assert kernel.run("%%debug_shell\nhidden.shape").text == "torch.Size([4, 8, 8, 8])"
 
@@ -145,7 +145,7 @@ def test_the_inspector_outlives_a_release(kernel):
     kernel.run("%%debug_shell root\nimport weakref\nsys.watched = weakref.ref(hidden)")
     kernel.run("%memory --release")
     assert kernel.run("gc.collect(); sys.watched() is None").text == "True"
-    text = kernel.click(frames, 1).text
+    text = str(kernel.click(frames, 1).of("comm_msg"))
     assert "were released" in text and "float32[4, 8, 8, 8] cpu" in text
 
 
@@ -156,3 +156,36 @@ def test_a_cell_in_a_frame_has_plots_and_completion(kernel):
     for text, wanted in [("%%debug_shell root\nhid", "hidden"), ("%%debug_shell\nself.in_f", "in_features")]:
         matches = kernel.client.complete(text, reply=True, timeout=120)["content"]["matches"]
         assert any(match.endswith(wanted) for match in matches)
+
+
+def test_an_editors_own_request_does_not_release_the_frames(kernel):
+    kernel.run("def fail(x):\n    torch.empty(1 << 50)\nfail(torch.ones(3))")
+    kernel.client.execute_interactive("pass", store_history=False, timeout=120)
+    assert kernel.run("%%debug_shell\nx.shape").text == "torch.Size([3])"
+
+
+def test_a_function_sees_an_assignment_at_once_and_stop_ends_a_loop(kernel):
+    source = "rate = 1\ndef twice(): return 2 * rate\nfor turn in range(3): torchdebug.debug_shell()"
+    reply = kernel.run(source, ["rate = 617; twice()", "stop"])
+    assert "1234" in reply.text and reply.status == "error" and kernel.run("turn").text == "0"
+
+
+def test_an_assignment_to_a_copy_of_the_locals_is_called_out(kernel):
+    reply = kernel.run("def f(x):\n    torchdebug.debug_shell(locals(), globals())\nf(1)", ["x = 2", "exit"])
+    assert "only a copy" in reply.text
+
+
+def test_a_lambda_keeps_only_what_it_uses_and_memory_lists_nothing_of_ours(kernel):
+    source = (
+        "import weakref\nbig, n = torch.ones(2**20), 7\nseen = weakref.ref(big)\ntorchdebug.debug_shell()"
+    )
+    reply = kernel.run(source, ["f = lambda: n", "%memory", "exit"])
+    assert "big" in reply.bundles[-1]["text/plain"] and "debug" not in reply.bundles[-1]["text/plain"]
+    assert kernel.run("del big; gc.collect(); seen(), f()").text == "(None, 7)"
+
+
+def test_a_training_cell_can_await(kernel):
+    loop = "for _ in range(2):\n    model.features(await asyncio.sleep(0, images)).sum().backward()"
+    reply = kernel.run(f"%%train_step -o report\nimport asyncio\n{loop}\nawait asyncio.sleep(0, 1234)")
+    assert reply.status == "ok" and "2 steps" in reply.text
+    assert reply.of("execute_result")[0]["data"]["text/plain"] == "1234"

@@ -36,8 +36,12 @@ def discarded_conversion(failure: Failure, tensor: torch.Tensor, aspect: str) ->
                             is_cast if aspect == "dtype" else not is_cast and method in ("to", "cuda", "cpu")
                         )
                         if fits and any(shares_memory(value, each) for each in suspects):
-                            return (
-                                f"{quoted(call)} (line {call.lineno}) returns a new tensor, "
-                                f"which is thrown away. Assign it: `{ast.unparse(owner)} = {ast.unparse(call)}`."
-                            )
+                            return _advice(call, ast.unparse(owner))
     return None
+
+
+def _advice(call: ast.expr, name: str) -> str:
+    return (
+        f"{quoted(call)} (line {call.lineno}) returns a new tensor, which is thrown away. "
+        f"Assign it: `{name} = {ast.unparse(call)}`."
+    )

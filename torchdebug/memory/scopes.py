@@ -33,7 +33,8 @@ class RootSet:
 
 def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
     """The variables of a namespace and, if it is IPython's, its output cache apart from them."""
-    variables = dict(namespace)
+    # A debug prompt's helpers lead to all of its variables.
+    variables = {name: value for name, value in namespace.items() if not _is_the_prompts(value)}
     outputs, getter = variables.get("_oh"), variables.get("get_ipython")
     if type(outputs) is not dict or type(getter) is not MethodType:
         return [RootSet(variables, barred=(namespace,))]
@@ -43,6 +44,10 @@ def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
         RootSet(variables, barred=(namespace, outputs, getter.__self__)),
         RootSet({f"Out[{number}]": value for number, value in outputs.items()}, Tier.OUTPUT),
     ]
+
+
+def _is_the_prompts(value: object) -> bool:
+    return type.__repr__(type(value)).startswith("<class 'torchdebug.shell.")
 
 
 def output_aliases(namespace: Mapping[str, Any], outputs: Mapping[int, Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """Counting CPU tensors operation by operation, which gives the CPU a peak and lets it have a limit."""
 
 import weakref
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +25,14 @@ from torchdebug.memory.moved import MOVED
 from torchdebug.reports.reading import Reading
 
 
+class _Counted(weakref.ref[UntypedStorage]):
+    """A weak reference to a storage, with the storage's `id` and the bytes that were counted for it."""
+
+    __slots__ = ("key", "size")
+    key: int
+    size: int
+
+
 class TrackingMeter(CpuMeter):
     """Exact for the tensors that operations return on this thread. It cannot see buffers inside an operation.
 
@@ -36,10 +43,16 @@ class TrackingMeter(CpuMeter):
         super().__init__()
         self.limit: int | None = None
         self.is_tracking = False
-        self.allocated = 0
+        self._allocated = 0
         self.operations = 0
-        self._storages: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
+        self._storages: dict[int, _Counted] = {}
+        self._freed: list[_Counted] = []
         self._mode = _Tracking(self)
+
+    @property
+    def allocated(self) -> int:
+        self._forget_freed()
+        return self._allocated
 
     def start(self) -> None:
         if not self.is_tracking:
@@ -58,6 +71,7 @@ class TrackingMeter(CpuMeter):
 
     def close(self) -> None:
         self.stop()
+        self._forget_freed()
         self._storages.clear()
 
     def read(self) -> Reading:
@@ -72,7 +86,7 @@ class TrackingMeter(CpuMeter):
         added = self._count_in(result, new)
         if added > 0 and may_refuse and self.limit is not None and self.allocated > self.limit:
             for key in new:
-                self._forget(key, None)
+                self._allocated -= self._storages.pop(key).size
             return added
         if self.allocated > self._peak:
             self._peak = self.allocated
@@ -82,10 +96,15 @@ class TrackingMeter(CpuMeter):
         """Bring the figure for one storage up to date, and return by how much it has grown."""
         key = id(storage)
         size = 0 if key in MOVED else storage.nbytes()
-        reference, before = self._storages.get(key) or (weakref.ref(storage, partial(self._forget, key)), 0)
-        self._storages[key] = reference, size
-        self.allocated += size - before
-        return size - before
+        self._forget_freed()  # One of them may have had this `id`.
+        if (counted := self._storages.get(key)) is None:
+            # The callback is not Python code, because an interrupt that lands in a callback is ignored.
+            counted = _Counted(storage, self._freed.append)
+            counted.key, counted.size = key, 0
+            self._storages[key] = counted
+        added, counted.size = size - counted.size, size
+        self._allocated += added
+        return added
 
     def _count_in(self, result: Any, new: list[int]) -> int:
         if type(result) is Tensor or type(result) is Parameter:
@@ -100,8 +119,11 @@ class TrackingMeter(CpuMeter):
             return added
         return sum(self._count_in(item, new) for item in result) if isinstance(result, tuple | list) else 0
 
-    def _forget(self, key: int, reference: object) -> None:
-        self.allocated -= self._storages.pop(key, (None, 0))[1]
+    def _forget_freed(self) -> None:
+        while self._freed:
+            counted = self._freed.pop()
+            if self._storages.get(getattr(counted, "key", 0)) is counted:
+                self._allocated -= self._storages.pop(counted.key).size
 
 
 class _Tracking(OperationMode):

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import io
 import tokenize
 from collections.abc import Iterator
@@ -21,23 +22,40 @@ from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import Stop
 
+_MOST_NESTED_BLOCKS = 20
+
 
 class Cell:
     def __init__(
-        self, shell: InteractiveShell, statements: list[ast.stmt], filename: str, *, is_quiet: bool
+        self,
+        shell: InteractiveShell,
+        statements: list[ast.stmt],
+        filename: str,
+        *,
+        is_quiet: bool,
+        may_await: bool = False,
     ) -> None:
         self.shell, self.filename = shell, filename
         self._has_no_optimizer = calls_backward_but_no_step(statements)
         self._may_build_model = may_build_model(statements)
-        self.found = CellUnits(statements, shell.user_ns)
-        statements = self.found.statements
+        self._is_quiet, self._may_await = is_quiet, may_await
+        # Each unit adds two blocks, and Python limits their nesting, so outer loops may have to go without.
+        for skipped in range(_MOST_NESTED_BLOCKS + 1):
+            self.found = CellUnits(copy.deepcopy(statements), shell.user_ns, skipped)
+            try:
+                self._compile_parts(self.found.statements)
+                break
+            except SyntaxError as error:
+                if "statically nested" not in error.msg or skipped == _MOST_NESTED_BLOCKS:
+                    raise
+
+    def _compile_parts(self, statements: list[ast.stmt]) -> None:
         last = statements[-1] if statements else None
         self._last = self._compile(ast.Expression(last.value), "eval") if isinstance(last, ast.Expr) else None
         self._body = self._compile(ast.Module(statements[:-1] if self._last else statements, []), "exec")
-        self._is_quiet = is_quiet
 
     @classmethod
-    def parse(cls, shell: InteractiveShell, line: str, body: str) -> "Cell":
+    def parse(cls, shell: InteractiveShell, line: str, body: str, *, may_await: bool = False) -> "Cell":
         body = body.replace("\r\n", "\n")
         transformed = shell.transform_cell(body)
         result = shell.displayhook.exec_result
@@ -46,7 +64,9 @@ class Cell:
         # A kernel names code by its raw text, which must differ from the outer cell's.
         filename = shell.compile.cache(source, number, raw_code=f"%%train_step {line}\n{body}\n")
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-        return cls(shell, tree.body, filename, is_quiet=_ends_with_semicolon(transformed))
+        return cls(
+            shell, tree.body, filename, is_quiet=_ends_with_semicolon(transformed), may_await=may_await
+        )
 
     def unit(self, number: int) -> "Cell":
         """Only one unit's code, to run once."""
@@ -91,12 +111,33 @@ class Cell:
             shell.user_ns.pop(HANDLE, None)
         return None if self._is_quiet else value
 
+    async def execute_async(self, run: Run) -> object:
+        """Like `execute`, for a cell that awaits. A coroutine would change other cells' StopIteration."""
+        shell, value = self.shell, None
+        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, None)
+        try:
+            with run:
+                for _ in range(run.state.options.repeat):
+                    if run.state.steps.is_stopped:
+                        break
+                    for attempt in handle.attempts(0):
+                        with attempt:
+                            for code in filter(None, (self._body, self._last)):
+                                value = eval(code, shell.user_global_ns, shell.user_ns)
+                                value = await value if code.co_flags & inspect.CO_COROUTINE else value
+        finally:
+            shell.user_ns.pop(HANDLE, None)
+        return None if self._is_quiet else value
+
     def _compile(self, tree: Any, mode: str) -> CodeType:
         try:
-            code: CodeType = self.shell.compile(tree, self.filename, mode)
+            with self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * self._may_await):
+                code: CodeType = self.shell.compile(tree, self.filename, mode)
         except SyntaxError as error:
             if "await" in error.msg or "async" in error.msg:
-                raise UsageError("%%train_step cannot run top-level await; await in another cell") from None
+                raise UsageError(
+                    "%%train_step can await only where it is the cell's one magic, with %autoawait on"
+                ) from None
             raise
         return code
 

@@ -34,9 +34,14 @@ _RUNNING_MAGICS = ("time", "prun")
 
 
 class CellUnits:
-    """Unit 0 is the whole cell."""
+    """The retry units of a cell. Unit 0 is the whole cell.
 
-    def __init__(self, statements: list[ast.stmt], namespace: MutableMapping[str, Any]) -> None:
+    The outermost `skipped` levels of loops are not made units, unless they are the training step.
+    """
+
+    def __init__(
+        self, statements: list[ast.stmt], namespace: MutableMapping[str, Any], skipped: int = 0
+    ) -> None:
         self.units: list[RetryUnit] = []
         self.bodies: list[list[ast.stmt]] = []
         """Of each unit, as it was written."""
@@ -46,7 +51,7 @@ class CellUnits:
         }
         self._add(statements, None).is_outermost = True
         for loop in list(_loops(statements, nested=False)):
-            self._rewrite(loop)
+            self._rewrite(loop, skipped)
         self.statements = [_Stoppable().visit(each) for each in statements]
         for call in list(next_calls(self.statements)) if "next" not in namespace else ():
             call.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, call.func)
@@ -76,7 +81,11 @@ class CellUnits:
             return UnitRole.EPOCH
         return UnitRole.OUTER if self._step_loops.intersection(_loops(body)) else UnitRole.UNKNOWN
 
-    def _rewrite(self, loop: _Loop) -> None:
+    def _rewrite(self, loop: _Loop, skipped: int = 0) -> None:
+        if skipped and loop not in self._step_loops:
+            for inner in list(_loops(loop.body, nested=False)):
+                self._rewrite(inner, skipped - 1)
+            return
         if not any(isinstance(node, ast.Call) for node in _walk(loop.body)):
             return
         number, unit = len(self.units), self._add(loop.body, loop)

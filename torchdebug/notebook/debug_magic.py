@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from torchdebug._patching import wrapped
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.settings import TorchDebug
 from torchdebug.shell.completion import completing_cells
 from torchdebug.shell.last_error import SavedLastError, forget, last_error
 
 if TYPE_CHECKING:
+    from torchdebug.notebook.inspector import Inspector
     from torchdebug.shell.scope import Scope
     from torchdebug.shell.session import Session
 
@@ -39,6 +42,7 @@ class _PostMortems:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._session: Session | None = None
+        self._inspector: Inspector | None = None
         self._saved: SavedLastError | None = None
         self.line_parser = _parser("%debug_shell", _LINE, "the innermost of your code or of a module")
         self.cell_parser = _parser("%%debug_shell", _CELL, "the selected one")
@@ -53,7 +57,8 @@ class _PostMortems:
         if hasattr(self._shell, "kernel"):
             from torchdebug.notebook.inspector import Inspector
 
-            Inspector(session)
+            self._inspector = self._inspector or Inspector(session)
+            self._inspector.show()
         else:
             from torchdebug.shell.post_mortem import prompt_in
 
@@ -100,7 +105,7 @@ class _PostMortems:
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
-        self._session = None
+        self._session = self._inspector = None
 
     def _choose(self, parser: LineParser, line: str) -> "tuple[Session, int | None] | None":
         """The session and the frame that `line` names; None once a sentence has said why there is none."""
@@ -150,6 +155,14 @@ def _magic(function: Callable[..., None], parser: LineParser) -> Callable[..., N
     return debug_shell
 
 
+def _keep_last_error(showtraceback: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """IPython records a mistyped magic as the last error, which would end the post-mortem and `%replay`."""
+    saved = SavedLastError() if isinstance(sys.exception(), UsageError) else None
+    showtraceback(*arguments, **options)
+    if saved is not None:
+        saved.restore()
+
+
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     post_mortems = _PostMortems(shell)
@@ -158,6 +171,7 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         with (
             registered(shell, "line", "debug_shell", _magic(post_mortems.inspect, post_mortems.line_parser)),
             registered(shell, "cell", "debug_shell", _magic(post_mortems.run_cell, post_mortems.cell_parser)),
+            wrapped(shell, "showtraceback", _keep_last_error),
             completing_cells(shell, "%%debug_shell", post_mortems.scope_for),
         ):
             yield

@@ -19,26 +19,21 @@ from torchdebug.shell.session import Session
 
 _MOST_TENSORS = 200
 _MOST_ROWS = 8
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _HINT = "Start a cell with %%debug_shell to run it in this frame."
 
 
-class _Box(ipywidgets.VBox):  # type: ignore[misc]
-    def __repr__(self) -> str:
-        """What a saved notebook shows in place of the widgets."""
-        return "Run this cell to pick frames and plot tensors here."
-
-
 class Inspector:
-    """Shows itself when it is made.
+    """Lists of a session's frames and tensors, with the selected frame's source and variables.
 
-    The frame list and the table are ordinary outputs that the widgets update, so that a saved notebook still
-    has them. Widgets live as long as the kernel does, so they hold names and look tensors up in the session.
+    Everything is inside the widgets, because a page that was reloaded ignores updates of ordinary outputs.
+    Widgets live as long as the kernel does, so they hold names and look tensors up in the session.
     """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         frames = session.stack.frames
-        layout = {"flex": "1 1 0", "width": "auto", "max_width": "34em"}
+        layout = {"flex": "1 1 26em", "width": "auto", "max_width": "34em"}
         rows = max(min(len(frames), _MOST_ROWS), 4)
         self._frames = ipywidgets.Select(
             options=[(_label(frame), frame.number) for frame in frames],
@@ -48,26 +43,35 @@ class Inspector:
             layout=layout,
         )
         self._tensors = ipywidgets.Select(rows=rows, description="Tensor", layout=layout)
-        self._plot = ipywidgets.HTML()
+        self._stack, self._plot, self._table = (ipywidgets.HTML() for _ in range(3))
         self._list_tensors()
-        self._stack = display(session.stack_report(), display_id=True)
-        display(_Box([ipywidgets.HBox([self._frames, self._tensors]), self._plot]))
-        self._table = display(self._report(), display_id=True)
+        lists = ipywidgets.HBox([self._frames, self._tensors], layout={"flex_flow": "row wrap"})
+        self._box = ipywidgets.VBox([self._stack, lists, self._plot, self._table])
         self._frames.observe(self._pick_frame, "value")
         self._tensors.observe(self._pick_tensor, "value")
         session.on_letting_go.append(self._let_go)
 
-    def _report(self) -> PlainReport:
-        report = self._session.frame_report(self._frames.value)
-        return PlainReport([*report.parts(), *[Text(_HINT, "muted")] * (not report.released)])
+    def show(self) -> None:
+        """Display the widgets, with a plain copy for a saved notebook. Earlier displays stay in step."""
+        self._frames.value = self._session.selected
+        report = self._draw()
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
+        display(
+            {_WIDGET_VIEW: view, "text/html": to_html(report.parts()), "text/plain": str(report)}, raw=True
+        )
+
+    def _draw(self) -> PlainReport:
+        stack, frame = self._session.stack_report(), self._session.frame_report(self._session.selected)
+        table = [*frame.parts(), *[Text(_HINT, "muted")] * (not frame.released)]
+        self._stack.value, self._table.value = to_html(stack.parts()), to_html(table)
+        return PlainReport([*stack.parts(), *table])
 
     def _pick_frame(self, change: Any) -> None:
         if self._session.is_closed or self._frames.value is None:
             return
         self._session.selected = self._frames.value
         self._list_tensors()
-        self._stack.update(self._session.stack_report())
-        self._table.update(self._report())
+        self._draw()
 
     def _pick_tensor(self, change: Any) -> None:
         name = self._tensors.value

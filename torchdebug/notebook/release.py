@@ -1,5 +1,6 @@
 """After running out of memory, keep the frames for a post-mortem, and release them when the user moves on."""
 
+import ast
 import re
 import sys
 import traceback
@@ -25,11 +26,22 @@ _failures: dict[InteractiveShell, list[BaseException]] = {}
 """Those whose frames are due for release."""
 
 
+class _Interrupt(ast.NodeTransformer):
+    """Makes a cell raise KeyboardInterrupt. IPython ignores one that is raised before the cell starts."""
+
+    def visit(self, node: ast.AST) -> ast.Module:
+        return ast.parse("raise KeyboardInterrupt")
+
+
 @contextmanager
 def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     failures = _failures[shell] = []
 
+    interrupt = _Interrupt()
+
     def after_cell(result: ExecutionResult | None) -> None:
+        if interrupt in shell.ast_transformers:
+            shell.ast_transformers.remove(interrupt)
         if not settings.release_frames:
             return
         raised = result.error_in_exec if result else None
@@ -43,10 +55,15 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     def before_cell(info: ExecutionInfo) -> None:
         if not settings.release_frames:
             failures.clear()
+        # An editor's own requests, such as VS Code's completions, are executions without history.
+        if hasattr(shell, "kernel") and not info.store_history:
+            return
         if not failures or _is_inside_a_cell() or is_debugging(info.raw_cell or "", shell):
             return
         try:
             print(f"torchdebug: {_release(shell, outputs=False)}")
+        except KeyboardInterrupt:
+            shell.ast_transformers.append(interrupt)
         except Exception as error:
             failures.clear()
             print(f"torchdebug could not release the failed cell's frames: {error!r}")

@@ -1,5 +1,7 @@
 """What `%%train_step` does once its line has been read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +24,25 @@ _NOTHING_TRAINED = (
 
 
 def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:
+    with _prepared(shell, line, body, parsed, may_await=False) as (cell, run):
+        try:
+            return cell.execute(run)
+        except Exception as error:
+            offer_replay(run, error)
+            raise
+
+
+async def train_async(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:
+    # What a step awaited, such as a batch from a queue, cannot be taken back.
+    with _prepared(shell, line, body, parsed | {"retries": 0}, may_await=True) as (cell, run):
+        return await cell.execute_async(run)
+
+
+@contextmanager
+def _prepared(
+    shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any], *, may_await: bool
+) -> Iterator[tuple[Cell, Run]]:
+    """Set up the cell and its run, and afterwards store the report."""
     output, opens_shell = parsed.pop("output"), parsed.pop("shell")
     if isinstance(held := shell.user_ns.get(output), nn.Module | Optimizer):
         raise OptionError(
@@ -29,7 +50,7 @@ def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any])
         )
     parsed["modules"] = tuple(parsed["modules"])
     options = Options(**parsed)
-    cell = Cell.parse(shell, line, body)
+    cell = Cell.parse(shell, line, body, may_await=may_await)
     listener = LiveListener(shell) if hasattr(shell, "kernel") else _Printed()
     run = Run(options, shell.user_ns, listener, lambda: release_last_error(shell))
     cell.prepare(run)
@@ -38,16 +59,12 @@ def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any])
 
         run.pause_before_first_step(lambda: debug_shell(shell.user_ns, shell.user_global_ns))
     try:
-        value = cell.execute(run)
-    except Exception as error:
-        offer_replay(run, error)
-        raise
+        yield cell, run
     finally:
         if output and (report := run.report()).ending != "running":
             shell.user_ns[output] = report
     if not run.state.steps.count:
         print(_NOTHING_TRAINED)
-    return value
 
 
 class _Printed(TextListener):

@@ -20,10 +20,10 @@ def run_in_scope(shell: InteractiveShell, scope: Scope, cell: str, *, first_line
         filename = shell.compile.cache(source, number, raw_code=f"# debug_shell {number}\n{source}")
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        exec(shell.compile(tree, filename, "exec"), scope.names)
+        exec(shell.compile(tree, filename, "exec"), scope.names, scope.as_locals())
         if last is None:
             return None
         expression: Any = ast.Expression(last.value)
-        value = eval(shell.compile(expression, filename, "eval"), scope.names)
+        value = eval(shell.compile(expression, filename, "eval"), scope.names, scope.as_locals())
         rest = source.split("\n")[last.end_lineno - 1].encode()[last.end_col_offset :]
         return None if rest.lstrip().startswith(b";") else value

@@ -7,12 +7,17 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from torchdebug._interpreter import short_name
-from torchdebug.reports.parts import Heading
+from torchdebug._interpreter import is_function, own_variables, short_name
+from torchdebug.reports.parts import Heading, Part, Text
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.opening import open_prompt
 from torchdebug.shell.prompt import Conversation
 from torchdebug.shell.scope import Scope
+
+_ONLY_A_COPY = (
+    "The function does not see this assignment, because locals() is only a copy. "
+    "To change its variables, call debug_shell() with no arguments."
+)
 
 
 class CellStopped(BaseException):
@@ -20,6 +25,24 @@ class CellStopped(BaseException):
 
     def _render_traceback_(self) -> list[str]:
         return [str(self)]
+
+
+class _RunningConversation(Conversation):
+    """A prompt in a running program, which the command `stop` ends."""
+
+    is_stopped = False
+
+    def banner(self) -> list[Part]:
+        return [
+            *super().banner(),
+            Text("After exit the program goes on. To end it, as in a loop, type stop."),
+        ]
+
+    def obey(self, line: str) -> bool:
+        if line.strip() == "%stop" or (line.strip() == "stop" and "stop" not in self.scope.names):
+            self.is_stopped = self.is_over = True
+            return True
+        return super().obey(line)
 
 
 def debug_shell(
@@ -46,12 +69,16 @@ def debug_shell(
     if isinstance(source, FrameType) and source.f_code.co_name != "<module>":
         title += f" in {short_name(source.f_code)}, line {source.f_lineno}"
     opening = [Heading(title), *Namespace(source).parts()]
-    scope = Scope([source, user_global_ns], write_back=True)
+    is_copy = type(source) is dict and is_function(caller.f_code) and set(source) <= own_variables(caller)
+    scope = Scope([source, user_global_ns], write_back=True, warning=_ONLY_A_COPY * is_copy)
+    conversation = _RunningConversation(scope)
     try:
-        open_prompt(Conversation(scope), opening)
+        open_prompt(conversation, opening)
     finally:
         scope.leave()
-    if exit_afterwards:
+    if exit_afterwards or conversation.is_stopped:
         if get_ipython() is None:
             sys.exit(1)
-        raise CellStopped("debug_shell stopped the cell, as exit_afterwards asked.")
+        raise CellStopped(
+            "debug_shell stopped the cell" + ", as exit_afterwards asked" * exit_afterwards + "."
+        )

@@ -1,9 +1,11 @@
 """The names that typed code sees: locals and globals in one dictionary, so that lambdas see them all."""
 
 import builtins
-from collections.abc import Iterator, Sequence
+import gc
+from collections import UserDict
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -13,6 +15,18 @@ from torchdebug.shell import sources
 from torchdebug.shell.helpers import Helpers
 
 _ABSENT = object()
+_ESSENTIAL = ("__builtins__", "__name__")
+
+
+class _WriteThrough(UserDict[str, Any]):
+    """The locals of typed code. They pass each assignment on at once, so that the next call sees it."""
+
+    def __init__(self, names: dict[str, Any], push: Callable[[str], None]) -> None:
+        self.data, self._push = names, push
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.data[name] = value
+        self._push(name)
 
 
 class Scope:
@@ -20,10 +34,12 @@ class Scope:
 
     It merges `layers`, such as a frame's locals and globals, and the first layer that has a name wins. With
     `write_back`, an assignment goes to the layer that the name came from, and a new name to the first.
-    Without it, assignments stay in the scope.
+    Without it, assignments stay in the scope. `warning` is printed once, when a name of the first layer is
+    assigned.
     """
 
-    def __init__(self, layers: Sequence[object], *, write_back: bool) -> None:
+    def __init__(self, layers: Sequence[object], *, write_back: bool, warning: str = "") -> None:
+        self._warning = warning
         self._layers, self._write_back = layers, write_back
         self._module = ModuleType("__main__")
         self.names: dict[str, Any] = vars(self._module)
@@ -67,6 +83,10 @@ class Scope:
         finally:
             completer.namespace, completer.global_namespace = outer
 
+    def as_locals(self) -> MutableMapping[str, Any]:
+        """Return the mapping to use as the locals of code whose globals are `names`."""
+        return _WriteThrough(self.names, self._push) if self._write_back else self.names
+
     def pull(self) -> None:
         """Take in what has changed in the layers, except under names that were assigned here."""
         latest, homes = {}, {}
@@ -92,9 +112,12 @@ class Scope:
             held.clear()
 
     def leave(self) -> None:
-        """Let go of every value, but keep working any function that was defined here, such as a hook."""
-        self.names.pop(self.helpers_name, None)
-        self._pulled.clear()
+        """Let go of every value, except those that a function defined here, such as a hook, refers to."""
+        functions = [each for each in gc.get_referrers(self.names) if type(each) is FunctionType]
+        used = {name for function in functions for name in _names_in(function.__code__)} - {self.helpers_name}
+        kept = {name: value for name, value in self.names.items() if name in used or name in _ESSENTIAL}
+        self.close()
+        self.names.update(kept)
 
     def _own_variables(self) -> dict[str, object]:
         """Those of the first layer, as they are now, and those that were assigned here."""
@@ -113,17 +136,20 @@ class Scope:
                 if name in self._pulled:
                     self.names[name] = self._pulled[name]
 
-    def _push(self) -> None:
+    def _push(self, *only: str) -> None:
         first = self._layers[0]
         unbound = own_variables(first) if isinstance(first, FrameType) else set()
         changed = [
             name
-            for name in {**self._pulled, **self.names}
+            for name in only or {**self._pulled, **self.names}
             if self.names.get(name, _ABSENT) is not self._pulled.get(name, _ABSENT)
             and not name.startswith("__")
         ]
         for name in changed:
             home = first if name in unbound else self._homes.get(name, first)
+            if self._warning and self._homes.get(name) is first:
+                print(self._warning)
+                self._warning = ""
             try:
                 if name in self.names:
                     sources.assign(home, name, self.names[name])
@@ -137,3 +163,8 @@ class Scope:
             self._pulled.pop(name, None)
             if name in self.names:
                 self._pulled[name] = self.names[name]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._exceptions import OptionError
 from torchdebug._introspect.module_paths import ROOT, modules_in
-from torchdebug._text import listed
+from torchdebug._text import listed, printable
 from torchdebug._torch_private.graph import roots_of, walk
 from torchdebug.memory.census import among, family
 from torchdebug.training.events import Subscriber
@@ -127,7 +127,8 @@ class Models:
         close = difflib.get_close_matches(glob, paths, n=3, cutoff=0.5) or sorted(
             paths, key=lambda path: path.count(".")
         )
-        hint = f"paths look like {listed(close[:3])}" if close else "the cell calls no module with children"
+        like = printable(listed(close[:3]))
+        hint = f"paths look like {like}" if close else "the cell calls no module with children"
         raise OptionError(f"--modules {glob!r} matches no module; {hint} (see model.named_modules())")
 
     def _publish(self, model: nn.Module) -> None:
