@@ -104,6 +104,8 @@ OPTIONAL = {
     *("_accelerator_setAllocatorSettings", "_fix_weakref", "_maybe_set_eval_frame"),
     # Each has a fallback beside it that loses nothing.
     *("_op", "_forward_cls", "_timeout", "_cuda_getCurrentRawStream"),
+    # Without it, a diagnosis only leaves out a size.
+    "_saved_self_sym_sizes",
 }
 
 
