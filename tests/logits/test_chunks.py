@@ -49,6 +49,43 @@ def hooked(logits, y):
     return loss
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, function):
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -0.3, None
+
+
+def through(function):
+    return lambda logits, y: flat(Reversed.apply(logits.float(), function), y)
+
+
+def reversed_beside(logits, y):
+    return flat(upcast := logits.float(), y) + flat(Reversed.apply(upcast, torch.detach), y.flip(0))
+
+
+def module_hooked(logits, y):
+    module = nn.Identity()
+    module.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] / 3,))
+    return flat(module(logits.float()), y)
+
+
+def node_hooked(logits, y):
+    loss = flat(logits := logits.float(), y)
+    logits.grad_fn.register_prehook(lambda gradients: (gradients[0] / 3,))
+    return loss
+
+
+def with_accuracy(logits, y):
+    loss = flat(upcast := logits.float(), y)
+    with torch.no_grad():
+        right = upcast[:, :-1].argmax(-1).sum()
+    return loss + (right + upcast.argmax(-1).sum() + upcast.detach().argmax(-1).sum()) / 1e6
+
+
 CHUNKED = {
     "mean": flat,
     "float": lambda logits, y: flat(logits.float(), y),
@@ -66,6 +103,13 @@ CHUNKED = {
     "in place": lambda logits, y: flat(logits.float().div_(3), y),
     "written afterwards": written_afterwards,
     "hook": hooked,
+    "module hook": module_hooked,
+    "node hook": node_hooked,
+    "function of a view": through(lambda x: x.view_as(x)),
+    "function of a clone": through(torch.clone),
+    "function of itself": through(lambda x: x),
+    "function beside": reversed_beside,
+    "accuracy": with_accuracy,
 }
 LEFT_TO_TORCH = {
     "smoothing": lambda logits, y: flat(logits.float(), y, label_smoothing=0.1),
@@ -113,7 +157,7 @@ def test_the_bits_are_torchs(form, precision, is_inside):
     assert is_chunked(loss) == (form in CHUNKED)
 
 
-@pytest.mark.parametrize(("form", "copies"), [("float", 1.7), ("shifted float", 2.7)])
+@pytest.mark.parametrize(("form", "copies"), [("float", 1.7), ("shifted float", 2.7), ("accuracy", 1.7)])
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_the_peak_is_about_the_logits_in_16_bits(form, copies, is_inside):
     report = train(CHUNKED[form], "bfloat16", is_inside, rows=512, checkpoint="all")[1]
@@ -144,6 +188,11 @@ def saved_and_loaded(tensor):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def through_safetensors(tensor):
+    safetensors = pytest.importorskip("safetensors.torch")
+    return safetensors.load(safetensors.save({"logits": tensor}))["logits"]
+
+
 def written_through_a_view(tensor):
     view = tensor[1:]
     tensor.add_(1)
@@ -159,6 +208,14 @@ USES = {
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "save": saved_and_loaded,
     "copy": lambda x: copy.deepcopy(x.data),
+    "shallow copy": copy.copy,
+    "format": lambda x: torch.tensor(list(f"{x.detach()}".encode())),
+    "dlpack": lambda x: torch.from_dlpack(x.detach()),
+    "storage": lambda x: torch.empty(0).set_(x.untyped_storage()),
+    "pointer": lambda x: torch.tensor(x[1:].data_ptr() - x.untyped_storage().data_ptr()),
+    "shared": lambda x: x.share_memory_() + x.is_shared(),
+    "safetensors": through_safetensors,
+    "written when detached": lambda x: (x.detach().mul_(2), x)[1],
     "cat": lambda x: torch.cat([x, x[:, :]]),
     "bits": lambda x: x.view(torch.int32),
     "reshaped in place": lambda x: x.unsqueeze_(0).transpose_(1, 2) + 0,
@@ -185,6 +242,58 @@ def test_logits_in_a_variable_survive_backward_and_have_torchs_gradient(notes):
     assert torch.equal(lazy, plain)
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_a_detached_leaf_has_torchs_gradient(notes):
+    low, y = logits_and_targets()
+    leaves = [each.detach().requires_grad_() for each in (low.float(), low.to(torch.float32))]
+    for leaf in leaves:
+        cross_entropy(leaf, y).backward()
+    assert torch.equal(leaves[0].grad, leaves[1].grad)
+
+
+def test_a_use_of_the_gradient_that_could_not_be_counted_is_reported(notes):
+    low, y = logits_and_targets()
+    lazy = low.float()
+    (cross_entropy(lazy, y) + Reversed.apply(lazy, lambda x: torch.zeros(x.shape)).sum()).backward()
+    assert "rounded to 16 bits" in notes[0]
+    assert type(low.float()) is torch.Tensor
+
+
+def test_a_raw_pointer_is_refused_and_never_null(notes):
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(logits_and_targets()[0].float())
+
+
+@pytest.mark.parametrize("options", [{}, {"trace": True}, {"check_finite": True}, {"limit": "64GiB"}])
+def test_a_run_does_not_convert_logits_that_it_finds(options):
+    class Upcasting(Model):
+        def forward(self, x):
+            self.last = super().forward(x).float()
+            return self.last
+
+    model, x, y = Upcasting(None).bfloat16(), torch.randn(520, 8).bfloat16(), torch.randint(V, (520,))
+    optimizer, kept = torch.optim.SGD(model.parameters()), []
+    with TrainingRun(model, optimizer, reset="never", **options):
+        for _ in range(3):
+            kept.append(logits := model(x))
+            cross_entropy(logits, y).backward()
+            optimizer.step()
+    assert not any(each.is_converted or each.uses.has_others for each in kept)
+
+
+def test_a_compiled_function_is_given_a_plain_tensor_from_its_first_call(notes):
+    low, y = logits_and_targets()
+    compiled = torch.compile(lambda x, y: cross_entropy(x * 2, y), backend="aot_eager", fullgraph=True)
+    assert "Compiled" in compiled(low.float(), y).grad_fn.name()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_function_that_is_compiled_too_late_is_reported(notes):
+    low, y = logits_and_targets()
+    lazy = low.float()
+    torch.compile(lambda x, y: cross_entropy(x * 2, y), backend="aot_eager")(lazy, y).backward()
+    assert "ran eagerly" in notes[0]
 
 
 def test_a_write_that_was_not_seen_is_refused(notes):

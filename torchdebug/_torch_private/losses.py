@@ -17,11 +17,13 @@ _functions = private("torch._C:_nn", CHUNKING)
 _script_builtins = private("torch.jit._builtins:_get_builtin_table", CHUNKING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
 _use_count = private("torch._C:_storage_Use_Count", CHUNKING)
+_is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", CHUNKING)
 private("torch:UntypedStorage._cdata", CHUNKING)
 
 cross_entropy = private("torch._C:_nn.cross_entropy_loss", CHUNKING)
 nll_loss = private("torch._C:_nn.nll_loss", CHUNKING)
 make_wrapper = private("torch:Tensor._make_wrapper_subclass", CHUNKING)
+forbid_raw_pointer = private("torch._C:_set_throw_on_mutable_data_ptr", CHUNKING)
 no_torch_function = private("torch._C:_disabled_torch_function_impl", CHUNKING)
 is_whole_backward: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid", CHUNKING)
 """False under `torch.autograd.grad` and `backward(inputs=...)`, which hand gradients to the caller."""
@@ -44,6 +46,20 @@ def unwatched_gradient(output: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:
     """`torch.autograd.grad`, which a run does not take for another backward of the user's."""
     gradient: Tensor = _run_backward((output,), (weights,), False, False, (leaf,), False, False)[0]
     return gradient
+
+
+def inside_custom_function() -> bool:
+    """Whether a `Function`'s forward may be running. Unlike `no_grad`, it turns forward-mode AD off too."""
+    return not _is_forward_ad_enabled()
+
+
+def has_compiled_functions() -> bool:
+    """Whether `torch.compile` has been applied to anything, which need not have been called yet."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return False
+    backends = getattr(frames, "cached_backends", None)
+    # `torch.compiler.disable`, which optimizers use, is listed too, as None.
+    return backends is None or any(map(callable, backends.values()))
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

@@ -117,7 +117,10 @@ def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
     for start in range(0, len(stored), rows):
         span = slice(start, start + rows)
         gradient[span] = _of_chunk(ctx, stored[span].to(dtype), target[span], weights[span])
-    return gradient if uses is None else LazyFloat.of(gradient, uses)
+    if uses is None:
+        return gradient
+    uses.is_rounded = True
+    return LazyFloat.of(gradient, uses)
 
 
 def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hooks_allowed, top_hooks
 from torchdebug._torch_private.compiler import inside_compiled_code, transparent
 from torchdebug._torch_private.dispatch import WATCHING
-from torchdebug._torch_private.losses import CHUNKING, wrapped_cross_entropy
+from torchdebug._torch_private.losses import CHUNKING, has_compiled_functions, wrapped_cross_entropy
 from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug.logits.held import WriteGuard
 from torchdebug.logits.loss import bytes_spared, chunked_cross_entropy, rows_per_chunk
@@ -87,13 +87,19 @@ class LogitsPatches:
             return original(tensor, *args, **kwargs)
         if not self._suits(tensor) or tensor.dtype not in (torch.float16, torch.bfloat16):
             return original(tensor)
+        if has_compiled_functions():  # Dynamo cannot trace a LazyFloat, and would run the function eagerly.
+            return original(tensor)
         # A norm's input looks like logits until it is used. A scope can recompute only a plain result.
         width = tensor.shape[-1]
         if width not in self._vocabularies and width in self._upcasts and self._upcasts[width].has_others:
             return original(tensor)
-        lazy: LazyFloat = Upcast.apply(tensor, self._guard)
+        lazy: LazyFloat = Upcast.apply(tensor, self._guard, self._give_up_upcasts)
         self._upcasts[width] = lazy.uses
         return lazy
+
+    def _give_up_upcasts(self, why: str) -> None:
+        self._thread = None
+        self._note(why)
 
     def _suits(self, logits: Tensor) -> bool:
         if type(logits) not in (Tensor, LazyFloat) or not (logits.requires_grad and torch.is_grad_enabled()):

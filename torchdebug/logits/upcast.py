@@ -3,30 +3,50 @@
 Note [Lazy upcasts]
 
 A `LazyFloat` is a float32 tensor whose elements are still stored in 16 bits. Reshaping, slicing and copying
-commute with the cast, so they work on the 16 bits. Any other operator first converts the whole buffer, for
-all its views, and from then on the tensor only passes operators on.
+commute with the cast, and so does `argmax`, so they work on the 16 bits. Any other operator first converts
+the whole buffer, for all its views, and from then on the tensor only passes operators on. Asking for its
+storage converts it too, unless it is torchdebug that asks, which only inspects it and gets a placeholder.
 
 The gradient comes back as a `LazyFloat` too, already rounded to 16 bits. Plain torch rounds only after it has
 summed all the gradients of the float32 tensor. So this is done only if one loss was its only use.
+Hooks and custom Functions count as uses, since they see the gradient. One that cannot be counted, such as a
+Function that never touches its input, is noticed in backward and reported.
 """
 
 import copy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd.function import Function
 
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.losses import make_wrapper, no_torch_function
+from torchdebug._torch_private.losses import (
+    forbid_raw_pointer,
+    has_compiled_functions,
+    inside_custom_function,
+    make_wrapper,
+    no_torch_function,
+)
 from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sharing import NoDispatch
+from torchdebug._torch_private.storages import field_of
 from torchdebug.logits.held import Held, WriteGuard
 
 _VIEWS = {"view", "_unsafe_view", "slice"}
 _COPIES = {"clone", "slice_backward"}
+_ROUNDED = (
+    "The gradient of logits.float() was changed by a hook or a custom Function after it had been rounded to "
+    "16 bits, so that step's gradients may differ from plain torch's in their last bits. Later losses were "
+    "left to torch."
+)
+_COMPILED = (
+    "torch.compile was first applied between a logits.float() and its backward. A function that was given "
+    "those logits ran eagerly in that step. Later losses were left to torch."
+)
 
 
 @dataclass
@@ -35,6 +55,9 @@ class Uses:
 
     losses: int = 0
     has_others: bool = False
+    is_rounded: bool = False
+    """Whether a gradient in 16 bits is on its way to the `.float()`."""
+    had_backward: bool = False
 
 
 class LazyFloat(Tensor):
@@ -52,6 +75,7 @@ class LazyFloat(Tensor):
         lazy: LazyFloat = make_wrapper(
             LazyFloat, like.shape, like.stride(), offset, dtype=torch.float32, device=like.device
         )
+        forbid_raw_pointer(lazy)  # C++ would be handed a null pointer.
         lazy.buffer, lazy.uses = buffer, uses
         return lazy
 
@@ -81,6 +105,8 @@ class LazyFloat(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, first, kwargs = operator_for(func), args[0], kwargs or {}
+        if type(first) is LazyFloat and inside_custom_function():
+            first.uses.has_others = True
         if type(first) is LazyFloat and operator.reshapes_in_place:
             with NoDispatch():
                 return func(*args, **kwargs)
@@ -89,6 +115,12 @@ class LazyFloat(Tensor):
             return LazyFloat.on(first.buffer, first.uses, func(first.stored(), *args[1:], **kwargs))
         if is_lazy and operator.name in _COPIES:
             return LazyFloat.of(func(first.stored(), *args[1:], **kwargs), first.uses)
+        if is_lazy and operator.name == "argmax":
+            return func(first.stored(), *args[1:], **kwargs)
+        # After backward the peak is over, and a plain tensor is the safer thing to hand out.
+        if is_lazy and operator.name == "detach" and not first.uses.had_backward:
+            # If it is made a leaf, its gradient is the user's to see, and must not be rounded.
+            return LazyFloat.on(first.buffer, Uses(has_others=True), first.stored())
         return func(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
 
     # The methods below do not go through the dispatcher.
@@ -100,6 +132,20 @@ class LazyFloat(Tensor):
     def retain_grad(self) -> None:
         self.uses.has_others = True
         super().retain_grad()
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        self.uses.has_others |= not _is_called_by_torchdebug()  # A node takes hooks too.
+        return field_of(self, "grad_fn")
+
+    def untyped_storage(self) -> UntypedStorage:
+        return Tensor.untyped_storage(self if _is_called_by_torchdebug() else self.converted())
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_leaf().__dlpack__(*args, **kwargs)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._as_plain(), format_spec)
 
     def data_ptr(self) -> int:
         return self.converted().data_ptr()
@@ -117,8 +163,11 @@ class LazyFloat(Tensor):
         return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+        return repr(self._as_plain())
+
+    def _as_plain(self) -> Tensor:
         self.converted()
-        return repr(self.view_as(self))
+        return self.view_as(self)
 
     def _as_leaf(self) -> Tensor:
         return self.converted().detach().requires_grad_(self.requires_grad)
@@ -128,14 +177,25 @@ class Upcast(Function):
     """`low.float()`, for a contiguous tensor of 16 bits."""
 
     @staticmethod
-    def forward(ctx: Any, low: Tensor, guard: WriteGuard) -> Tensor:
-        ctx.dtype, lazy = low.dtype, LazyFloat.of(low.detach(), Uses())
+    def forward(ctx: Any, low: Tensor, guard: WriteGuard, on_inexact: Callable[[str], None]) -> Tensor:
+        ctx.dtype, ctx.uses, ctx.on_inexact = low.dtype, Uses(), on_inexact
+        lazy = LazyFloat.of(low.detach(), ctx.uses)
         guard.protect(lazy.buffer)
         return lazy
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.uses.is_rounded and type(gradient) is not LazyFloat:
+            ctx.on_inexact(_ROUNDED)
+        elif not ctx.uses.had_backward and has_compiled_functions():
+            ctx.on_inexact(_COMPILED)
+        ctx.uses.is_rounded, ctx.uses.had_backward = False, True
+        return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None, None
+
+
+def _is_called_by_torchdebug() -> bool:
+    """Whether the method that calls this was itself called from this package."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torchdebug.")
 
 
 def _plain(value: Any) -> Any:
