@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)?)\b(?: (all|fit|off|step|epoch|[\d.]+[KMGT]iB)\b)?")
+_SWITCHES = ("split", "compare", "trace", "check_finite")
 
 
 def printable(text: str) -> str:
@@ -25,3 +27,13 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 def plain_message(error: BaseException) -> str:
     """The text among an error's arguments. Unlike `str(error)`, it runs none of a user's code."""
     return " ".join(argument for argument in error.args if issubclass(type(argument), str))
+
+
+def as_keywords(text: str) -> str:
+    """Spell the magic's flags as `TrainingRun` takes them: `--checkpoint fit` is `checkpoint="fit"`."""
+
+    def keyword(match: re.Match[str]) -> str:
+        name = match[1].replace("-", "_")
+        return f'{name}="{match[2]}"' if match[2] else f"{name}=True" if name in _SWITCHES else f"`{name}`"
+
+    return _FLAG.sub(keyword, text)

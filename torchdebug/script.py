@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdebug._exceptions import OptionError
+from torchdebug._text import as_keywords
 from torchdebug.reports.run import RunReport
 from torchdebug.training.options import Options
 from torchdebug.training.output.progress import TextListener
@@ -166,8 +167,12 @@ class TrainingRun:
 
 
 class _Logged(TextListener):
+    is_scripts = True
+
     def __init__(self) -> None:
-        super().__init__(lambda text: _log(logging.INFO, text), lambda text: _log(logging.WARNING, text))
+        super().__init__(
+            lambda text: _log(logging.INFO, text), lambda text: _log(logging.WARNING, as_keywords(text))
+        )
 
     def ended(self) -> None:
         super().ended()

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.values import SCALAR_TYPE_IDS, brief, items_of
 
+_DEEPEST_BATCH = 8
+
 
 def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
     """Yield the tensors in `value`, looking through at most `depth` levels of mappings, tuples and lists.
@@ -51,3 +53,9 @@ def tensors_by_path(
                 seen.add(id(item))
                 pending.append((inner, item, level + 1))
     return found, complete
+
+
+def rows_in(batch: object) -> int:
+    """Return the length of dimension 0 that most of the batch's tensors have, or 0 if it holds none."""
+    lengths = [tensor.size(0) for tensor in tensors_in(batch, _DEEPEST_BATCH) if tensor.dim()]
+    return max(lengths, key=lengths.count, default=0)

@@ -1,17 +1,21 @@
 """Staying out of `torch.compile`'s way, without importing it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 
+from torchdebug._patching import wrapped
 from torchdebug._torch_private import goes_without, private, unavailable
 
 COMPILED = "Watching compiled code"
 _WRAPPERS = "Recognising compiled modules"
+_SCRIPTING = "Scripting wrapped functions"
 
+_script_builtins = private("torch.jit._builtins:_get_builtin_table", _SCRIPTING)
 _set_strategy = private("torch._C:_dynamo.eval_frame.set_code_exec_strategy", COMPILED)
 _Strategy = private("torch._C:_dynamo.eval_frame._FrameExecStrategy", COMPILED)
 _Action = private("torch._C:_dynamo.eval_frame._FrameAction", COMPILED)
@@ -36,6 +40,18 @@ def transparent(function: Function) -> Function:
     if not unavailable(COMPILED):
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return function
+
+
+@contextmanager
+def wrapped_builtin(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Wrap one of torch's functions. TorchScript knows those by their ids, and cannot compile a wrapper."""
+    table = {} if goes_without(_SCRIPTING, "torch.jit.script may fail inside a run.") else _script_builtins()
+    with wrapped(owner, name, wrapper):
+        table[key := id(getattr(owner, name))] = f"aten::{name}"
+        try:
+            yield
+        finally:
+            del table[key]
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

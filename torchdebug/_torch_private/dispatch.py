@@ -33,8 +33,8 @@ class OperationMode(TorchDispatchMode):
     """A dispatch mode that leaves compiled code compiled and does not import dynamo."""
 
     supports_higher_order_operators = True
-    is_allocator = False
-    """Whether it stands in for an allocator, whose errors our other modes must see."""
+    height = 2
+    """Of our modes, a lower one lies nearer to the kernels. The CPU's limit is at 0, and resuming at 1."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -97,8 +97,8 @@ def without_overrides() -> AbstractContextManager[object]:
 def put_at_bottom(mode: OperationMode) -> None:
     """Start a mode beneath any that are active, so that it can outlive them and sees what they run."""
     modes = _unstack()
-    allocators = [each for each in modes if isinstance(each, OperationMode) and each.is_allocator]
-    _restack([*allocators, mode, *(each for each in modes if each not in allocators)])
+    lower = [each for each in modes if isinstance(each, OperationMode) and each.height < mode.height]
+    _restack([*lower, mode, *(each for each in modes if each not in lower)])
 
 
 def take_out(mode: OperationMode) -> None:

@@ -12,13 +12,13 @@ _LOADERS = "Watching data loaders"
 _Iterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
 
 
-def watching_batches(before: Callable[[Any], None]) -> AbstractContextManager[None]:
-    """Call `before` with the loader's iterator each time that a batch is asked for."""
+def watching_batches(around: Callable[[Any], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    """Enter `around(iterator)` each time that a batch is asked for."""
 
     @never_compiled
     def draw(original: Callable[[Any], Any], iterator: Any) -> Any:
-        before(iterator)
-        return original(iterator)
+        with around(iterator):
+            return original(iterator)
 
     if goes_without(_LOADERS, "Epochs inside a function or a trainer are not seen."):
         return nullcontext()
@@ -33,3 +33,8 @@ def length_of(iterator: Any) -> int | None:
     with suppress(TypeError, NotImplementedError):  # An iterable data set.
         return len(iterator)
     return None
+
+
+def batch_size_of(iterator: object) -> int | None:
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None

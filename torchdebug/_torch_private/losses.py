@@ -1,20 +1,19 @@
 """What computing a cross-entropy by chunks needs of torch."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import private
+from torchdebug._torch_private.compiler import wrapped_builtin
 
 CHUNKING = "Cross-entropy by chunks"
 
 _functions = private("torch._C:_nn", CHUNKING)
-_script_builtins = private("torch.jit._builtins:_get_builtin_table", CHUNKING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
 _use_count = private("torch._C:_storage_Use_Count", CHUNKING)
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", CHUNKING)
@@ -29,17 +28,9 @@ is_whole_backward: Callable[[], bool] = private("torch.autograd:_is_checkpoint_v
 """False under `torch.autograd.grad` and `backward(inputs=...)`, which hand gradients to the caller."""
 
 
-@contextmanager
-def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> Iterator[None]:
+def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> AbstractContextManager[None]:
     """Wrap the function that `F.cross_entropy` looks up at each call, whatever name it was imported by."""
-    with wrapped(_functions, "cross_entropy_loss", wrapper):
-        # TorchScript knows torch's functions by their ids, and could not compile the wrapper.
-        key = id(_functions.cross_entropy_loss)
-        _script_builtins()[key] = "aten::cross_entropy_loss"
-        try:
-            yield
-        finally:
-            del _script_builtins()[key]
+    return wrapped_builtin(_functions, "cross_entropy_loss", wrapper)
 
 
 def unwatched_gradient(output: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:

@@ -35,7 +35,8 @@ class CallWatcher(Protocol):
 
     def around_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> AbstractContextManager[object] | None: ...
+    ) -> AbstractContextManager[Callable[[Any], Any]] | None:
+        """The context gives a function through which the call's result passes."""
 
 
 class Backward:
@@ -66,8 +67,8 @@ def watching_calls(watcher: CallWatcher) -> Iterator[None]:
             return original(module, *args, **kwargs)
         if (context := watcher.around_call(module, args, kwargs)) is None:
             return original(module, *args, **kwargs)
-        with context:
-            return original(module, *args, **kwargs)
+        with context as returned:
+            return returned(original(module, *args, **kwargs))
 
     # Taking ours for the original, dynamo goes straight to `forward`, as it does without us.
     with (

@@ -12,11 +12,12 @@ from torch.utils.hooks import BackwardHook
 from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, is_a
-from torchdebug._oom import is_sticky
+from torchdebug._oom import is_sticky, out_of_memory
 from torchdebug._text import plain_message
 from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
 from torchdebug.errors.findings import Findings, Location
+from torchdebug.errors.losses import comes_before_any_layer
 from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_name, node_of
 from torchdebug.errors.variables import Variables
 
@@ -80,7 +81,15 @@ class FailedBackward:
         return None if self.retains_graph else next(filter(_is_intact, self.nodes), None)
 
     @cached_property
+    def is_in_loss(self) -> bool:
+        """Whether memory ran out before backward reached the model, so that no layer is to blame."""
+        is_memory = out_of_memory(self.error) is not None
+        return is_memory and self.node is not None and comes_before_any_layer(self.node, self.nodes)
+
+    @cached_property
     def nearby(self) -> Nearby | None:
+        if self.is_in_loss:
+            return None
         if self.node is not None:
             return nearest_module(self.node, self.variables)
         callers = (frame.locals.get("self") for frame in self.inner_frames if frame.runs("torch.utils.hooks"))

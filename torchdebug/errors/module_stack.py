@@ -28,6 +28,7 @@ from torchdebug._torch_private.compiled_calls import is_graph, traced_call, unco
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._torch_private.module_names import COMPILER
 from torchdebug.errors.backward import FailedBackward
+from torchdebug.errors.losses import is_in_loss_function
 from torchdebug.errors.variables import Variables
 
 _NOT_CALLS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__getitem__", "__delattr__"})
@@ -78,6 +79,12 @@ def failing_module(error: BaseException) -> str | None:
         return path_at_fault(calls)
     backward = FailedBackward.of(origin, frames, Variables(frames))
     return backward.location.path if backward and backward.location else None
+
+
+def failed_in_loss(error: BaseException) -> bool:
+    origin, frames = origin_of(error)
+    backward = FailedBackward.of(origin, frames, Variables(frames))
+    return backward.is_in_loss if backward else is_in_loss_function(frames)
 
 
 def path_at_fault(calls: Sequence[ModuleCall]) -> str | None:

@@ -46,6 +46,8 @@ class LogitsPatches:
     ) -> None:
         self.spared = 0
         """An estimate of the bytes by which the latest losses lowered the peak. The owner sets it to 0."""
+        self.left_whole = 0
+        """The bytes of logits that would go by chunks if they were larger. The owner sets it to 0."""
         self._is_wanted, self._scope_unpack, self._note = is_wanted, scope_unpack, note
         self._guard = WriteGuard()
         self._thread: int | None = None
@@ -73,7 +75,11 @@ class LogitsPatches:
             return original(*args, **kwargs)
         logits, target, weight, reduction, ignore_index, smoothing = args
         # Class weights and smoothing are summed inside kernels, in an order that chunks cannot repeat.
-        if weight is not None or smoothing or not self._suits(logits) or not _are_classes(target, logits):
+        if weight is not None or smoothing or not _are_classes(target, logits):
+            return original(*args)
+        if not self._suits(logits):
+            if logits.requires_grad and logits.shape[-1] >= _LEAST_CLASSES and logits.is_contiguous():
+                self.left_whole = max(self.left_whole, logits.nbytes)
             return original(*args)
         loss = chunked_cross_entropy(logits, target, reduction, ignore_index, self._guard, self._give_up)
         self._vocabularies.add(logits.shape[-1])
@@ -137,6 +143,6 @@ def _is_transformed(logits: Tensor) -> bool:
 
 def _are_classes(target: object, logits: Tensor) -> bool:
     """Anything else is left to torch, which also words the errors."""
-    if type(target) is not Tensor or logits.dim() != 2:
+    if type(target) is not Tensor or not isinstance(logits, Tensor) or logits.is_nested or logits.dim() != 2:
         return False
     return target.dtype is torch.int64 and target.shape == logits.shape[:1] and target.device == logits.device

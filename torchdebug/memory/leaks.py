@@ -1,17 +1,24 @@
 """Finding a leak during a run: the trend says that memory grows, and two surveys say whose it is."""
 
+import ast
 import dis
 import math
 import re
 import sys
 import traceback
-from collections import defaultdict
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
+from torch import nn
+
+from torchdebug._interpreter import read_locals
+from torchdebug._introspect.peek import is_a, peek
+from torchdebug._introspect.source import source_of
 from torchdebug._libraries import is_library_file
+from torchdebug._oom import out_of_memory
 from torchdebug._sizes import KIB
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.census import Deadline
@@ -29,6 +36,8 @@ _LEAST_UNEXPLAINED_SAMPLES = 16
 _SCALAR = 64
 _BLOCK = 512  # What a GPU's allocator gives even to a scalar.
 _NODE = 540  # The host memory of an autograd node, measured as an average over a transformer layer.
+_LEAST_SAMPLES_IF_CUT_SHORT = 8
+_CAPACITY = re.compile(r"_?(?:capacity|max_?(?:len|length|size)|buffer_size)")
 _CONCATENATIONS = frozenset({"cat", "concat", "concatenate", "hstack", "vstack"})
 
 
@@ -49,6 +58,7 @@ class _Suspect(NamedTuple):
     variable: _Variable
     kind: Literal["graphs", "nodes", "tensors", "unknown"]
     host_rate: float = 0
+    is_bounded: bool = False
 
 
 class LeakWatch:
@@ -92,12 +102,14 @@ class LeakWatch:
         `transient` is how far a step's peak lies above its end. `error` is what ended the run, if anything
         did: the variable may be a local of one of its frames.
         """
-        if self._trend.count < 3:
+        has_run_out = error is not None and out_of_memory(error) is not None
+        # A step that was cut short holds its activations, which in a short run would pass for growth.
+        if self._trend.count < (3 if error is None or has_run_out else _LEAST_SAMPLES_IF_CUT_SHORT):
             return None
         self._investigate(error, keep_suspect=self._suspects_a_local())
-        if self._suspect is None:
+        if self._suspect is None or (self._suspect.is_bounded and not has_run_out):
             return None
-        variable, kind, rate = self._suspect
+        variable, kind, rate, _ = self._suspect
         last, rise = self._last, self._rise()
         if self._before_fall and next_number() == last.next_node:  # No unrecorded step came after it.
             last, rise = self._before_fall
@@ -132,6 +144,14 @@ class LeakWatch:
         survey = self._survey(error, deadline)
         rise = self._rise()
         found = (rise and self._grower(survey, rise)) or self._graph_keeper(survey)
+        if found and found.kind == "tensors":
+            # The loop's own code is on the stack only while it runs.
+            was_bounded = (
+                self._suspect is not None
+                and self._suspect.variable == found.variable
+                and self._suspect.is_bounded
+            )
+            found = found._replace(is_bounded=was_bounded or _is_bounded(found.variable, self._namespace))
         if found or not (keep_suspect or (deadline.was_hit and self._suspect)):
             self._suspect = found or (self._unexplained(survey, rise) if rise else None)
 
@@ -200,6 +220,29 @@ class LeakWatch:
         is_steady = max(lows[len(lows) // 4 : len(lows) // 2]) < min(lows[len(lows) * 3 // 4 :])
         explained = _footprint(survey) - _footprint(self._baseline)
         return _Suspect(_Variable("", ""), "unknown") if is_steady and 2 * explained < rise.size else None
+
+
+def _is_bounded(variable: _Variable, namespace: Mapping[str, Any]) -> bool:
+    """Return whether it is a buffer that is still filling: one with a capacity, or that code trims."""
+    frames = _stack()
+    scope = ChainMap(
+        *(read_locals(each) for each in frames if each.f_code.co_name == variable.function), {**namespace}
+    )
+    try:
+        path = [
+            node for node in ast.walk(ast.parse(variable.name, mode="eval")) if isinstance(node, ast.expr)
+        ]
+    except SyntaxError:  # Such as a name with an ellipsis for many items.
+        path = [ast.Name(re.split(r"\W", variable.name)[0])]
+    for value in (peek(node, scope) for node in path):
+        parts = getattr(value, "__dict__", {}) if not is_a(value, nn.Module) else {}
+        if any(is_a(each, deque) and each.maxlen for each in (value, *parts.values())):
+            return True
+        if any(_CAPACITY.fullmatch(name) and type(size) is int for name, size in parts.items()):
+            return True
+    name = re.escape(variable.name)
+    trimming = re.compile(rf"\b{name}\.pop(?:left)?\(|del {name}\[|\b{name} = {name}\[-")
+    return any(trimming.search(source_of(each.f_code)) for each in frames)
 
 
 def _is_exact(variable: _Variable) -> bool:

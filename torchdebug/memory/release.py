@@ -11,6 +11,7 @@ from torchdebug.memory.meter import meters
 from torchdebug.memory.report import report_on
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.scopes import Tier, scopes_of
+from torchdebug.reports.memory import Role
 from torchdebug.reports.release import Release
 
 _MOST_NAMED = 3
@@ -26,12 +27,15 @@ def release(let_go: Callable[[], Sequence[str]], namespace: Mapping[str, Any]) -
         release_workspaces()
 
     reset = reset_devices(meters(), first)
+    # A model's own tensors are not for deleting, and the host's are beside the point where there is a GPU.
+    devices = report_on(scopes_of(namespace)).devices
     holders = [
-        (holder.name, holder.size)
-        for device in report_on(scopes_of(namespace)).devices
-        for holder in device.holders[:_MOST_NAMED]
-        if holder.size >= max(MIB, device.allocated / 20)
-    ]
+        (holder.name, size)
+        for device in [each for each in devices if each.device != "cpu"] or devices
+        for holder in device.holders
+        if (size := sum(size for role, size in holder.sizes if role in (Role.GRAPHS, Role.OTHER)))
+        >= max(MIB, device.allocated / 20)
+    ][:_MOST_NAMED]
     return Release(tuple(released), reset.devices, tuple(holders))
 
 

@@ -59,7 +59,7 @@ class TrackingMeter(CpuMeter):
             for storage in live_storages():
                 if storage.device.type == "cpu":
                     self.count(storage)
-            self._peak = self.allocated
+            self._peak = max(self._peak, self.allocated)
             if not unavailable(WATCHING):
                 put_at_bottom(self._mode)
                 self.is_tracking = True
@@ -127,7 +127,7 @@ class TrackingMeter(CpuMeter):
 
 
 class _Tracking(OperationMode):
-    is_allocator = True
+    height = 0
 
     def __init__(self, meter: TrackingMeter) -> None:
         super().__init__()

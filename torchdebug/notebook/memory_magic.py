@@ -99,6 +99,8 @@ def _reset(shell: InteractiveShell) -> None:
 
         display(Image(draw_reset(report)))
     display(report)
+    if getattr(sys, "last_value", None) is not None:
+        print("A reset leaves the last error's frames alone: %memory --release frees their tensors.")
 
 
 def _report(shell: InteractiveShell) -> Report:

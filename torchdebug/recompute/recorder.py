@@ -240,13 +240,8 @@ class Recorder(OperationMode):
 
 def _arm(tensor: Tensor) -> bool:
     """False for memory that another library owns."""
-    try:
-        if can_detect_writes(tensor):
-            with NoDispatch():
-                arm_write_detector(tensor)
-    except RuntimeError:
-        return False
-    return True
+    with NoDispatch():
+        return not can_detect_writes(tensor) or arm_write_detector(tensor)
 
 
 def _any_storage(value: object) -> UntypedStorage | None:

@@ -41,7 +41,8 @@ class Decision:
         where = f", in {'module ' * self.module[0].isdigit()}{self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
-        lines = [f"Step {self.step}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
+        when = f"After step {self.step - 1}" if self.phase == "evaluation" else f"Step {self.step}"
+        lines = [f"{when}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
         lines += [f"  {condition}" for condition in self.conditions]
         again = f" (and {counted(self.repeats, 'time')} more)" * bool(self.repeats)
         lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome) + again)

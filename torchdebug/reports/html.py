@@ -1,12 +1,16 @@
 """Parts as HTML. The templates escape all text, and take their colours from the page's theme."""
 
 import base64
+import re
 from collections.abc import Iterable
 
 import jinja2
+from markupsafe import Markup, escape
 
 from torchdebug._text import printable
 from torchdebug.reports.parts import Part
+
+_CODE = re.compile(r"`([^`\n]+)`")
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("torchdebug.reports"),
@@ -16,6 +20,7 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,
 )
 _templates.filters["kind"] = lambda part: type(part).__name__
+_templates.filters["code"] = lambda text: Markup(_CODE.sub(r"<code>\1</code>", escape(printable(text))))
 _templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
 
 

@@ -3,24 +3,21 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchdebug._sizes import format_size
-from torchdebug._text import counted
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.leak import Leak
-from torchdebug.reports.parts import Heading, Part, Picture, Preformatted, Report, Table, Text
+from torchdebug.reports.parts import Part, Picture, Report
 from torchdebug.reports.reading import Reading
+from torchdebug.reports.timeline import Advice, Timeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 JSON_VERSION = 1
-
-_DECISIONS_SHOWN = 6
 
 Ending = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
@@ -50,6 +47,24 @@ class PhaseRecord:
     """At its end."""
     peak: int | None
     """None if it stayed below the peak of an earlier phase of the step."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    """The one before it."""
+    peak: int
+
+
+@dataclass(frozen=True)
+class Resuming:
+    """What repeating the operators that ran out of memory took."""
+
+    steps: int
+    seconds: float
+    kinds_moved: tuple[str, ...]
+    at_steps: tuple[int, ...]
+    """The last thousand of those steps."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,26 @@ class RunReport(Report):
     findings: tuple[Finding, ...] = ()
     leak: Leak | None = None
     notes: tuple[str, ...] = ()
+    resuming: Resuming | None = None
+    evaluations: tuple[Evaluation, ...] = ()
+    times: tuple[tuple[str, float], ...] = ()
+    """The seconds spent in each phase, from the third step on."""
+    timeline: Timeline | None = None
+    breakdown: dict[str, int] = field(default_factory=dict, hash=False)
+    """The bytes at the peak, by kind."""
+    peak_place: tuple[str, str | None] | None = None
+    """The phase and the module."""
+    plain_peak: int | None = None
+    """An estimate of the peak without torchdebug."""
+    batch: int | None = None
+    largest_batch: int | None = None
+    """An estimate of the largest batch that fits with nothing moved."""
+    is_short: bool = False
+    """Whether memory ran out or nearly did."""
+    advice: tuple[Advice, ...] = ()
+    could_be_faster: bool = False
+    """Whether everything was recomputed, with room to spare."""
+    is_scripts: bool = False
 
     def __repr__(self) -> str:
         return str(self)
@@ -135,68 +170,14 @@ class RunReport(Report):
         path.write_text(text, encoding="utf-8")
 
     def headline(self) -> str:
-        epochs = f" in {counted(self.epochs, 'epoch')}" if self.epochs > 1 else ""
-        ending = {
-            "stopped": " (stopped by --max-steps)",
-            "interrupted": " (interrupted)",
-            "failed": " (failed)",
-        }
-        limit = "" if self.limit is None else f" of a {format_size(self.limit)} limit"
-        return (
-            f"{counted(self.steps, 'step')}{epochs} on {self.device}, {self.seconds:.1f} s"
-            f"{ending.get(self.ending, '')}. Peak {format_size(self.peak)}{limit}, "
-            f"{format_size(self.reserved)} {'resident' if self.device == 'cpu' else 'reserved'}."
-        )
+        from torchdebug.reports.run_summary import headline
+
+        return headline(self)
 
     def parts(self) -> list[Part]:
-        parts: list[Part] = [Text(str(finding), "warning") for finding in self.findings]
-        parts.append(Text(self.headline()))
-        if self.ending != "running":
-            parts += [Text(sentence) for sentence in self._summary()]
-            parts += self._tables()
-        parts += [Text(str(self.leak), "warning")] if self.leak else []
-        if hidden := len(self.decisions[:-_DECISIONS_SHOWN]):
-            parts.append(
-                Text(f"{counted(hidden, 'earlier decision')} left out; see report.decisions.", "muted")
-            )
-        parts += [Preformatted(str(decision)) for decision in self.decisions[-_DECISIONS_SHOWN:]]
-        return parts + [Text(note) for note in self.notes]
+        from torchdebug.reports.run_summary import summary
 
-    def _summary(self) -> list[str]:
-        if self.spared:
-            saving = f"saved {format_size(self.spared)} of activations in a step, by recomputing them"
-        else:
-            saving = {"off": "was off", "fit": "recomputed nothing"}.get(self.checkpoint, "saved nothing")
-        sentences = [f"Checkpointing {saving}."]
-        if self.spared and any(phase.name == "update" and phase.peak for phase in self.phases):
-            sentences.append("The peak is now in the optimizer's update, which checkpointing cannot lower.")
-        if self.resets:
-            sentences.append(f"{counted(self.resets, 'cache reset')} freed {format_size(self.freed)}.")
-        others = [f"{name} {format_size(peak)}" for name, peak in self.other_peaks]
-        return [" ".join(sentences), *([f"Peaks: {', '.join(others)}."] if others else [])]
-
-    def _tables(self) -> list[Part]:
-        parts: list[Part] = []
-        if self.comparison:
-            rows = [
-                [trial.checkpoint, "out of memory", ""]
-                if trial.peak is None or trial.seconds is None
-                else [trial.checkpoint, format_size(trial.peak), f"{trial.seconds * 1000:,.0f} ms"]
-                for trial in self.comparison
-            ]
-            parts.append(Heading("The first forward and backward in each mode"))
-            parts.append(Table(("--checkpoint", "peak", "time"), rows, right_aligned=("peak", "time")))
-        if self.activations:
-            rows = [
-                [
-                    each.module + f" and {each.layers - 1} like it" * (each.layers > 1),
-                    format_size(each.nbytes),
-                ]
-                for each in self.activations
-            ]
-            columns = ("Most saved activations, before checkpointing", "size")
-            parts.append(Table(columns, rows, right_aligned=("size",)))
-        return parts
+        return summary(self)
 
 
 def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:

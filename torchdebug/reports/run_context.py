@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torchdebug.reports.decision import Decision
 
 BETWEEN_STEPS = "the code around the steps"
+EVALUATION = "evaluation"
 
 _ATTRIBUTE = "_torchdebug_run_context"
 
@@ -18,9 +19,13 @@ class RunContext:
     """Those about the unit that failed."""
     notes: tuple[str, ...] = ()
     """Sentences for the end of the report."""
+    memory: tuple[str, ...] = ()
+    """If memory ran out, sentences on where it went and what would help."""
 
     def place(self) -> str:
         """Empty before the first step."""
+        if self.phase == EVALUATION:
+            return f"in evaluation, after step {self.step - 1}"
         if self.phase != BETWEEN_STEPS:
             return f"in step {self.step} (counted from 1), in {self.phase}"
         return f"after step {self.step - 1}" * (self.step > 1)

@@ -1,5 +1,6 @@
-"""The picture of a run: memory over steps, one step by phase, and the modes compared."""
+"""The picture of a run: memory and loss over the steps, the highest step by kind, and where the time goes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,86 +11,103 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from torchdebug._sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, new_figure
 from torchdebug.reports.run import RunReport
+from torchdebug.reports.step_figure import draw_comparison, draw_timeline, draw_times
 
 _MOST_POINTS = 400
 _MOST_MARKS = 30
 _MOST_DOTS = 40
-_LEGEND_COLUMNS = 7
+# A line that is higher than this many times the rest would flatten it.
+_FAR = 4
 
 
 def draw_run(report: RunReport) -> Figure:
     # A process's resident size dwarfs its tensors, so on the CPU it gets an axis of its own.
     is_cpu = report.device == "cpu"
-    left = ["steps"] * 4 + ["reserved" if is_cpu else "steps"] * 2
-    right = ["phases"] * 3 + ["compare" if report.comparison else "phases"] * 3
-    layout = list(map(list, zip(left, right, strict=True)))
-    with new_figure(9, 4.6 if report.comparison else 3.8 if is_cpu else 3.3) as figure:
-        axes = figure.subplot_mosaic(layout, width_ratios=(2.8, 1))  # type: ignore[arg-type]
-        _draw_steps(axes["steps"], axes.get("reserved", axes["steps"]), report)
-        _draw_phases(axes["phases"], report)
-        if report.comparison:
-            _draw_comparison(axes["compare"], report)
-        handles = {
+    with new_figure(9.6, 5.2) as figure:
+        grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
+        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        column = left.subplots(2 + is_cpu, sharex=True, height_ratios=(3, *[0.8] * is_cpu, 1.4))
+        _draw_memory(column[0], column[-2], report)
+        _draw_loss(column[-1], report)
+        last = max([report.steps, 1, *(each.step for each in report.decisions)])
+        column[-1].set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
+        column[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        column[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        entries = {
             label: handle
-            for each in axes.values()
+            for each in column
             for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
         }
-        columns = len(handles) if len(handles) <= _LEGEND_COLUMNS else -(-len(handles) // 2)
-        figure.legend(
-            handles.values(), handles.keys(), loc="outside lower center", ncols=columns, columnspacing=1
+        left.legend(
+            entries.values(), entries.keys(), loc="outside lower center", ncols=4, columnspacing=1, fontsize=8
         )
+        upper, lower = right.subplots(2, height_ratios=(1.6 if report.comparison else 12, 1))
+        draw_timeline(upper, report)
+        (draw_comparison if report.comparison else draw_times)(lower, report)
     return figure
 
 
-def _draw_steps(tensors: Axes, reserve: Axes, report: RunReport) -> None:
+def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     is_shared = tensors is reserve
-    unit, scale = unit_for(max(report.peak, report.reserved if is_shared else 0, 1))
+    top = max(report.peak, report.reserved if is_shared else 0, 1)
+    plain = report.plain_peak if (report.plain_peak or 0) > 1.03 * report.peak else None
+    top, ceiling = max(top, min(plain or 0, 2 * _FAR * top)), report.limit or report.capacity
+    top = max(top, ceiling) if ceiling <= _FAR * top else top
+    unit, scale = unit_for(top)
     reserve_unit, reserve_scale = (unit, scale) if is_shared else unit_for(report.reserved)
     _line(reserve, report, "reserved", reserve_scale, GREY, "reserved" if is_shared else "resident")
     _line(tensors, report, "peak", scale, ORANGE, "peak")
-    _line(tensors, report, "allocated", scale, BLUE, "allocated")
-    top = max(report.peak, report.reserved if is_shared else 0, 1)
-    if report.limit is not None:
-        is_near = report.limit <= 4 * top  # A distant limit would flatten the rest.
-        label = f"limit {format_size(report.limit)}" + " (above)" * (not is_near)
-        tensors.axhline(report.limit / scale, color=RED, linestyle="--", linewidth=1, label=label)
-        top = max(top, report.limit) if is_near else top
-    tensors.set_ylim(0, 1.15 * top / scale)
-    for retried, marker, label in ((True, "v", "out of memory, retried"), (False, "X", "out of memory")):
-        if steps := sorted({each.step for each in report.decisions if each.retried == retried}):
-            heights = [1.07 * top / scale] * len(steps)
-            tensors.plot(steps, heights, marker, color=PURPLE if retried else RED, label=label, linestyle="")
+    _line(tensors, report, "allocated", scale, BLUE, "after the step")
+    if not report.history:
+        tensors.plot(1, report.peak / scale, ".", color=ORANGE, label="peak")
+    if report.evaluations:
+        steps, peaks = zip(*((each.step, each.peak / scale) for each in report.evaluations), strict=True)
+        tensors.plot(
+            steps, peaks, "D", color=ORANGE, markersize=4, markerfacecolor="white", label="evaluation"
+        )
+    if is_shared or report.limit is not None:
+        name = "capacity" if report.limit is None else "limit"
+        _level(tensors, f"{name} {format_size(ceiling)}", ceiling / scale, top / scale, RED, "left")
+    if plain is not None:
+        _level(
+            tensors,
+            f"about {format_size(plain)} without torchdebug",
+            plain / scale,
+            top / scale,
+            "0.3",
+            "right",
+        )
     _draw_resets(reserve, report, reserve_scale)
-    tensors.set(title=f"Memory on {report.device}", ylabel=unit if is_shared else f"tensors, {unit}")
-    last = max([report.steps, 1, *(each.step for each in report.decisions)])
-    reserve.set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
-    reserve.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    reserve.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    tensors.set(title=f"Memory on {report.device}", ylabel=unit, ylim=(0, 1.14 * top / scale))
     if not is_shared:
-        tensors.sharex(reserve)
-        tensors.tick_params(labelbottom=False)
         reserve.set_ylabel(f"process, {reserve_unit}")
         reserve.margins(y=0.3)
         reserve.ticklabel_format(axis="y", useOffset=False)
+
+
+def _level(axes: Axes, label: str, height: float, top: float, colour: str, side: str) -> None:
+    """Draw a named line across the axes, or only its name if it lies above them."""
+    if height <= top:
+        axes.axhline(height, color=colour, linestyle="--", linewidth=1)
+    else:
+        label, height = f"{label} \N{UPWARDS ARROW}", 1.06 * top
+    place = (0.07 if side == "left" else 0.98), height
+    axes.annotate(
+        label, place, (0, 2), ("axes fraction", "data"), "offset points", ha=side, color=colour, size=8
+    )
 
 
 def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, label: str) -> None:
     points = [
         (record.step, size) for record in report.history if (size := getattr(record, field)) is not None
     ]
+    if not points:
+        return
     points = [max(group, key=lambda point: point[1]) for group in _grouped(points, _MOST_POINTS)]
     steps, sizes = [step for step, _ in points], [size / scale for _, size in points]
-    axes.plot(
-        steps,
-        sizes,
-        color=colour,
-        label=label,
-        linewidth=1.5,
-        marker="." if len(points) <= _MOST_DOTS else "",
-    )
-    if (
-        points and report.history[-1].allocated is None and field != "reserved"
-    ):  # The CPU's meter was resting.
+    marker = "." if len(points) <= _MOST_DOTS else ""
+    axes.plot(steps, sizes, color=colour, label=label, linewidth=1.5, marker=marker)
+    if report.history[-1].allocated is None and field != "reserved":  # The CPU was not being measured.
         axes.plot([steps[-1], report.steps], [sizes[-1]] * 2, color=colour, linewidth=1, linestyle=":")
 
 
@@ -113,44 +131,33 @@ def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
     axes.plot(steps, after, label="after reset", **style)
 
 
-def _draw_phases(axes: Axes, report: RunReport) -> None:
-    axes.set_title("The highest step" if report.phases else "No step has ended")
-    unit, scale = unit_for(max([1, *(phase.peak or phase.allocated for phase in report.phases)]))
-    for place, phase in enumerate(report.phases):
-        height = max(phase.peak or 0, phase.allocated)
-        axes.bar(place, height / scale, color=ORANGE, width=0.6)
-        axes.bar(place, phase.allocated / scale, color=BLUE, width=0.6)
-        axes.annotate(
-            format_size(height),
-            (place, height / scale),
-            (0, 2),
-            textcoords="offset points",
-            ha="center",
-            size=8,
-        )
-    axes.set_xticks(range(len(report.phases)), [phase.name for phase in report.phases])
-    axes.set(ylabel=unit, ymargin=0.15)
-
-
-def _draw_comparison(axes: Axes, report: RunReport) -> None:
-    names: dict[int, list[str]] = {}
-    trials = [
-        (each.checkpoint, each.peak, each.seconds) for each in report.comparison if each.peak and each.seconds
-    ]
-    most, longest = (
-        max([1, *(peak for _, peak, _ in trials)]),
-        max([1e-9, *(seconds for *_, seconds in trials)]),
+def _draw_loss(axes: Axes, report: RunReport) -> None:
+    points = [(record.step, record.loss) for record in report.history if record.loss is not None]
+    groups = _grouped([(step, loss) for step, loss in points if math.isfinite(loss)], _MOST_POINTS)
+    losses = [sum(loss for _, loss in group) / len(group) for group in groups]
+    axes.plot(
+        [group[-1][0] for group in groups],
+        losses,
+        color="0.25",
+        linewidth=1.2,
+        marker="." * (len(groups) < 3),
     )
-    unit, scale = unit_for(most)
-    for name, peak, seconds in trials:
-        axes.plot(seconds * 1000, peak / scale, "o", color=ORANGE)
-        # Modes that come out alike stack their names.
-        alike = names.setdefault(round(4 * peak / most), [])
-        offset = (-6, -3 - 10 * len(alike))
-        axes.annotate(name, (seconds * 1000, peak / scale), offset, textcoords="offset points", ha="right")
-        alike.append(name)
-    axes.set(title="Checkpoint modes", xlabel="time, ms", ylabel=f"peak, {unit}")
-    axes.set(xlim=(0, 1150 * longest), ylim=(0, 1.2 * most / scale))
+    axes.set(ylabel="loss", ymargin=0.3)
+    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 4))
+    if not groups:
+        axes.set_yticks([])
+    recovered = {each.step for each in report.decisions if each.retried}
+    recovered.update(report.resuming.at_steps if report.resuming else ())
+    marks = (
+        (recovered, "v", PURPLE, "recovered"),
+        ({each.step for each in report.decisions if not each.retried}, "X", RED, "out of memory"),
+        ({each.step for each in report.findings}, "^", RED, "finding"),
+    )
+    for steps, marker, colour, label in marks:
+        if steps:
+            heights = [0.07 if label == "finding" else 0.93] * len(steps)
+            place = axes.get_xaxis_transform()
+            axes.plot(list(steps), heights, marker, color=colour, label=label, transform=place, clip_on=False)
 
 
 def _grouped(items: Sequence[Any], most: int) -> list[Sequence[Any]]:

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._sizes import format_size
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
@@ -56,6 +55,8 @@ class Checkpointing(Subscriber):
         """The most bytes of activations that a step did not store."""
         self.spared_by_scopes = self.spared_by_loss = 0
         """The bytes that scopes, and computing the loss by chunks, each spared in the latest backward."""
+        self.whole_logits = 0
+        """The bytes of the latest backward's logits, if they were too small to go by chunks."""
         self.could_open = False
         self.wants_submodules = bool(state.options.modules)
         self._state, self._monitor, self._note = state, state.monitor, state.log.note
@@ -65,7 +66,8 @@ class Checkpointing(Subscriber):
             self._all.settle()
         self._logits = patches.LogitsPatches(self._chunks_loss, unpack, self._note)
         self._refusals = WeakIdKeyDictionary()
-        self._aside_after: StepRecord | None = None
+        self._aside_after = 0
+        self._was_cautious = False
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
 
     def why_not_more(self) -> str:
@@ -75,6 +77,10 @@ class Checkpointing(Subscriber):
         if not self.could_open:
             return "no module suits it"
         return "it is all on" if self.mode == "all" and not self._all.is_aside else ""
+
+    @property
+    def always_recomputes(self) -> bool:
+        return self.mode == "all" and not self._all.is_aside and self.spared > 0
 
     def checkpoint_everything(self) -> None:
         """Save as much memory as possible for the rest of the run, whatever the time that it costs."""
@@ -124,8 +130,11 @@ class Checkpointing(Subscriber):
             self._planner.learn(self._monitor.meter.read().peak, self._logits.spared)
         spared = self._all.spared + self._planner.spared
         self.spared_by_scopes, self.spared_by_loss = spared, self._logits.spared
-        # A plan's first steps are cautious, so it is the latest that tells.
-        self.spared = spared if self.mode == "fit" else max(self.spared, spared)
+        self.whole_logits = self._logits.left_whole
+        # A plan's first step is cautious, and counts only until there is another.
+        is_cautious = self.mode == "fit" and not self._state.steps.count
+        self.spared = max(self.spared * (is_cautious or not self._was_cautious), spared)
+        self._was_cautious = is_cautious
         if self.mode != "off" and self._state.models.runs_on_threads:
             self._note(_THREADS, in_error=True)
         if self._all.hidden_products + self._planner.hidden_products >= _LEAST_HIDDEN_PRODUCTS:
@@ -136,7 +145,7 @@ class Checkpointing(Subscriber):
         was_aside = self._all.is_aside
         self._all.step_ended(record.peak, self._monitor.obtainable)
         if self._all.is_aside and not was_aside:
-            self._aside_after = self._aside_after or record
+            self._aside_after = record.step
 
     def update_started(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer) if any_inputs() else ():
@@ -160,8 +169,8 @@ class Checkpointing(Subscriber):
             and not (self.could_open or self._has_refused)
         ):
             self._note(_NO_SCOPE)
-        if self._aside_after is not None:
-            self._note(_stepped_aside(self._aside_after, is_back=self._all.is_settled))
+        if self._all.is_aside:
+            self._note(_stepped_aside(self._aside_after))
 
     def report_fields(self) -> dict[str, Any]:
         return {"spared": self.spared}
@@ -169,6 +178,7 @@ class Checkpointing(Subscriber):
     def _forget_pass(self) -> None:
         self._planner.forget_pass()
         self._all.spared = self._planner.spared = self._logits.spared = 0
+        self._logits.left_whole = 0
         self._all.hidden_products = self._planner.hidden_products = 0
 
     def _chunks_loss(self) -> bool:
@@ -207,11 +217,10 @@ class Checkpointing(Subscriber):
         return self._refusals[module] is None
 
 
-def _stepped_aside(record: StepRecord, *, is_back: bool) -> str:
-    until = "more memory was needed" if is_back else "the inputs grow; --modules forces it"
+def _stepped_aside(step: int) -> str:
     return (
-        f"Recomputing lowered the peak of step {record.step} ({format_size(record.peak or 0)}) by less than "
-        f"5%, so checkpointing stepped aside until {until}."
+        f"Recomputing lowered the peak of step {step} by less than 5%, so it is off until the inputs grow; "
+        "--modules forces it."
     )
 
 
@@ -229,13 +238,6 @@ def _hints(module: nn.Module) -> Iterator[str]:
         yield _COMPILED
     if any(each.get("gradient_checkpointing") is True for each in attributes):
         yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
-    elif any(_keeps_cache(each.get("config")) for each in attributes):
-        yield "The model's config has use_cache=True: a key-value cache outlives checkpointing; turn it off."
-
-
-def _keeps_cache(config: object) -> bool:
-    settings = getattr(config, "__dict__", {})
-    return settings.get("use_cache") is True and settings.get("is_decoder", True) is not False
 
 
 def _to_come(module: nn.Module) -> int:

@@ -48,6 +48,9 @@ class Subscriber:
     def around_call(self, call: Call) -> Around:
         return None
 
+    def call_returned(self, result: object) -> None:
+        """An outermost call has returned this. Do not keep it."""
+
     def before_backward(self, backward: Backward) -> None:
         """`backward.accumulates` is false for `torch.autograd.grad`."""
 
@@ -96,6 +99,9 @@ class Subscriber:
 
     def epoch_ended(self, number: int) -> None:
         """Epochs are counted from 1."""
+
+    def cache_reset(self) -> None:
+        """Caches have been reset, as `--reset` asks."""
 
     def decided(self, decision: Decision) -> None:
         """This comes once for a decision, and again with its outcome."""

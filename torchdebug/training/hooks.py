@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -25,10 +25,12 @@ from torchdebug._torch_private.gradients import SHAPES, watching_clipping
 from torchdebug._torch_private.graph import with_plain_formulas
 from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
-from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
 from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
+
+_Returned = Callable[[Any], Any]
 
 _DEEPEST = 3
 _FEATURES = (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SHAPES, SPARSE)
@@ -80,7 +82,9 @@ class Hooks:
         finally:
             self._thread = thread
 
-    def around_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Around:
+    def around_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[_Returned] | None:
         if not self._is_ours():
             if self._in_call and torch.is_grad_enabled() and next(module.children(), None) is not None:
                 self._models.runs_on_threads = True
@@ -105,7 +109,7 @@ class Hooks:
             each.forked()
 
     @contextmanager
-    def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
+    def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[_Returned]:
         steps, is_training = self._steps, _is_training(module, (args, kwargs))
         if is_training:
             if self._models.note_training(module):
@@ -114,16 +118,26 @@ class Hooks:
             steps.begin()
             if not steps.is_around_loop:
                 steps.enter(FORWARD)
-        self._of_submodules = [each for each in self._subscribers if is_training and each.wants_submodules]
+        elif not torch.is_grad_enabled() and self._models.has_trained(module):
+            steps.evaluate(is_certain=not module.training)
         try:
-            self._in_call, self.wants_calls = True, bool(self._of_submodules)
+            self._in_call, self.wants_calls = True, False
             with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):
-                yield
+                self._of_submodules = [
+                    each for each in self._subscribers if is_training and each.wants_submodules
+                ]
+                self.wants_calls = bool(self._of_submodules)
+                yield self._returned
         except RuntimeError as error:
             restore_message(error, last_failure())
             raise
         finally:
             self._in_call, self.wants_calls = False, self._is_ours()
+
+    def _returned(self, result: Any) -> Any:
+        for each in self._subscribers:
+            each.call_returned(result)
+        return result
 
     @contextmanager
     def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
@@ -299,12 +313,12 @@ def _is_training(module: nn.Module, inputs: object) -> bool:
 
 
 @contextmanager
-def _entered(subscribers: Sequence[Subscriber], call: Call) -> Iterator[None]:
+def _entered(subscribers: Sequence[Subscriber], call: Call) -> Iterator[_Returned]:
     with ExitStack() as stack:
         for each in subscribers:
             if (context := each.around_call(call)) is not None:
                 stack.enter_context(context)
-        yield
+        yield lambda result: result
 
 
 def _after_fork() -> None:

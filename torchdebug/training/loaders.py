@@ -1,14 +1,18 @@
 """Finds epochs inside a function or a trainer: each is a pass over the DataLoader that feeds the training."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torchdebug._torch_private.loaders import dataset_of, length_of, watching_batches
+from torchdebug._torch_private.loaders import batch_size_of, dataset_of, length_of, watching_batches
 from torchdebug._torch_private.training import Backward, batches_yielded
+from torchdebug.reports.run_context import EVALUATION
 from torchdebug.training.events import Around, Subscriber
 from torchdebug.training.state import RunState
+from torchdebug.training.state.clock import DATA
 
 
 @dataclass(eq=False)
@@ -16,6 +20,7 @@ class _Pass:
     dataset: int
     """Its id."""
     length: int | None
+    batch_size: int | None
     drawn: int = 0
     first_step: int | None = None
     """The count of steps when its first batch reached backward."""
@@ -52,8 +57,12 @@ class LoaderPasses(Subscriber):
         """Whether the training loader is known to have batches left in this pass."""
         return self._training is not None and self._training.is_midway
 
+    @property
+    def batch_size(self) -> int | None:
+        return None if self._training is None else self._training.batch_size
+
     def around_run(self) -> Around:
-        return watching_batches(self._before_batch)
+        return watching_batches(self._around_batch)
 
     def before_backward(self, backward: Backward) -> None:
         current, drawn, self._drawn = self._training, self._drawn, {}
@@ -76,16 +85,32 @@ class LoaderPasses(Subscriber):
         if error is None and not self._state.steps.is_stopped:
             self._end_pass()
 
-    def _before_batch(self, iterator: Any) -> None:
+    @contextmanager
+    def _around_batch(self, iterator: Any) -> Iterator[None]:
         if threading.get_ident() != self._thread:
+            yield
             return
+        self._count_batch(iterator)
+        label = (clock := self._state.steps.clock).label
+        clock.switch(label if label == EVALUATION and not self._feeds_training(iterator) else DATA)
+        try:
+            yield
+        finally:
+            clock.switch(label)
+
+    def _count_batch(self, iterator: Any) -> None:
         if not batches_yielded(iterator) or iterator not in self._passes:
-            begun = self._passes[iterator] = _Pass(id(dataset_of(iterator)), length_of(iterator))
+            begun = self._passes[iterator] = _Pass(
+                id(dataset_of(iterator)), length_of(iterator), batch_size_of(iterator)
+            )
             if self._training is not None and self._training.dataset == begun.dataset:
                 self._end_pass()
         self._passes[iterator].drawn = (batches_yielded(iterator) or 0) + 1
         self._drawn[self._passes[iterator]] = None
         self.draws += 1
+
+    def _feeds_training(self, iterator: Any) -> bool:
+        return self._training is not None and self._training.dataset == self._passes[iterator].dataset
 
     def _end_pass(self) -> None:
         """A pass that was left after one step, as by `next(iter(loader))`, is no epoch."""

@@ -12,6 +12,7 @@ from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug.memory.meter import meters
 from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.checks import checks_for
 from torchdebug.training.distributed.ranks import Ranks
@@ -22,6 +23,7 @@ from torchdebug.training.optimizer.guard import UpdateGuard
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import Listener, Progress, StepLog
 from torchdebug.training.output.snapshot_writer import EpochSnapshots
+from torchdebug.training.profile.profiler import Profiler
 from torchdebug.training.resume.resumer import Resumer
 from torchdebug.training.retry.runner import RetryRunner
 from torchdebug.training.state import RunState
@@ -59,6 +61,7 @@ class Run:
             checkpointing,
             *checks_for(state),
             resumer,
+            Profiler(state, checkpointing, self.loaders),
             guard,
             self.retries,
             *([StepLog(listener)] if options.log else []),
@@ -123,6 +126,9 @@ class Run:
             freed=monitor.freed,
             history=tuple(steps.history),
             phases=steps.phases,
+            evaluations=tuple(steps.evaluations),
+            times=tuple(steps.clock.seconds.items()),
+            is_scripts=self._listener.is_scripts,
             reset_history=tuple(monitor.resets),
             decisions=tuple(state.log.decisions),
             other_peaks=(*self._ranks.peaks, *monitor.other_peaks()),
@@ -154,10 +160,11 @@ class Run:
                 raise
             log.note(f"torchdebug could not finish its report: {ours!r}", in_error=True)
         if cause is not None:
-            is_memory, leak = out_of_memory(cause) is not None, self._subscribers_fields()["leak"]
+            is_memory, report = out_of_memory(cause) is not None, self.report()
             decisions = tuple(each for each in log.decisions if each.step == step and is_memory)
-            notes = (*log.error_notes.values(), *([str(leak)] if leak and is_memory else []))
-            RunContext(step, phase, decisions, notes).attach(cause)
+            notes = (*log.error_notes.values(), *([str(report.leak)] if report.leak and is_memory else []))
+            memory = tuple(memory_at_failure(report)) if is_memory else ()
+            RunContext(step, phase, decisions, notes, memory).attach(cause)
         if fault is not None and fault is not error:
             raise fault from None
 
@@ -169,6 +176,7 @@ class Run:
             self.retries.error_left_run(error)
         if steps.is_complete or (error is None and steps.has_backward and not steps.count):
             steps.end()
+        steps.end_evaluation()
         if steps.activity:
             self.state.monitor.read()
             for each in self._subscribers:

@@ -16,6 +16,7 @@ from torchdebug._text import listed
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug.errors.diagnoses import in_backward, interrupted_update
 from torchdebug.errors.failure import Failure, shape_of, squeezed
+from torchdebug.errors.losses import is_in_loss_function
 
 _SIZE = r"([\d.]+ (?:bytes|[KMG]iB))"
 _FIGURES = re.compile(
@@ -23,9 +24,12 @@ _FIGURES = re.compile(
     rf" {_SIZE} is reserved by PyTorch but unallocated",
     re.DOTALL,
 )
+_ALLOWED = re.compile(rf"{_SIZE} allowed")
 _LARGEST_CONTEXT = GIB
 _SMALLEST_LISTED = MIB
 _MOST_LISTED = 3
+# Beside the request or a larger tensor, one below this share is of no account.
+_LEAST_SHARE = 0.1
 _BLOWN_UP = 16
 
 
@@ -42,14 +46,17 @@ def diagnose(failure: Failure) -> Iterator[str]:
     if broadcast := next(_broadcasts(failure, oom.wanted), None):
         yield broadcast
     else:
-        yield from _largest(failure)
+        yield from _largest(failure, oom.wanted)
         yield from _device(failure, oom.wanted)
+        yield from failure.run.memory if failure.run else ()
     yield from interrupted_update.diagnose(failure)
     if failure.run is None:
         yield f"It is not retried, because {failure.host.not_retried}."
 
 
 def _phase(failure: Failure) -> str:
+    if failure.backward and failure.backward.is_in_loss:
+        return " in backward, in the loss"
     if failure.backward:
         location = failure.backward.location
         near = (
@@ -58,6 +65,8 @@ def _phase(failure: Failure) -> str:
             else ""
         )
         return f" in backward{near}"
+    if is_in_loss_function(failure.frames):
+        return " in the loss"
     if failure.calls:
         if failure.calls[-1].method == "__init__":
             return f" while building a {class_name(failure.calls[-1].module)}"
@@ -84,7 +93,7 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
             yield f"That is {first} {a} and {second} {b} broadcast to {shape}.{advice}"
 
 
-def _largest(failure: Failure) -> Iterator[str]:
+def _largest(failure: Failure, wanted: int | None) -> Iterator[str]:
     variables = failure.variables
     named: dict[int, tuple[str, torch.Tensor]] = {}
     for _, path, _, name, tensor in variables.attributes():
@@ -98,8 +107,8 @@ def _largest(failure: Failure) -> Iterator[str]:
     ]
     here = [each for each in large if (each[2].device == "cpu") == is_host]
     largest = heapq.nlargest(_MOST_LISTED, here, key=lambda each: each[0])
-    if largest:
-        entries = [f"{name} ({info}, {format_size(size)})" for size, name, info in largest]
+    least = max([wanted or 0, *(size for size, *_ in largest)]) * _LEAST_SHARE
+    if entries := [f"{name} ({info}, {format_size(size)})" for size, name, info in largest if size >= least]:
         yield f"Largest tensors in reach: {listed(entries)}."
 
 
@@ -121,7 +130,9 @@ def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
     others = capacity - free - allocated - cached
     if wanted > capacity:
         yield f"That is more than the whole device has, {format_size(capacity)}."
-    elif cached >= wanted or (cached + free >= wanted > free and cached > capacity / 20):
+    elif not failure.run and (
+        cached >= wanted or (cached + free >= wanted > free and cached > capacity / 20)
+    ):
         yield (
             f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces "
             f"too small for this. Try `{failure.host.expandable_segments}`."
@@ -131,5 +142,7 @@ def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
             f"{format_size(others)} of the device's {format_size(capacity)} is held outside PyTorch's "
             "allocator, most likely by another process; nvidia-smi lists them."
         )
-    else:
-        yield f"Tensors hold {format_size(allocated)} of the device's {format_size(capacity)}."
+    elif not (failure.run and failure.run.memory):
+        allowed = _ALLOWED.search(failure.message)
+        whole = f"the {allowed[1]} allowed" if allowed else f"the device's {format_size(capacity)}"
+        yield f"Tensors hold {format_size(allocated)} of {whole}."

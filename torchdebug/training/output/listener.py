@@ -35,6 +35,8 @@ class Listener(Subscriber):
     """Shows a run in a notebook, a terminal or a log. This one shows nothing."""
 
     run: RunView
+    is_scripts = False
+    """Whether its user gives options as keywords, and not as the flags of a magic."""
 
     def started(self, run: RunView) -> None:
         """None of the user's code has run yet, and `ended` is sure to follow."""

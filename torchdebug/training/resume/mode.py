@@ -41,6 +41,8 @@ def why_not_resumed(error: BaseException) -> tuple[Condition, ...]:
 
 
 class ResumingMode(OperationMode):
+    height = 1
+
     def __init__(self, room: RoomMaker, storages: Storages, is_wanted: Callable[[], bool]) -> None:
         super().__init__()
         self._room, self._storages, self._is_wanted = room, storages, is_wanted

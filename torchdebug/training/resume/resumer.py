@@ -10,16 +10,15 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._patching import wrapped
 from torchdebug._sizes import format_size
-from torchdebug._text import counted, listed
 from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.compiler import wrapped_builtin
 from torchdebug._torch_private.dispatch import WATCHING, has_mode, put_at_bottom, take_out
 from torchdebug.memory import moved
 from torchdebug.memory.limit import obtainable
 from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Decision
-from torchdebug.reports.run import StepRecord
+from torchdebug.reports.run import Resuming, StepRecord
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.resume.handlers import Handlers
@@ -85,8 +84,6 @@ class Resumer(Subscriber):
         self._handlers.start()
         try:
             self._arm()
-            if self._monitor.limit is not None:
-                self._watch_constructors()
             yield
         finally:
             self._switch_off()
@@ -140,20 +137,11 @@ class Resumer(Subscriber):
         self._is_on = self._is_armed = False
         take_out(self._mode)
 
-    def run_ended(self, error: BaseException | None) -> None:
-        room, seconds = self._room, self._state.steps.seconds
-        if room.seconds:
-            kinds = listed([kind for kind in KINDS if kind in room.kinds_moved])
-            on_host = f" Up to {format_size(self._storages.most_moved)} of {kinds} was on the host." * bool(
-                kinds
-            )
-            self._state.log.note(
-                f"Memory ran out in {counted(room.steps_short, 'step')}.{on_host} "
-                f"Making room took {room.seconds:.1f} s, {room.seconds / seconds:.0%} of the run."
-            )
-
     def report_fields(self) -> dict[str, Any]:
-        return {"moved": self._storages.most_moved}
+        room, most = self._room, self._storages.most_moved
+        kinds = tuple(kind for kind in KINDS if kind in room.kinds_moved)
+        resuming = Resuming(room.steps_short, room.seconds, kinds, tuple(room.short_steps))
+        return {"moved": most, "resuming": resuming if room.seconds else None}
 
     def _is_tight(self, record: StepRecord) -> bool:
         monitor = self._monitor
@@ -186,7 +174,7 @@ class Resumer(Subscriber):
         if self._is_on and self._constructors is None:
             self._constructors = ExitStack()
             for name in ("tensor", "as_tensor"):
-                self._constructors.enter_context(wrapped(torch, name, self._construct))
+                self._constructors.enter_context(wrapped_builtin(torch, name, self._construct))
 
     def _construct(self, construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -1,6 +1,6 @@
 """Frees memory for an operator that has run out of it, the cheapest way first, and records the decision."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from torchdebug._text import listed
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.cuda import has_captured_graphs
 from torchdebug._torch_private.pointers import MOVING
+from torchdebug._torch_private.sequence import running_node
+from torchdebug.errors.losses import THE_LOSS, is_in_loss_function, is_loss_node
 from torchdebug.errors.module_stack import calls_in, origin_of, path_at_fault
 from torchdebug.memory import moved
 from torchdebug.memory.limit import impose, obtainable
@@ -30,6 +32,7 @@ from torchdebug.training.state import RunState
 _SPARE_SHARE = 1 / 16
 # More than one page of an expandable segment.
 _MARGIN = 24 * MIB
+_MOST_STEPS_KEPT = 1000
 _REPEATABLE, _HOST = "the operator can be repeated", "the host has room"
 RESET_IS_ENOUGH = "a cache reset is enough"
 
@@ -65,6 +68,7 @@ class RoomMaker:
         rank: Callable[[], int | None],
     ) -> None:
         self.steps_short = self.last_short_step = 0
+        self.short_steps: deque[int] = deque(maxlen=_MOST_STEPS_KEPT)
         self.seconds = 0.0
         """Spent on freeing memory and on fetching storages."""
         self.kinds_moved: Counter[str] = Counter()
@@ -79,6 +83,7 @@ class RoomMaker:
         """Free some more memory each time that this is advanced. It ends when nothing more can be done."""
         if (step := self._state.steps.count + 1) != self.last_short_step:
             self.steps_short, self.last_short_step = self.steps_short + 1, step
+            self.short_steps.append(step)
         meter = self._meter(shortage)
         shortage.allocated = self._monitor.allocated(meter)
         if handler := self._handlers.waiting():
@@ -237,7 +242,10 @@ class RoomMaker:
         return own if named in (None, own.name) else meter_for(str(named))
 
     def _running_module(self) -> str | None:
-        error = RuntimeError().with_traceback(traceback_of(self._handlers.stack()[::-1]))
+        frames = self._handlers.stack()[::-1]
+        if is_loss_node(running_node()) or is_in_loss_function(frames):
+            return THE_LOSS
+        error = RuntimeError().with_traceback(traceback_of(frames))
         with suppress(Exception):  # A name is not worth a failure.
             return path_at_fault(calls_in(*origin_of(error)))
         return None

@@ -14,13 +14,11 @@ from torchdebug._sizes import KIB, parse_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.pointers import MOVING
-from torchdebug._torch_private.storages import gradient_of
 from torchdebug.memory import host, moved
 from torchdebug.memory.census import among, family
 from torchdebug.memory.tracker import TrackingMeter
 from torchdebug.recompute.saved import plain_storage
 from torchdebug.training.state import RunState
-from torchdebug.training.state.models import parameters_of
 
 # In the order in which they move.
 KINDS = STATE, OTHER, GRADIENTS, WEIGHTS = "optimizer state", "activations or data", "gradients", "weights"
@@ -137,15 +135,9 @@ class Storages:
             for each in storages_in(tensors)
         }
 
-    def _tensors_by_kind(self) -> dict[str, list[object]]:
-        optimizers = self._state.models.optimizers()
-        weights: list[Tensor] = [
-            weight for model in self._state.models.known() for weight in model.parameters()
-        ]
-        weights += [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
-        entries = (entry for optimizer in optimizers for entry in optimizer.state.values())
-        state = [item for entry in entries if isinstance(entry, dict) for item in entry.values()]
-        return {STATE: state, GRADIENTS: list(map(gradient_of, weights)), WEIGHTS: list(weights)}
+    def _tensors_by_kind(self) -> dict[str, list[Tensor]]:
+        weights, gradients, state = self._state.models.tensors()
+        return {STATE: state, GRADIENTS: gradients, WEIGHTS: weights}
 
     def _recount(self, storage: UntypedStorage) -> None:
         if isinstance(meter := self._state.monitor.meter, TrackingMeter) and storage.device == meter.device:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from traceback import walk_stack, walk_tb
 from typing import NoReturn
 
+from torchdebug._introspect.tensors import rows_in
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed.ranks import Ranks
-from torchdebug.training.retry.split import Split, rows_in
+from torchdebug.training.retry.split import Split
 from torchdebug.training.retry.unit import RestartAttempt, RetryUnit, UnitRole
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.rollback.tensors import spell

@@ -9,7 +9,8 @@ from typing import NoReturn
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug._sizes import format_size
 from torchdebug._text import counted
-from torchdebug.errors.module_stack import failing_module
+from torchdebug.errors.losses import THE_LOSS
+from torchdebug.errors.module_stack import failed_in_loss, failing_module
 from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.resume.mode import why_not_resumed
@@ -32,7 +33,7 @@ def describe_failure(
     return Decision(
         step=state.steps.count + 1,
         phase=state.steps.phase,
-        module=failing_module(error),
+        module=THE_LOSS if failed_in_loss(error) else failing_module(error),
         wanted=memory.wanted,
         in_use=monitor.allocated(meter),
         capacity=monitor.ceiling(meter),

@@ -32,6 +32,7 @@ from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.injected_faults import triggers_of
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.state import RunState
+from torchdebug.training.state.clock import NEXT_ITEM
 from torchdebug.training.state.models import is_stateless
 from torchdebug.training.state.steps import BETWEEN, FORWARD, Stop
 
@@ -313,6 +314,8 @@ class RetryRunner(Subscriber):
                 self.stack[-1].has_inner_update |= bool(execution.updates)
             if unit.is_epoch and not execution.has_ended_epochs:
                 self.end_epoch()
+            elif not (unit.is_function or execution.has_inner):
+                steps.clock.switch(NEXT_ITEM)
             if not unit.is_function:  # The caller of a function is owed its result first.
                 steps.stop_if_done()
 

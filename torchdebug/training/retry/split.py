@@ -11,19 +11,13 @@ from torch import Tensor
 
 from torchdebug._interpreter import locals_of
 from torchdebug._introspect.frames import is_users
-from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.tensors import rows_in, tensors_in
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.graph import counted_targets, roots_of, walk
 from torchdebug._torch_private.sharing import DATA
 from torchdebug._torch_private.training import Backward
 
 _DEEPEST = 8
-
-
-def rows_in(batch: Mapping[str, object]) -> int:
-    """The length of dimension 0 that most of the batch's tensors have; 0 if it holds none."""
-    lengths = [len(tensor) for tensor in tensors_in(batch, _DEEPEST) if tensor.dim()]
-    return max(lengths, key=lengths.count, default=0)
 
 
 class Split:

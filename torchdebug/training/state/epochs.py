@@ -52,6 +52,8 @@ class Epochs(Subscriber):
             self._reset_at = self._steps.count
             may_be_quick = self._interval == "epoch" and self._steps.count > 0
             self._monitor.reset(self._steps.count, is_quick=may_be_quick and not self._has_time())
+            for each in self._subscribers if self._steps.count else ():
+                each.cache_reset()
 
     def device_selected(self, *, has_changed: bool) -> None:
         if has_changed:

@@ -15,8 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._exceptions import OptionError
 from torchdebug._introspect.module_paths import ROOT, modules_in
+from torchdebug._introspect.tensors import tensors_in
 from torchdebug._text import listed, printable
 from torchdebug._torch_private.graph import roots_of, walk
+from torchdebug._torch_private.storages import gradient_of
 from torchdebug.memory.census import among, family
 from torchdebug.training.events import Subscriber
 
@@ -42,6 +44,7 @@ class Models:
         self._globs, self._subscribers = globs, subscribers
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._first_leaves: set[int] = set()
+        self._trained_names: set[str] = set()
         self._matched: set[str] = set()
         # By identity, as the hash of a module from torchmetrics changes with its state.
         self._places = cast(dict[nn.Module, ModulePath], WeakIdKeyDictionary())
@@ -81,15 +84,20 @@ class Models:
         if module not in self._places:
             self._add(module)
         self._trained[module] = None
+        self._trained_names.add(self._places[module].model)
         self._publish(module)
         return True
 
+    def has_trained(self, module: nn.Module) -> bool:
+        """Return whether it is, or is a part of, a model that has been trained."""
+        path = self._places.get(module)
+        return path is not None and path.model in self._trained_names
+
     def trained(self) -> dict[str, nn.Module]:
         """The whole models that have had a call with gradients and have weights."""
-        names = {self._places[module].model for module in self._trained}
         found: dict[str, nn.Module] = {}
         for module, place in self._places.items():
-            if place.path == ROOT and place.model in names and devices_of(module):
+            if place.path == ROOT and place.model in self._trained_names and devices_of(module):
                 found[place.model if place.model not in found else f"{place.model}{len(found)}"] = module
         return found
 
@@ -114,6 +122,15 @@ class Models:
         weights = {id(parameter) for _, parameter in self.parameters()} or self._first_leaves
         found = [each for each in among(gc.get_objects(), family(Optimizer)) if "param_groups" in vars(each)]
         return [each for each in found if not weights or weights & set(map(id, parameters_of(each)))][-1:]
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Return the weights, their gradients and the optimizers' state. A tensor may occur twice."""
+        optimizers = self.optimizers()
+        weights: list[Tensor] = [weight for model in self.known() for weight in model.parameters()]
+        weights += [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
+        gradients = [gradient for weight in weights if (gradient := gradient_of(weight)) is not None]
+        entries = [entry for optimizer in optimizers for entry in optimizer.state.values()]
+        return weights, gradients, list(tensors_in(entries, 2))
 
     def has_optimizer(self) -> bool:
         if self.expects_updates is None:

@@ -1,8 +1,8 @@
 """A run's view of memory: its device's meter, the limit, and cache resets."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -99,6 +99,17 @@ class Monitor:
         if isinstance(self.meter, TrackingMeter):
             self.meter.start()
 
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Make readings exact inside the block."""
+        was_exact = self.is_exact
+        self.measure()
+        try:
+            yield
+        finally:
+            if not was_exact and isinstance(self.meter, TrackingMeter):
+                self.meter.stop()
+
     def keep_measuring(self) -> None:
         """Make readings exact from now until the end of the next step."""
         self.measure()
@@ -150,7 +161,10 @@ class Monitor:
     def read(self) -> Reading:
         """A reading that counts towards the run's peak."""
         reading = self.meter.read()
-        self.peak, self.reserved = max(self.peak, reading.peak), max(self.reserved, reading.reserved)
+        self.peak, self.reserved = (
+            max(self.peak, reading.peak),
+            max(self.reserved, reading.reserved, reading.peak),
+        )
         return reading
 
     def end_step(self, seconds: float, *, keep_measuring: bool) -> None:
@@ -176,6 +190,7 @@ class Monitor:
         # After a census the next step is cheap to measure, but what precedes the first may be long.
         if not (was_exact or step) and isinstance(self.meter, TrackingMeter):
             self.meter.stop()
+        self.reserved = max(self.reserved, reset.before.reserved)
         self.reset_count += 1
         self.freed += reset.freed
         self.resets.append(ResetRecord(step, reset.before, reset.after))

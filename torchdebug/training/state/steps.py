@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from torchdebug.reports.run import PhaseRecord, StepRecord
-from torchdebug.reports.run_context import BETWEEN_STEPS
+from torchdebug.reports.run import Evaluation, PhaseRecord, StepRecord
+from torchdebug.reports.run_context import BETWEEN_STEPS, EVALUATION
 from torchdebug.training.events import Subscriber
 from torchdebug.training.options import Options
+from torchdebug.training.state.clock import OTHER, Clock
 from torchdebug.training.state.models import Models
 from torchdebug.training.state.monitor import Monitor
 
@@ -19,6 +20,9 @@ FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
 REST, BETWEEN = "the rest of the step", BETWEEN_STEPS
 
 MOST_RECORDS = 10_000
+_MOST_EVALUATIONS = 400
+# The first steps are slow, as torch warms up and we look at them closely.
+_STEPS_NOT_TIMED = 2
 
 
 class Stop(BaseException):
@@ -68,6 +72,8 @@ class Steps:
         self.is_around_loop = False
         """In the code around such a loop, where a call of the model is not a step's forward."""
         self.before_first_step: Callable[[], object] | None = None
+        self.clock = Clock()
+        self.evaluations: list[Evaluation] = []
         self.history: list[StepRecord] = []
         self.phases: tuple[PhaseRecord, ...] = ()
         """Of the step with the highest peak, which is the one that the report explains."""
@@ -75,7 +81,8 @@ class Steps:
         self._most, self._measures_all = options.max_steps, options.log
         self._run_started = self._started = time.perf_counter()
         self._phases: dict[str, PhaseRecord] = {}
-        self._peak = self._highest = 0
+        self._peak = self._highest = self._before_evaluation = 0
+        self._is_evaluating = False
         self._steps_per_record = 1
 
     @property
@@ -105,10 +112,32 @@ class Steps:
 
     def open(self) -> None:
         if not self.is_open:
+            self.end_evaluation()
             if self.count:
                 self._monitor.read()  # What ran since the last step counts towards the run's peak.
             self.is_open = True
             self._restart()
+
+    def evaluate(self, *, is_certain: bool) -> None:
+        """A trained model is called without gradients. That is evaluation, unless a step is under way."""
+        if not self._is_evaluating:
+            if is_certain or not self.is_in_unit:  # A GAN makes its next fakes between two updates.
+                self.end_if_complete()
+            if self.count and not self.is_open:
+                self._is_evaluating, self._before_evaluation = True, self._monitor.read().allocated
+                self._monitor.meter.reset_peak()
+        if self._is_evaluating:
+            self.enter(EVALUATION)
+
+    def end_evaluation(self) -> None:
+        if self._is_evaluating:
+            self._is_evaluating, reading = False, self._monitor.read()
+            # Otherwise the CPU was not being measured.
+            if reading.peak > max(self._before_evaluation, reading.allocated):
+                self.evaluations.append(Evaluation(self.count, reading.peak))
+            if len(self.evaluations) > _MOST_EVALUATIONS:
+                pairs = zip(self.evaluations[::2], self.evaluations[1::2], strict=False)
+                self.evaluations = [max(pair, key=lambda each: each.peak) for pair in pairs]
 
     def abandon_update(self) -> None:
         """Report an update that began and never ended, even if the user's own handler swallowed the error."""
@@ -132,12 +161,16 @@ class Steps:
         if phase != self.phase:
             self._end_phase()
             self.phase = phase
+            self.clock.switch(OTHER if phase in (REST, BETWEEN) else phase)
 
     def end(self) -> None:
         self.enter(BETWEEN)
         reading, is_exact = self._monitor.read(), self._monitor.is_exact
         seconds = time.perf_counter() - self._started
         self.count += 1
+        self.clock.add_up()
+        if self.count == _STEPS_NOT_TIMED:
+            self.clock.start(self._monitor.meter.device)
         self.is_open = self.has_backward = self.is_complete = False
         allocated, peak = (reading.allocated, reading.peak) if is_exact else (None, None)
         record = StepRecord(self.count, 1, seconds, allocated, reading.reserved, peak)
@@ -171,6 +204,8 @@ class Steps:
         while self.history and self.history[-1].step > self.count:
             self.history.pop()
         self.phase, self.is_complete, self.is_open, self.update = BETWEEN, False, True, None
+        self._is_evaluating = False
+        self.evaluations = [each for each in self.evaluations if each.step <= self.count]
         self._restart(exactly=True)
         for each in self._subscribers:
             each.rewound()

@@ -1,0 +1,124 @@
+"""A run's report in words. What needs action comes first, and a healthy run takes three lines."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdebug._sizes import format_size
+from torchdebug._text import as_keywords, counted, listed
+from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
+from torchdebug.reports.run import RunReport
+from torchdebug.reports.timeline import ACTIVATIONS, in_words
+
+_DECISIONS_SHOWN = 6
+_ENDINGS = {"stopped": " (stopped by --max-steps)", "interrupted": " (interrupted)", "failed": " (failed)"}
+# Smaller differences are within an estimate's error, and smaller kinds are not worth a mention.
+_SAME, _LEAST_SHARE = 1.03, 0.03
+
+
+def summary(report: RunReport) -> list[Part]:
+    parts: list[Part] = [Text(str(finding), "warning") for finding in report.findings]
+    parts += [Text(str(report.leak), "warning")] if report.leak else []
+    parts.append(Text(headline(report)))
+    if report.ending != "running":
+        lines = [*_where(report), *_cost(report), *_what_fits(report), *_other_peaks(report)]
+        parts += [*map(Text, lines), *_tables(report)]
+    if hidden := len(report.decisions[:-_DECISIONS_SHOWN]):
+        parts.append(Text(f"{counted(hidden, 'earlier decision')} left out; see report.decisions.", "muted"))
+    parts += [Preformatted(str(decision)) for decision in report.decisions[-_DECISIONS_SHOWN:]]
+    parts += [Text(note) for note in report.notes]
+    if not report.is_scripts:
+        return parts
+    return [
+        replace(part, text=as_keywords(part.text)) if isinstance(part, Text | Preformatted) else part
+        for part in parts
+    ]
+
+
+def headline(report: RunReport) -> str:
+    epochs = f" in {counted(report.epochs, 'epoch')}" if report.epochs > 1 else ""
+    of = f" of {format_size(report.capacity)}" * (report.device != "cpu")
+    of = of if report.limit is None else f" of a {format_size(report.limit)} limit"
+    plain = ""
+    if report.plain_peak is not None and (report.checkpoint != "off" or report.moved):
+        is_lower = report.plain_peak > _SAME * report.peak
+        plain = f"; about {format_size(report.plain_peak) if is_lower else 'the same'} without torchdebug"
+    return (
+        f"{counted(report.steps, 'step')}{epochs} on {report.device}, {report.seconds:.1f} s"
+        f"{_ENDINGS.get(report.ending, '')}. Peak {format_size(report.peak)}{of}{plain}."
+    )
+
+
+def memory_at_failure(report: RunReport) -> Iterator[str]:
+    """For the report of the error that ended the run."""
+    if report.limit is not None:
+        yield f"The run has a limit of {format_size(report.limit)}."
+    yield from _where(report)
+    yield from _what_fits(report)
+    for advice in report.advice:
+        yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
+
+
+def _where(report: RunReport) -> Iterator[str]:
+    if report.peak_place is None or report.timeline is None:
+        return
+    total, has_failed = sum(report.breakdown.values()), report.timeline.wanted is not None
+    ranked = sorted(report.breakdown.items(), key=lambda pair: -pair[1])
+    kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in ranked if size > _LEAST_SHARE * total)
+    on_host = ", counting what was on the host" * (total > _SAME * report.peak)
+    start = "In use when memory ran out" if has_failed else f"The peak is {in_words(*report.peak_place)}"
+    yield f"{start}{on_host}: {kinds}."
+
+
+def _cost(report: RunReport) -> Iterator[str]:
+    if (resuming := report.resuming) is not None:
+        moved = f" Up to {format_size(report.moved)} was on the host: {listed(resuming.kinds_moved)}."
+        cost = (
+            f"Making room took {resuming.seconds:.1f} s, {resuming.seconds / report.seconds:.0%} of the run."
+        )
+        yield f"Memory ran out in {counted(resuming.steps, 'step')}.{moved * bool(report.moved)} {cost}"
+
+
+def _what_fits(report: RunReport) -> Iterator[str]:
+    if report.leak:  # No batch fits for long.
+        return
+    sentences = []
+    unmoved = " with nothing moved" * bool(report.moved)
+    if report.largest_batch is not None:
+        sentences.append(
+            f"A batch of about {report.largest_batch:,} (now {report.batch:,}) would fit{unmoved}."
+        )
+    elif report.batch is not None:
+        sentences.append(f"Not even a batch of 1 would fit{unmoved or ' with room to spare'}.")
+    if report.could_be_faster and not report.is_short:
+        sentences.append("There is room, so --checkpoint fit would be faster.")
+    if sentences:
+        yield " ".join(sentences)
+
+
+def _other_peaks(report: RunReport) -> Iterator[str]:
+    if others := [f"{name} {format_size(peak)}" for name, peak in report.other_peaks]:
+        yield f"Peaks: {', '.join(others)}."
+
+
+def _tables(report: RunReport) -> Iterator[Part]:
+    if report.advice:
+        yield Heading("What else would lower the peak")
+        for advice in report.advice:
+            yield Text(f"{format_size(advice.nbytes)}: {advice.action}.")
+    if report.comparison:
+        rows = [
+            [trial.checkpoint, "out of memory", ""]
+            if trial.peak is None or trial.seconds is None
+            else [trial.checkpoint, format_size(trial.peak), f"{trial.seconds * 1000:,.0f} ms"]
+            for trial in report.comparison
+        ]
+        yield Heading("The first forward and backward in each mode")
+        yield Table(("mode", "peak", "time"), rows, right_aligned=("peak", "time"))
+    if report.activations and report.is_short and 4 * report.breakdown.get(ACTIVATIONS, 0) > report.peak:
+        rows = [
+            [each.module + f" and {each.layers - 1} like it" * (each.layers > 1), format_size(each.nbytes)]
+            for each in report.activations
+        ]
+        yield Table(
+            ("Largest activations in step 1, before checkpointing", "size"), rows, right_aligned=("size",)
+        )

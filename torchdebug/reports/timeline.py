@@ -1,0 +1,43 @@
+"""Where the memory of a step goes, and what would lower it."""
+
+from dataclasses import dataclass
+
+WEIGHTS, STATE, OTHER, GRADIENTS = "weights", "optimizer state", "other", "gradients"
+ACTIVATIONS, LOGITS = "activations", "logits and loss"
+KINDS = WEIGHTS, STATE, OTHER, GRADIENTS, ACTIVATIONS, LOGITS
+"""From the steadiest, which is how they are stacked."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    phase: str
+    """`forward`, `loss`, `backward` or `update`."""
+    sizes: tuple[int, ...]
+    """In the order of `KINDS`. What had been moved to the host counts too."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The highest step that was profiled, or the one that ran out of memory, as far as it got."""
+
+    step: int
+    moments: tuple[Moment, ...]
+    phase: str
+    module: str | None
+    """The phase and the module at the peak, or at the failure."""
+    wanted: int | None
+    """What the operator that failed asked for. None if none did."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    action: str
+    nbytes: int
+    """By how much it would lower the peak."""
+
+
+def in_words(phase: str, module: str | None) -> str:
+    """`in backward, in blocks.3`."""
+    if phase in ("loss", "update"):
+        return f"in the {phase}"
+    return f"in {phase}" + (f", in {'module ' * module[0].isdigit()}{module}" if module else "")

@@ -1,0 +1,113 @@
+"""Logs when each storage on a device is allocated and freed. Time is counted in operators."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
+
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private.autograd import backward_id
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.dispatch import OperationMode, has_own_dispatch, note_failure, restore_versions
+from torchdebug._torch_private.operators import operator_for
+from torchdebug._torch_private.sequence import number_of, running_node
+
+NEVER = 2**62
+MOST_OPERATORS = 200_000
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    nbytes: int
+    born: int
+    """-1 if it is older than the log."""
+    is_like_weight: bool = False
+    """A weight's cast or gradient, which is the same size whatever the batch."""
+    is_float32: bool = False
+    died: int = NEVER
+    tag: str = ""
+
+
+def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
+    for tensor in tensors:
+        with suppress(RuntimeError, ValueError):  # Sparse, lazy, or inside a torch.func transform.
+            if not has_own_dispatch(tensor) and (storage := Tensor.untyped_storage(tensor)).device == device:
+                yield storage
+
+
+class AllocationLog(OperationMode):
+    """It keeps no tensor alive, and sees no buffer that lives only inside an operator."""
+
+    def __init__(self, device: torch.device, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.device, self.time = device, 0
+        self.blocks: list[Block] = []
+        self.nodes: list[tuple[int, int]] = []
+        """From each time on, the number of the autograd node that was running."""
+        self.is_in_backward = False
+        self._backward: int | None = None
+        self._live: dict[int, tuple[weakref.ref[UntypedStorage], Block]] = {}
+        self._weight_shapes = {_sizes(weight) for weight in weights if not is_lazy(weight)}
+
+    def enter(self, storage: UntypedStorage, born: int = -1) -> Block:
+        if (key := id(storage)) not in self._live:
+            self.blocks.append(block := Block(storage.nbytes(), born))
+            self._live[key] = weakref.ref(storage, partial(self._freed, key)), block
+        return self._live[key][1]
+
+    def block_of(self, storage: UntypedStorage) -> Block | None:
+        return self._live[id(storage)][1] if id(storage) in self._live else None
+
+    def close(self) -> None:
+        self._live.clear()
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator = operator_for(func)
+        try:
+            result = operator.function(*args, **kwargs or {})
+        except RuntimeError as error:
+            note_failure(error)
+            raise
+        if operator.forgets_versions:
+            restore_versions(args[0])
+        elif not operator.is_view and operator.name[-1] != "_" and self.time < MOST_OPERATORS:
+            self._log(result, (args, kwargs), may_alias=operator.is_foreign or bool(operator.written))
+        return result
+
+    def _log(self, result: Any, arguments: Any, *, may_alias: bool) -> None:
+        old = set(map(id, storages_on(self.device, tensors_in(arguments, 3)))) if may_alias else ()
+        for tensor in tensors_in(result, 2):
+            for storage in storages_on(self.device, [tensor]):
+                if id(storage) not in old and id(storage) not in self._live:
+                    block = self.enter(storage, self.time)
+                    block.is_like_weight = self._is_like_weight(tensor, arguments)
+                    block.is_float32 = tensor.dtype is torch.float32
+        if self.is_in_backward and (node := running_node()) and (number := number_of(node)) is not None:
+            self._backward = backward_id() if self._backward is None else self._backward
+            if backward_id() == self._backward:  # A backward inside a node has numbers of its own.
+                self.nodes.append((self.time, number))
+        self.time += 1
+
+    def _is_like_weight(self, tensor: Tensor, arguments: Any) -> bool:
+        if tensor.is_nested or (sizes := _sizes(tensor)) not in self._weight_shapes:
+            return False
+        inputs = tensors_in(arguments, 3)
+        if not self.is_in_backward and any(each.dim() and _sizes(each) != sizes for each in inputs):
+            self._weight_shapes.discard(sizes)  # An activation has this shape too.
+            return False
+        return True
+
+    def _freed(self, key: int, reference: object) -> None:
+        if (entry := self._live.pop(key, None)) is not None:
+            entry[1].died = self.time
+
+
+def _sizes(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(sorted(size for size in tensor.shape if size != 1))

@@ -1,0 +1,323 @@
+"""Chooses what to profile, keeps the highest step, and says where its memory went and what would fit."""
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
+
+from torchdebug._introspect.frames import frames_of
+from torchdebug._introspect.tensors import rows_in, tensors_in
+from torchdebug._oom import out_of_memory
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.training import Backward, prefers_foreach
+from torchdebug.errors.module_stack import failed_in_loss
+from torchdebug.memory.moved import moved_bytes
+from torchdebug.reports.run import StepRecord
+from torchdebug.reports.run_context import EVALUATION
+from torchdebug.reports.timeline import ACTIVATIONS, GRADIENTS, KINDS, OTHER, STATE, WEIGHTS, Advice, Timeline
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.loaders import LoaderPasses
+from torchdebug.training.optimizer import memory
+from torchdebug.training.profile.advice import advice_for, largest_scale
+from torchdebug.training.profile.allocations import storages_on
+from torchdebug.training.profile.recording import Recording, bytes_of
+from torchdebug.training.profile.stretch import CACHE, OLD_OUTPUT, OUTPUT, Stretch
+from torchdebug.training.state import RunState
+
+_FIRST_STEPS, _PASSES_A_STEP = 2, 2
+# An input or a peak has to be this many times the largest so far to be profiled.
+_GROWTH = 1.05
+# The shares that a batch may fill. A GPU loses the rest to gaps, and nothing stops a CPU that has no limit.
+_OF_GPU, _OF_LIMIT, _OF_HOST = 0.87, 0.97, 0.6
+_SHORT_SHARE, _ROOMY_SHARE = 0.8, 0.6
+_DEEPEST = 4
+
+
+@dataclass
+class _Step:
+    """A profiled step: its highest forward and backward, and its highest update."""
+
+    number: int
+    forward: Stretch | None = None
+    update: Stretch | None = None
+    passes: int = 0
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    rows: int = 0
+    whole_logits: int = 0
+    wanted: int | None = None
+    """What the operator that failed asked for."""
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        return [each for each in (self.forward, self.update) if each is not None]
+
+    @property
+    def peak(self) -> int:
+        return max((each.peak for each in self.stretches), default=0)
+
+
+class Profiler(Subscriber):
+    """Profiles the first two steps, and later ones that have a larger input or follow a higher peak."""
+
+    def __init__(self, state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> None:
+        self._state, self._steps, self._monitor = state, state.steps, state.monitor
+        self._checkpointing, self._loaders = checkpointing, loaders
+        self._recording: Recording | None = None
+        self._step = _Step(1)
+        self._highest: _Step | None = None
+        self._abandoned: _Step | None = None
+        self._inputs: tuple[int, list[tuple[int, ...]]] = 0, []
+        self._outputs: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
+        self._is_due = self._is_on = not unavailable(WATCHING)
+        self._is_in_pass = False
+        self._batches: tuple[int, int | None] | None = None
+        """The batch that was measured, and the largest that would fit."""
+        self._evaluation: dict[str, int] = {}
+        self._graph_in_evaluation = self._unused_graph = self._budget = 0
+        self._fields: dict[str, Any] = {}
+
+    @contextmanager
+    def around_run(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.forked()
+
+    def around_call(self, call: Call) -> Around:
+        if call.is_outermost and self._is_on:
+            if self._steps.phase == EVALUATION:
+                return self._evaluating(call)
+            if call.is_training:
+                return self._training(call)
+        recording = self._recording
+        return (
+            recording.running(call.module) if recording and recording.landmarks and call.is_training else None
+        )
+
+    def call_returned(self, result: object) -> None:
+        if self._is_in_pass:
+            values = (
+                result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else ()
+            )
+            for tensors, tag in ((tensors_in(result, 2), OUTPUT), (_cached(values), CACHE)):
+                found = [each for each in tensors if each.dim()]
+                self._outputs.update(dict.fromkeys(storages_on(self._monitor.meter.device, found), tag))
+                if self._recording is not None:
+                    self._recording.tag(found, tag)
+
+    def before_backward(self, backward: Backward) -> None:
+        self._unused_graph = 0
+        if self._recording is not None and backward.accumulates:
+            self._recording.begin_backward()
+
+    def after_backward(self, backward: Backward) -> None:
+        self._is_in_pass = False
+        if self._recording is not None and self._recording.landmarks is not None:
+            stretch, ours = self._finish(), self._checkpointing
+            start, end = stretch.phases.get("loss", (0, stretch.length))
+            plain = int(stretch.total[max(0, start - 1) : end + 1].max()) + ours.spared_by_scopes
+            self._plain_peak = max(self._plain_peak, plain + ours.spared_by_loss)
+            if stretch is self._step.forward:
+                self._step.whole_logits = ours.whole_logits
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._step.forward is not None and self._recording is None:
+            self._start(is_update=True)
+            if memory.is_known(optimizer):
+                device = self._monitor.meter.device
+                needs = memory.state_to_come(optimizer, device, with_gradient=True)
+                needs += memory.temporaries(optimizer, device, one_at_a_time=False) * _is_foreach(optimizer)
+                self._plain_peak = max(
+                    self._plain_peak, self._monitor.allocated() + moved_bytes() + sum(needs)
+                )
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._recording is not None and self._recording.landmarks is None:
+            self._finish()
+
+    def step_ended(self, record: StepRecord) -> None:
+        self._stop()
+        step, self._step, self._abandoned = self._step, _Step(record.step + 1), None
+        if step.forward is not None:
+            self._keep(step)
+        self._is_due = record.step < _FIRST_STEPS or (record.peak or 0) > _GROWTH * max(
+            self._highest_seen, step.peak
+        )
+        self._highest_seen = max(self._highest_seen, step.peak, (record.peak or 0) * self._is_due)
+
+    def rewound(self) -> None:
+        if self._recording is not None:
+            self._finish(has_failed=True)
+            self._abandoned = self._step
+        self._step, self._is_in_pass, self._is_due = _Step(self._steps.count + 1), False, True
+
+    def forked(self) -> None:
+        self._is_on = False
+        self._stop()
+
+    def run_ended(self, error: BaseException | None) -> None:
+        shortage = None if error is None else out_of_memory(error)
+        if error is not None and shortage is not None:
+            if self._recording is not None:
+                if self._recording.landmarks is not None:
+                    self._recording.landmarks.failed_in_loss = failed_in_loss(error)
+                for frame in frames_of(error.__traceback__):
+                    self._recording.tag(_cached(frame.locals.values()), CACHE)
+                self._finish(has_failed=True, is_wanted=True)
+            failed = self._step if self._step.stretches else self._abandoned
+            if failed is not None:
+                failed.wanted, self._highest, self._batches = shortage.wanted or 0, failed, None
+        elif self._highest is None and self._recording is not None:
+            self._finish(has_failed=True)
+            self._highest = self._step
+        self._stop()
+        self._graph_in_evaluation = max(self._graph_in_evaluation, self._unused_graph * bool(shortage))
+        self._fields = self._describe(is_short=shortage is not None)
+
+    def report_fields(self) -> dict[str, Any]:
+        return self._fields
+
+    @contextmanager
+    def _training(self, call: Call) -> Iterator[None]:
+        inputs = list(tensors_in((call.args, call.kwargs), _DEEPEST))
+        if not self._is_in_pass:
+            self._begin_pass(inputs)
+        is_evaluation = not call.module.training and any(
+            each.requires_grad for each in call.module.parameters()
+        )
+        if not is_evaluation and self._unused_graph and self._steps.count:  # No backward came of it.
+            self._graph_in_evaluation = max(self._graph_in_evaluation, self._unused_graph)
+        with ExitStack() as stack:
+            if self._recording is not None and self._recording.landmarks is not None:
+                stack.enter_context(self._recording.running(call.module))
+            before = self._monitor.allocated() if is_evaluation else 0
+            yield
+            self._unused_graph = self._monitor.allocated() - before if is_evaluation else 0
+
+    def _begin_pass(self, inputs: list[Any]) -> None:
+        self._stop()
+        self._is_in_pass, size = True, sum(each.numel() for each in inputs)
+        if size > _GROWTH * self._largest_input or (self._is_due and self._step.passes < _PASSES_A_STEP):
+            self._largest_input = max(self._largest_input, size)
+            self._step.passes += 1
+            self._inputs = rows_in(inputs), [tuple(each.shape) for each in inputs if not each.is_nested]
+            self._start(is_update=False).tag_inputs(inputs)
+        self._outputs.clear()
+
+    @contextmanager
+    def _evaluating(self, call: Call) -> Iterator[None]:
+        size = sum(each.numel() for each in tensors_in((call.args, call.kwargs), _DEEPEST))
+        if size <= _GROWTH * self._largest_evaluated:
+            yield
+            return
+        self._largest_evaluated = size
+        with self._monitor.measuring():
+            self._evaluation = self._at_rest()
+            yield
+
+    def _start(self, *, is_update: bool) -> Recording:
+        known = [(storage, CACHE if tag == CACHE else OLD_OUTPUT) for storage, tag in self._outputs.items()]
+        self._recording = Recording(self._state, known, is_update=is_update)
+        self.wants_submodules = not is_update
+        return self._recording
+
+    def _stop(self) -> None:
+        if self._recording is not None:
+            self._recording.stop()
+        self._recording, self.wants_submodules = None, False
+
+    def _finish(self, *, has_failed: bool = False, is_wanted: bool = False) -> Stretch:
+        """The stretch becomes the step's if it is the highest of its kind, or `is_wanted`."""
+        assert self._recording is not None
+        stretch, step = self._recording.finish(has_failed=has_failed), self._step
+        self._stop()
+        if stretch.landmarks is None:
+            if is_wanted or step.update is None or stretch.peak > step.update.peak:
+                step.update = stretch
+        elif is_wanted or step.forward is None or stretch.peak > step.forward.peak:
+            step.forward, (step.rows, step.shapes) = stretch, self._inputs
+            step.update = None if is_wanted else step.update
+        return stretch
+
+    def _keep(self, step: _Step) -> None:
+        monitor = self._monitor
+        share = _OF_GPU if monitor.meter.name != "cpu" else _OF_LIMIT if monitor.limit else _OF_HOST
+        self._budget = monitor.obtainable()
+        size = self._loaders.batch_size
+        is_loaders = size and (step.rows > size or any(size in shape for shape in step.shapes))
+        if batch := size if is_loaders else step.rows:
+            can_chunk = self._checkpointing.mode != "off"
+            scale = largest_scale(step.stretches, share * self._budget, step.whole_logits * can_chunk)
+            self._note_batch(step, batch, math.floor(batch * scale))
+        if self._highest is None or step.peak >= self._highest.peak:
+            self._highest = step
+        self._fields = self._describe(is_short=False)
+
+    def _note_batch(self, step: _Step, batch: int, largest: int) -> None:
+        """Step 1 has no optimizer state, and later ones may have recomputed less as they had room."""
+        is_planned = self._checkpointing.mode == "fit" or not self._checkpointing.spared_by_scopes
+        if self._batches is None or step.number <= _FIRST_STEPS or not is_planned:
+            earlier = self._batches[1] if self._batches and step.number > _FIRST_STEPS else None
+            is_same_batch = self._batches is not None and self._batches[0] == batch
+            self._batches = batch, min(largest, earlier) if earlier is not None and is_same_batch else largest
+
+    def _at_rest(self) -> dict[str, int]:
+        device, tensors = self._monitor.meter.device, self._state.models.tensors()
+        kinds = zip((WEIGHTS, GRADIENTS, STATE), tensors, strict=True)
+        sizes = {kind: bytes_of(storages_on(device, each)) for kind, each in kinds}
+        return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
+
+    def _describe(self, *, is_short: bool) -> dict[str, Any]:
+        if (step := self._highest) is None:
+            return {}
+        peak, evaluated = self._monitor.peak, max((each.peak for each in self._steps.evaluations), default=0)
+        top = max(step.stretches, key=lambda each: each.peak) if step.wanted is None else step.stretches[-1]
+        time = int(top.total.argmax()) if step.wanted is None else top.length - 1
+        place = top.phase_at(time), top.module_at(time)
+        breakdown = {kind: int(top.levels[kind][time]) for kind in KINDS}
+        moments = tuple(moment for each in step.stretches for moment in each.moments())
+        timeline = Timeline(step.number, moments, *place, step.wanted)
+        if step.wanted is None and self._evaluation and evaluated >= peak > step.peak:
+            place = EVALUATION, None
+            breakdown = dict.fromkeys(KINDS, 0) | self._evaluation
+            breakdown[ACTIVATIONS] = max(0, peak - sum(self._evaluation.values()))
+        elif step.wanted is None:
+            breakdown[OTHER] += max(0, peak - sum(breakdown.values()))
+        budget = self._budget or self._monitor.obtainable()
+        is_short |= max(peak, step.peak) > _SHORT_SHARE * budget or bool(self._state.log.decisions)
+        is_checkpointed, knows_batch = self._checkpointing.mode != "off", self._batches is not None
+        advice = list(advice_for(step.stretches, is_checkpointed=is_checkpointed, knows_batch=knows_batch))
+        if self._graph_in_evaluation > 0:
+            advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
+        batch, largest = self._batches or (None, None)
+        return {
+            "timeline": timeline,
+            "peak_place": place,
+            "breakdown": breakdown,
+            "plain_peak": None if step.wanted is not None else max(self._plain_peak, step.peak, peak),
+            "batch": batch,
+            "largest_batch": largest if largest is not None and largest > 0 else None,
+            "is_short": is_short,
+            "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
+            "could_be_faster": self._checkpointing.always_recomputes and peak < _ROOMY_SHARE * budget,
+        }
+
+
+def _cached(values: Iterable[object]) -> Iterator[Tensor]:
+    """Yield the tensors of the key-value caches, of the kind that transformers has, among these values."""
+    for value in values:
+        if type(value).__name__.endswith("Cache") and type(value).__module__.startswith("transformers."):
+            yield from tensors_in([vars(layer) for layer in getattr(value, "layers", [value])], 3)
+
+
+def _is_foreach(optimizer: Optimizer) -> bool:
+    """Otherwise torchdebug leaves the update's temporaries as they are, and the profile has them."""
+    return any(prefers_foreach(group["params"]) or group.get("foreach") for group in optimizer.param_groups)
