@@ -172,6 +172,22 @@ def test_fit_chunks_only_when_it_must_and_before_it_recomputes(room, chunks):
     assert is_chunked(loss) == chunks and not report.spared and not report.decisions
 
 
+def test_the_conversion_counts_toward_the_peak_and_the_limit():
+    def convert(**options):
+        low, y = logits_and_targets()
+        with TrainingRun(reset="never", retries=0, **options) as run:
+            cross_entropy(lazy := low.float(), y).backward(retain_graph=True)
+            copies = [lazy.clone() for _ in range(8)]
+            for each in copies:
+                each.sum()
+        return run.report.peak
+
+    peak = convert(limit="64GiB")
+    assert peak > 8 * 520 * V * 4
+    with pytest.raises(torch.OutOfMemoryError):
+        convert(limit=peak - 4 * 520 * V * 4)
+
+
 @pytest.fixture
 def notes():
     with LogitsPatches(lambda: True, None, (said := []).append).installed():

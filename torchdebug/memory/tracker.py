@@ -135,6 +135,9 @@ class _Tracking(OperationMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A LazyFloat then runs its operators, its conversion among them, with this mode still active.
+        if types and any(kind.__module__.startswith("torchdebug.") for kind in types):
+            return NotImplemented
         meter, operator = self.meter, operator_for(func)
         try:
             result = operator.function(*args, **kwargs) if kwargs else operator.function(*args)
