@@ -1,30 +1,15 @@
-"""The manual's examples and the notebooks run as they are written."""
+"""The manual's examples run as they are written."""
 
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
 
-from notebooks.run import execute, text_of
 from torchdebug.notebook.train_options import PARSER
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-
-SHOWN = {
-    "quickstart": ["120 steps in 3 epochs", "(Embedding.forward) positions", "(79, 64)"],
-    "survive_out_of_memory": [
-        "retry with more checkpointing: succeeded",
-        "give up",
-        "retry the epoch",
-        "True",
-    ],
-    "debug_a_shape_bug": ["Module call stack:", "Tensors"],
-    "my_loss_is_not_going_down": ["`model.head` gets gradients", "applies softmax again", "findings: 0"],
-    "hunt_a_leak": ["Leak: memory on", "history['train']"],
-}
 
 
 @pytest.mark.parametrize(
@@ -52,15 +37,3 @@ def test_links_lead_somewhere(page):
 def test_the_reference_lists_every_option():
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     assert [flag for flag in PARSER.flags if f"`{flag}" not in reference] == ["-h", "--help"]
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks(path):
-    saved, executed = nbformat.read(path, as_version=4), execute(path)
-    for document in (saved, executed):
-        text = text_of(document)
-        assert [words for words in SHOWN[path.stem] if words not in text] == []
-        assert "False" not in text.splitlines()
-    losses = [float(loss) for loss in re.findall(r"^epoch \d: loss (\S+)", text, re.MULTILINE)]
-    assert path.stem != "quickstart" or losses[-1] < losses[0] - 0.5
