@@ -1,4 +1,9 @@
-"""Logits that are read later than plain torch would read them, and so must not change meanwhile."""
+"""Logits that are read later than plain torch would read them, and so must not change meanwhile.
+
+A write between the loss and backward is preceded by a copy. One after backward makes reading an unread
+`.float()` an error. Writes through NumPy or a raw pointer are not seen, nor is one through `.data` after
+backward, and what is read then has the new values.
+"""
 
 from typing import Any
 from weakref import WeakSet

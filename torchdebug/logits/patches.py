@@ -1,4 +1,9 @@
-"""Decides which calls of `cross_entropy` and `Tensor.float` are given the forms that save memory."""
+"""Decides which calls of `cross_entropy` and `Tensor.float` are given the forms that save memory.
+
+A loss in compiled code or under `torch.utils.checkpoint` is left to torch. Compiled code cannot take a
+`LazyFloat`, so once `torch.compile` has been applied to anything, `.float()` copies. If it is first applied
+between a `.float()` and the call, that call runs eagerly, which the report says, or raises under `fullgraph`.
+"""
 
 import threading
 from collections.abc import Callable, Iterator

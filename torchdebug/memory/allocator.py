@@ -1,4 +1,9 @@
-"""Changing the settings of PyTorch's GPU allocator. It must not import torch: some can only be set before."""
+"""Changing the settings of PyTorch's GPU allocator. It must not import torch: some can only be set before.
+
+Besides mistakes, these are refused: a change of `backend` after torch is imported, which would crash; a
+setting newer than torch 2.8 before that, since only torch can check it; `max_split_size_mb` below the size of
+a block that is split at that moment; and a setting that would have no effect.
+"""
 
 import difflib
 import os

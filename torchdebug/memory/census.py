@@ -1,4 +1,9 @@
-"""Every live tensor storage in the process, found without running any of the user's code."""
+"""Every live tensor storage in the process, found without running any of the user's code.
+
+On the CPU, a tensor that only C++ holds is missed unless a graph saved it, and tensors made from overlapping
+slices of one NumPy array are each counted in full. Torch 2.8 cannot say whether a saved tensor is behind
+hooks, so there a user's unpack hook runs up to its first tensor operation.
+"""
 
 import gc
 import math

@@ -3,6 +3,10 @@
 The plan is made as the forward pass runs. Everything is kept until memory nears the budget; then results of
 finished segments go, the cheapest per byte and the oldest first. The segment under way stays whole, which
 holds just the room that backward will need for it, and leaves the tail of the pass with nothing to recompute.
+
+Costs come from shapes, so planning never waits for the device and the same step gets the same plan. What the
+loss and backward take is learnt from the step before. A GPU's budget leaves out other processes, cache that
+cannot be returned, and a share for gaps.
 """
 
 import heapq

@@ -14,6 +14,19 @@ make the replay exact:
 - Replay has no side effects. It writes to copies, and puts generators and backend switches back.
 - Recipes are made and read on CUDA's default stream only, since no event orders a replay with other
   streams. A graph is never captured on the default stream, so nothing is recorded during a capture.
+
+Stored, and not recorded:
+
+- Results of sparse operations, tensor subclasses, custom operators, `out=` and cuDNN's RNNs, results whose
+  shape depends on the data, and whatever is made with gradients off.
+- On a GPU, results of operators that use atomics, of convolutions under `cudnn.benchmark`, and of transposed
+  convolutions outside deterministic mode.
+- A tensor that NumPy or a raw pointer has touched, and a result that a custom `Function` saves after the
+  scope or that a foreach or fused operator is given.
+
+An `Input` of up to 64 KiB, or of a sixteenth of what the scope dropped, is copied, so any write to it is
+safe. A write through a raw pointer is not seen if it is to a large `Input` on a GPU (the CPU compares
+checksums), or to a result that autograd has saved and that nothing reads again.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,10 @@
-"""Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running."""
+"""Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running.
+
+A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data` and `GradScaler`, and adds
+two global optimizer hooks. Its other parts patch a `DataLoader`'s iterator, `cross_entropy` and
+`Tensor.float`, `torch.tensor` and `as_tensor` once memory is short, and under torch.distributed the
+collectives and SIGTERM. All are restored on an error or an interrupt too.
+"""
 
 import os
 import threading

@@ -1,4 +1,8 @@
-"""This rank's coordination with the others. Outside torch.distributed every method does nothing."""
+"""This rank's coordination with the others. Outside torch.distributed every method does nothing.
+
+With `find_unused_parameters` and `no_sync`, a rollback forgets which parameters the step's earlier batches
+used. That matters only for a parameter that no later batch uses.
+"""
 
 import logging
 from collections import deque

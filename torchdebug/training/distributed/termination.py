@@ -1,4 +1,18 @@
-"""Torchrun answers one rank's death with SIGTERM to the rest, before they could say who died."""
+"""Torchrun answers one rank's death with SIGTERM to the rest, before they could say who died.
+
+If all ranks get the signal within two seconds, they end with no error and nobody is blamed. A rank that alone
+gets it ends within seven seconds, and the others name it. One that is stuck in C++ or CUDA logs the other's
+error and ends. `signal.getsignal` does not show our handler, and forked workers do not inherit it.
+
+Limits:
+
+- When a whole job is stopped, a rank that does not take the signal within two seconds sees only that the
+  others are gone, and blames them. That is one with a handler of its own, or one that holds the interpreter's
+  lock that long.
+- A handler that is set through a `from signal import signal` made before the run is not seen. If it puts back
+  the handler that it found, the rank may be ended.
+- While asyncio handles signals, a rank that is stuck in C++ or CUDA lasts until torchrun's SIGKILL.
+"""
 
 import _thread
 import ctypes

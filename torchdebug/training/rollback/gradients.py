@@ -4,6 +4,9 @@ A gradient that was None at the start becomes None again. One that carries earli
 failed attempt taken out, so it keeps it, and the retry discards as many of its own accumulations. That is
 exact only while backward alone writes to the gradient. Any other write is detected, and then refused unless
 it left zeros, as `zero_grad` does.
+
+Gradients that the unit reads before it clears them are not brought back, nor are accumulated ones as they
+were before the failed attempt.
 """
 
 import weakref

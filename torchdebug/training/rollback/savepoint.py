@@ -11,6 +11,9 @@ Invariants:
 - Without a snapshot it has no copy of the weights, and is useless once an optimizer has begun to update them.
 
 It is not a model of Python: what `docs/recovery.md` lists as unseen stays unseen.
+
+Unseen too are a NumPy array above 64 KiB, or an item in the middle of a container of over 10,000, that a
+function changes under another name, and a cell of a pandas table that has more than 10,000.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping

@@ -1,4 +1,9 @@
-"""Counting epochs, and resetting caches between them."""
+"""Counting epochs, and resetting caches between them.
+
+A full collection takes a tenth of a second or more. To keep resets within 5% of the run, a short epoch
+collects only recent garbage unless memory has grown, and after ten epochs short ones share a reset. `--reset
+N` is always obeyed.
+"""
 
 from collections.abc import Sequence
 
