@@ -6,7 +6,9 @@ import sys
 
 for name in ("checkpointing", "overhead", "distributed", "explain", "namespace", "memory_report"):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
-simulated = ["tests/cudasim/run", "--memory", "24GiB", sys.executable, "-m", "benchmarks.real_sizes"]
-subprocess.run(
-    [*simulated, "gpt2", "bert", "llama", "llama-8"], env=os.environ | {"CUDASIM_SKIP_BULK": "1"}, check=True
-)
+for memory, *words in (
+    ("24GiB", "benchmarks.real_sizes", "gpt2", "bert", "llama", "llama-8"),
+    ("10GiB", "benchmarks.batch_finder"),
+):
+    simulated = ["tests/cudasim/run", "--memory", memory, sys.executable, "-m", *words]
+    subprocess.run(simulated, env=os.environ | {"CUDASIM_SKIP_BULK": "1"}, check=True)
