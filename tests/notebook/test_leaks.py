@@ -108,3 +108,21 @@ def test_an_interrupted_run_is_released(notebook):
     """)
     assert isinstance(train(notebook, "step == 3 and work()").error, KeyboardInterrupt)
     assert re.search(r"6\d\.\d MiB came back", notebook.run("pass").text)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "buffer.append(logits.detach().clone())",
+        "losses.append(logits.detach().clone())\n    if len(losses) > 500: losses.pop(0)",
+    ],
+)
+def test_a_bounded_buffer_that_is_still_filling_is_no_leak(notebook, line):
+    notebook.run("import collections; buffer = collections.deque(maxlen=500)")
+    cell = train(notebook, line)
+    assert cell.error is None and "Leak" not in cell.text
+
+
+def test_an_interrupt_among_growing_batches_is_no_leak(notebook):
+    cell = train(notebook, "if step == 4: raise KeyboardInterrupt", batch="1024 * (step + 1)")
+    assert "interrupted" in cell.text and "Leak" not in cell.text

@@ -32,16 +32,19 @@ def advice_for(stretches: Sequence[Stretch], *, is_checkpointed: bool, knows_bat
             yield Advice(action, gain)
 
 
-def largest_scale(stretches: Sequence[Stretch], budget: float, whole_logits: int) -> float:
+def largest_scale(stretches: Sequence[Stretch], budget: float, whole_logits: int, gap: int = 0) -> float:
     """Return by how much the batch could be multiplied within `budget`.
 
-    `whole_logits` is the size of logits whose loss would go by chunks in a larger batch.
+    `whole_logits` is the size of logits whose loss would go by chunks in a larger batch, and `gap` that
+    of an unusable gap which grows with the batch.
     """
     scales = []
     for each in stretches:
         logits = each.levels[LOGITS]
         spared = np.maximum(logits - max(whole_logits, logits.max() - _SPARED_BY_CHUNKS * whole_logits), 0)
-        scaling = np.maximum(each.scaling - spared * bool(whole_logits), 1)
+        scaling = np.maximum(each.scaling - spared * bool(whole_logits), 1) + gap * (
+            each.landmarks is not None
+        )
         scales.append(float(((budget - each.total + each.scaling) / scaling).min()))
     return min(scales)
 

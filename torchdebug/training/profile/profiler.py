@@ -254,8 +254,13 @@ class Profiler(Subscriber):
         size = self._loaders.batch_size
         is_loaders = size and (step.rows > size or any(size in shape for shape in step.shapes))
         if batch := size if is_loaders else step.rows:
-            can_chunk = self._checkpointing.mode != "off"
-            scale = largest_scale(step.stretches, share * self._budget, step.whole_logits * can_chunk)
+            whole = step.whole_logits * (self._checkpointing.mode != "off")
+            scale = largest_scale(step.stretches, share * self._budget, whole)
+            if share == _OF_GPU and step.forward is not None:
+                # A small tensor that settles in the largest one's segment makes the next step ask for
+                # another.
+                gap = step.forward.largest_scaling_block
+                scale = min(scale, largest_scale(step.stretches, self._budget, whole, gap))
             self._note_batch(step, batch, math.floor(batch * scale))
         if self._highest is None or step.peak >= self._highest.peak:
             self._highest = step
