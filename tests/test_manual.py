@@ -8,18 +8,27 @@ import pytest
 from torchdebug.notebook.train_options import PARSER
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```(?:\n\n```output\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+
+
+def wording(text):
+    """The text without its line breaks and its measurements, which vary between machines."""
+    return " ".join(re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|(?<=about )\d[\d,]*", "#", text).split())
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_examples(notebook, page, tmp_path, monkeypatch):
+    """Each `python` block is a cell, which must print the lines of an `output` block that follows it."""
     monkeypatch.chdir(tmp_path)
-    for source in EXAMPLE.findall(page.read_text("utf-8")):
+    for source, output in EXAMPLE.findall(page.read_text("utf-8")):
         cell = notebook.attempt(source)
         assert (cell.error is not None) == ("# fails" in source.splitlines()[:2]), source + cell.text
+        assert [line for line in output.splitlines() if wording(line) not in wording(cell.text)] == [], (
+            cell.text
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

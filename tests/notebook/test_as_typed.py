@@ -59,10 +59,18 @@ def test_options_as_people_type_them(notebook, line):
     assert notebook["report"].limit == 2 * 10**9
 
 
-def test_help_lists_every_option(notebook):
+def test_help_begins_with_an_example_and_groups_the_options(notebook):
     text = notebook.run("%%train_step?").text
-    assert all(option in text for option in ("usage: %%train_step", "--snapshot-dir DIR", "80%.", "-o NAME"))
-    assert "\n" + " " * len("usage: %%train_step ") + "[--" in text
+    parts = (
+        "for x, y in loader:",
+        "using less memory:",
+        "80%.",
+        "runs out:",
+        "--snapshot-dir DIR",
+        "-o NAME",
+    )
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places)
 
 
 @pytest.mark.parametrize(

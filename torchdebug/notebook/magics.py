@@ -58,12 +58,11 @@ class LineParser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=100),
         )
-        self.flags: list[str] = []
         self.add_argument("-h", "--help", action="store_true", help="show this help")
 
-    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
-        self.flags += [name for name in names if name.startswith("-")]
-        return super().add_argument(*names, **settings)
+    @property
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}")

@@ -8,22 +8,27 @@ from contextlib import suppress
 from torchdebug.notebook.magics import LineParser
 
 _DESCRIPTION = """\
-Run a training cell inside gradient checkpoint scopes, plot its memory, and retry a step that runs out
-of memory. The cell gives the same weights, bit for bit, as it does without this line."""
+    %%train_step --checkpoint fit -o report
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
 
-_EPILOG = """\
-examples:
-  %%train_step
-  %%train_step --checkpoint fit --limit 6GB -o report
-  %%train_step -n 100 --modules 'transformer.h.*'
+Run a training cell in less memory, go on if memory runs out, and show where it went. The loop may
+also be in a function or a trainer. The cell gives the same weights, bit for bit, as it does without
+this line, and no option is needed."""
 
-Write {name} or $name for the value of a variable."""
+_EPILOG = "Write {name} or $name for the value of a variable."
 
 _THOUSANDS = re.compile(r",(?=\d{3}\b)")
 _LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--(?:host-)?limit[ =][\d.]+$")
 
 
 class _Parser(LineParser):
+    def format_help(self) -> str:
+        """The example takes the place of argparse's list of flags."""
+        return f"Example:\n\n{super().format_help()}"
+
     def regroup(self, words: list[str]) -> list[str]:
         """`--limit 2 GB` needs no quotes."""
         grouped: list[str] = []
@@ -54,9 +59,9 @@ def _variable(text: str) -> str:
 
 
 PARSER = _Parser("%%train_step", _DESCRIPTION, _EPILOG)
-_add = PARSER.add_argument
-_add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
-_add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
+PARSER.usage = argparse.SUPPRESS
+
+_add = PARSER.add_argument_group("using less memory").add_argument
 _add(
     "--checkpoint",
     type=str.lower,
@@ -70,19 +75,13 @@ _add(
     action="append",
     default=[],
     metavar="GLOB",
-    help="open scopes around these modules only; repeatable",
+    help="checkpoint these modules only; repeatable",
 )
 _add(
     "--limit",
     metavar="SIZE",
     help="cap tensor memory, on a CPU too: 2GB, 2GiB, 512m or 80%%. Past it, allocation raises "
     "torch.OutOfMemoryError",
-)
-_add(
-    "--host-limit",
-    metavar="SIZE",
-    help="the most that may be moved to the host when memory runs out (default: half of the free host "
-    "memory; 0: never move)",
 )
 _add(
     "--reset",
@@ -93,11 +92,24 @@ _add(
     "N steps. never: only before a retry",
 )
 _add(
+    "--compare",
+    action="store_true",
+    help="run the first step in each checkpoint mode, restoring the state, and show peak and time",
+)
+
+_add = PARSER.add_argument_group("when memory runs out").add_argument
+_add(
     "--retries",
     type=_count,
     default=3,
     metavar="N",
-    help="reruns of a failing step (default 3; 0 turns all recovery off)",
+    help="retries of a failing step (default 3; 0 turns all recovery off)",
+)
+_add(
+    "--host-limit",
+    metavar="SIZE",
+    help="the most that may be moved to the host when memory runs out (default: half of the free host "
+    "memory; 0: never move)",
 )
 _add(
     "--split",
@@ -108,7 +120,14 @@ _add(
     "--snapshot", type=str.lower, metavar="step|epoch", help="keep a host copy of the weights to roll back to"
 )
 _add("--snapshot-dir", metavar="DIR", help="also keep the last epochs' snapshots on disk")
-_add("--no-checks", action="store_false", dest="checks", help="look for no findings")
+
+_add = PARSER.add_argument_group("finding bugs").add_argument
+_add(
+    "--no-checks",
+    action="store_false",
+    dest="checks",
+    help="do not look for training bugs that raise no error",
+)
 _add(
     "--check-finite",
     action="store_true",
@@ -119,11 +138,10 @@ _add(
     action="store_true",
     help="slower: remember each operation's module and line, for errors in backward and NaNs",
 )
-_add(
-    "--compare",
-    action="store_true",
-    help="run the first step in each checkpoint mode, restoring the state, and show peak and time",
-)
 _add("--shell", action="store_true", help="open debug_shell before the first step")
+
+_add = PARSER.add_argument_group("length and output").add_argument
+_add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
+_add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
 _add("--log", action="store_true", help="print a memory line per step")
 _add("-o", type=_variable, dest="output", metavar="NAME", help="bind the run's report to NAME")
