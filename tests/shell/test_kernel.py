@@ -168,6 +168,9 @@ def test_a_function_sees_an_assignment_at_once_and_stop_ends_a_loop(kernel):
     source = "rate = 1\ndef twice(): return 2 * rate\nfor turn in range(3): torchdebug.debug_shell()"
     reply = kernel.run(source, ["rate = 617; twice()", "stop"])
     assert "1234" in reply.text and reply.status == "error" and kernel.run("turn").text == "0"
+    reply = kernel.run("stop = False\ntorchdebug.debug_shell()", ["%stop"])
+    kernel.run("del stop")
+    assert "type %stop" in reply.text and reply.status == "error"
 
 
 def test_an_assignment_to_a_copy_of_the_locals_is_called_out(kernel):

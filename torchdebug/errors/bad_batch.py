@@ -35,7 +35,7 @@ def bad_batch(failure: Failure) -> str | None:
             what = "NaN" if values.nans else "an infinity"
             return (
                 f"The data already holds {what}: `{name}` has one in sample {index[0]} of this batch, "
-                f"at {index}. Clean the data, or check how it is prepared."
+                f"at {index}. Unless you mask it out, clean the data or check how it is prepared."
             )
     return None
 

@@ -33,9 +33,10 @@ class _RunningConversation(Conversation):
     is_stopped = False
 
     def banner(self) -> list[Part]:
+        stop = "%stop" if "stop" in self.scope.names else "stop"
         return [
             *super().banner(),
-            Text("After exit the program goes on. To end it, as in a loop, type stop."),
+            Text(f"After exit the program goes on. To end it, as in a loop, type {stop}."),
         ]
 
     def obey(self, line: str) -> bool:

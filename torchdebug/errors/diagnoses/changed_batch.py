@@ -20,6 +20,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     shape, target = shape_of(tensors["input"]), shape_of(tensors["target"])
     if not shape or not target or shape[0] in (target[0], math.prod(target)):
         return
+    if target[1:] not in ([], shape[1:]):  # With a label for each step, the view is meant.
+        return
     rows, samples = shape[0], target[0]
     node = node_of(tensors["input"])
     nearby = last_with_parameters(node, failure.variables) if node else None
@@ -27,13 +29,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     views = list(dict.fromkeys(view for model in models for view in _views_with_free_batch(model)))
     if len(views) != 1:
         return
-    if node is None:  # Without a graph, nothing shows that the view is at fault.
-        yield (
-            f"There are {rows} rows of predictions for {samples} targets. Check {views[0]}: "
-            "a -1 in first place changes the batch size if the other size is not that of one sample."
-        )
-        return
-    shapes = map(shape_before_view, sorted(walk([node]), key=age_of, reverse=True))
+    shapes = map(shape_before_view, sorted(walk([node]), key=age_of, reverse=True)) if node else ()
     if before := next((each for each in shapes if each and each[0] == samples), None):
         size = math.prod(before[1:])
         yield (
@@ -41,6 +37,11 @@ def diagnose(failure: Failure) -> Iterator[str]:
             f"{size} values per sample: use `.flatten(1)`, and give the next layer in_features={size}."
             + " If that is a sequence, you may want only its last step, `[:, -1]`."
             * (len(before) == 3)
+        )
+    elif node is None or rows % samples == 0:  # A view of the model's input is not in the graph.
+        yield (
+            f"There are {rows} rows of predictions for {samples} targets. Check {views[0]}: "
+            "a -1 in first place changes the batch size if the other size is not that of one sample."
         )
 
 

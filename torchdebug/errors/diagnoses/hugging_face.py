@@ -39,15 +39,24 @@ def _no_loss(failure: Failure) -> Iterator[str]:
         if "last_hidden_state" in failure.message:
             yield "This model has no head, so it computes no loss. Load it with an AutoModelFor... class."
     elif "labels" not in received:
-        yield "The model computes a loss only if it is given `labels`, and the batch has none."
         columns = _columns(attribute(frame.receiver, "train_dataset"))
-        if dropped := [f"`{column}`" for column in columns if column not in received]:
+        if "labels" in columns:
+            yield (
+                "The dataset has `labels`, but the batch does not. "
+                "The model's `forward` must take `labels` and return a `loss`, and a collator must keep them."
+            )
+            return
+        yield "The model needs `labels` to compute a loss, and the batch has none."
+        dropped = [f"`{column}`" for column in columns if column not in received]
+        if re.search("(Causal|Masked)LM|LMHead", type_name(frame.locals.get("model"))):
+            yield "For a language model, pass DataCollatorForLanguageModeling as the `data_collator`."
+        elif dropped:
             yield (
                 f"The Trainer dropped {listed(dropped)} from the dataset. "
                 "Rename the column that holds the targets to `labels`."
             )
         else:
-            yield "Add a `labels` column. For a language model, DataCollatorForLanguageModeling makes one."
+            yield "Add a `labels` column."
 
 
 def _columns(dataset: Any) -> list[object]:

@@ -202,10 +202,8 @@ def _about_the_batch(
     """Advice for a mask or a state that was made for another batch size than the layer sees."""
     if name.startswith("hx") and len(given) == 3 and given[::2] == wanted[::2]:
         if layer.batch_first or given[1] != shape[0]:
-            return (
-                f". The state is for a batch of {given[1]}, and a last batch is often shorter: "
-                "size the state from the input, or pass drop_last=True to the DataLoader"
-            )
+            reason = ", and a last batch is often shorter" * (given[1] > wanted[1])
+            return f". The state is for a batch of {given[1]}{reason}: size the state from the input"
     elif layer.batch_first or given != (shape[:2] if name == "key_padding_mask" else shape[1:2] * 2):
         return ""
     return (

@@ -23,15 +23,16 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         yield from _traced(failure, found)
         if in_data:
             yield in_data
-    elif in_data:
-        yield in_data
-    elif failure.backward:
+    elif failure.backward and not in_data:
         yield from in_backward.diagnose(failure)
-    elif poisoned := list(_poisoned_parameters(failure)):
-        yield (
-            f"The weights themselves hold NaNs ({listed(poisoned, 2)}), so an earlier update or the "
-            f"initialisation went wrong. `{failure.host.trace}` finds the operation that began it."
-        )
+    elif (poisoned := list(_poisoned_parameters(failure))) or in_data:
+        if in_data:
+            yield in_data
+        if poisoned:
+            yield (
+                f"The weights themselves hold NaNs ({listed(poisoned, 2)}), so an earlier update or the "
+                f"initialisation went wrong. `{failure.host.trace}` finds the operation that began it."
+            )
     elif found:
         yield found.location
         operation = found.location.operation.partition("Backward")[0].lower()

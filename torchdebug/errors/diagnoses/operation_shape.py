@@ -51,7 +51,12 @@ def _view(failure: Failure, operands: list[Operand], wanted: list[int], count: i
         return
     per_sample = math.prod(shape[1:])
     if wanted[0] not in (-1, shape[0]) and (wanted[1:] == [-1] or math.prod(wanted[1:]) == per_sample):
-        yield f"This batch has {shape[0]} samples, not {wanted[0]}. Use the tensor's own `.size(0)`."
+        yield f"If {wanted[0]} is the batch size, this batch has {shape[0]}: use the tensor's own `.size(0)`."
+    elif len(shape) == 3 and wanted[:-1] == [-1]:
+        yield (
+            f"For a row per sample, of {per_sample} values, use `.flatten(1)`. "
+            f"For a row per step of a sequence, of {shape[2]}, use `.flatten(0, 1)`."
+        )
     elif len(wanted) == 2 < len(shape) and wanted[0] in (-1, shape[0]):
         parts = modules_in(failure.calls[-1].module) if failure.calls else ()
         takers = [
@@ -85,7 +90,7 @@ def _rounded_size(failure: Failure, a: list[int], b: list[int]) -> Iterator[str]
     gaps = [abs(x - y) for x, y in zip(a[2:], b[2:], strict=False)]
     if is_convolutional and len(a) == len(b) and a[0] == b[0] and max(gaps, default=0) == 1:
         yield (
-            "Pooling and strides round an odd size, and upsampling does not restore it. Resize one with "
+            "If this is a skip connection, pooling or a stride may have rounded an odd size. Then use "
             "`F.interpolate(x, size=skip.shape[2:])`, or pad the input to a multiple of the total stride."
         )
 

@@ -38,15 +38,17 @@ def _no_parameters(failure: Failure) -> Iterator[str]:
         if called_name(node) in ("parameters", "named_parameters")
     ]
     models = owners or list(failure.variables.models.values())
-    if any(type(peek(node, failure.scope)).__name__ in ("generator", "filter") for node in nodes):
-        yield "The iterator of parameters gave none. One that was read before is used up: make it a list."
-    elif len(models) == 1 and is_module(model := models[0]):
+    if len(models) == 1 and is_module(model := models[0]):
         tensors = (each for _, part in modules_in(model) for each in tensors_of(part).values())
         parameters = [each for each in tensors if is_a(each, nn.Parameter)]
         if not parameters:
             yield f"{class_name(model)} has no parameters. {_why_unregistered(model)}".rstrip()
-        elif not any(describe_tensor(each).requires_grad for each in parameters):
+            return
+        if not any(describe_tensor(each).requires_grad for each in parameters):
             yield f"Every parameter of {class_name(model)} is frozen. Unfreeze those that should train first."
+            return
+    if any(type(peek(node, failure.scope)).__name__ in ("generator", "filter") for node in nodes):
+        yield "The iterator of parameters gave none. If it was read before, it is used up: make it a list."
 
 
 def _why_unregistered(model: nn.Module) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchdebug._describe import is_tensor
 from torchdebug.errors.diagnoses import layer_shape
-from torchdebug.errors.failure import Failure, name_of, shape_of
+from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
 
 _POOLING = re.compile(r"Output size is too small|Invalid computed output size|smaller than kernel size")
 _CONVOLUTION = "Kernel size can't be greater than actual input size"
@@ -24,7 +24,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     else:
         return
     first = failure.calls[0].first_argument if failure.calls else None
-    if is_tensor(first) and len(start := shape_of(first)) > 2 and start != shape:
+    start = shape_of(first) if is_tensor(first) else []
+    if len(start) > 2 and sorted(squeezed(start)) != sorted(squeezed(shape or [])):
         yield (
             f"The model's input was {start}, and earlier layers have shrunk it. "
             "Use larger inputs, or less pooling and stride."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from types import MethodType
 
 from torchdebug._introspect.peek import entries
 from torchdebug._text import counted, listed
@@ -21,11 +22,15 @@ def diagnose(failure: Failure) -> Iterator[str]:
     if "to be dict-like" in failure.message:
         if hasattr(type(given), "state_dict"):
             yield "That is a whole model, not its weights. Pass its `.state_dict()`."
+        elif type(given) is MethodType:
+            yield "That is the method itself. Write `.state_dict()` with parentheses, also when saving."
         elif type(given) is str or hasattr(type(given), "__fspath__"):
             yield "That is the name of a file. Pass `torch.load(path)`."
         return
     missing, unexpected = _keys("Missing", failure.message), _keys("Unexpected", failure.message)
-    if missing and unexpected and (cause := _nested(given, missing) or _prefixed(missing, unexpected)):
+    # If some keys do match, a layer was renamed, and the checkpoint as a whole is the right one.
+    none_match = unexpected and {key for key, _ in entries(given)} <= set(unexpected)
+    if missing and none_match and (cause := _nested(given, missing) or _prefixed(missing, unexpected)):
         yield f"{cause} strict=False would hide the error and leave these weights unloaded."
         return
     if missing:
@@ -46,35 +51,46 @@ def _layers(keys: list[str]) -> str:
 
 
 def _nested(given: object, missing: list[str]) -> str | None:
-    for name, part in entries(given):
-        keys = [key for key, _ in entries(part) if type(key) is str]
-        if any(key == missing[0] or key.endswith(f".{missing[0]}") for key in keys):
-            return f"This is a whole checkpoint, and the weights are one entry of it: pass its `[{name!r}]`."
-    return None
+    names = [
+        f"`[{name!r}]`"
+        for name, part in entries(given)
+        if any(type(key) is str and f".{key}".endswith(f".{missing[0]}") for key, _ in entries(part))
+    ]
+    if not names:
+        return None
+    return (
+        f"This is a whole checkpoint, and the weights are one entry of it: pass its {' or '.join(names[:4])}."
+    )
 
 
 def _prefixed(missing: list[str], unexpected: list[str]) -> str | None:
-    if prefix := _prefix(unexpected, missing):
+    saved, own = _prefixes(unexpected, missing), _prefixes(missing, unexpected)
+    if len(saved) > 1:
+        return (
+            f"The checkpoint has the model's keys under {listed([f'`{each}`' for each in saved], 3)}. "
+            "Take the keys of the part that you want, and remove their prefix."
+        )
+    if saved:
+        prefix = saved[0]
         origin = f", which {_WRAPPERS[prefix]} adds" if prefix in _WRAPPERS else ""
+        only = "" if all(key.startswith(prefix) for key in unexpected) else f" if k.startswith({prefix!r})"
         return (
             f"The saved keys have the prefix `{prefix}`{origin}, and the model's do not. "
-            f"Load `{{k.removeprefix({prefix!r}): v for k, v in weights.items()}}`."
+            f"Load `{{k.removeprefix({prefix!r}): v for k, v in weights.items(){only}}}`."
         )
-    if prefix := _prefix(missing, unexpected):
+    if own:
+        parts = " or ".join(f"`.{prefix[:-1]}`" for prefix in own[:4])
         return (
-            f"The model's keys have the prefix `{prefix}`, and the saved ones do not. "
-            f"Load them into the model's `.{prefix[:-1]}`."
+            f"The model's keys have a prefix, and the saved ones do not. Load them into the model's {parts}."
         )
     return None
 
 
-def _prefix(longer: list[str], shorter: list[str]) -> str | None:
-    """Return the prefix that turns nearly all the keys in `shorter` into keys in `longer`."""
+def _prefixes(longer: list[str], shorter: list[str]) -> list[str]:
+    """Return each prefix that turns nearly all the keys in `shorter` into keys in `longer`."""
     known = set(longer)
-    for prefix in (key.removesuffix(shorter[0]) for key in longer if key.endswith(f".{shorter[0]}")):
-        if sum(prefix + key in known for key in shorter) >= 0.8 * len(shorter):
-            return prefix
-    return None
+    candidates = (key.removesuffix(shorter[0]) for key in longer if key.endswith(f".{shorter[0]}"))
+    return [each for each in candidates if sum(each + key in known for key in shorter) >= 0.8 * len(shorter)]
 
 
 def _other_sizes(resized: list[tuple[str, str, str]]) -> str:
