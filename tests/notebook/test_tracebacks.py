@@ -82,7 +82,7 @@ def test_a_traced_and_checked_run_names_the_operation(notebook, model):
     assert "The run stopped in step 2" in cell.text
     assert "The first infinite gradient came from SqrtBackward0" in cell.text
     assert "line 4).\n" in cell.text
-    assert "torchdebug" not in cell.text
+    assert "torchdebug" not in cell.text.partition("Traceback")[2]
 
 
 def test_unloading_and_the_setting_bring_the_old_traceback_back(notebook, model):

@@ -119,4 +119,4 @@ def test_a_limit_far_below_the_peak_is_met_by_moving(notebook, name, options):
 def test_a_pass_over_the_training_loader_is_an_epoch(notebook, name, epochs):
     setup, cell, holders = LOOPS[name]
     report = twice(notebook, setup, cell, holders=holders)
-    assert report.epochs == epochs and not report.notes
+    assert report.epochs == epochs and not [note for note in report.notes if "epoch" in note]

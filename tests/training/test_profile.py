@@ -223,3 +223,72 @@ def test_any_order_of_batches_gives_a_breakdown_of_the_peak():
         report, _ = train(lambda: mlp(3), sizes, checkpoint=generator.choice(["all", "fit", "off"]))
         assert sum(report.breakdown.values()) == pytest.approx(report.peak, rel=0.03), sizes
         assert sizes[report.timeline.step - 1] == max(sizes) and min(report.breakdown.values()) >= 0
+
+
+def distilled():
+    teacher = nn.Sequential(nn.Linear(96, 2000), nn.GELU(), nn.Linear(2000, 10)).requires_grad_(False)
+    model = mlp(1)[0]
+
+    def loss_of(size, device):
+        with torch.no_grad():
+            target = teacher(batch := torch.ones(size, 96))
+        return F.mse_loss(model(batch), target)
+
+    return model, loss_of
+
+
+def contrastive():
+    model = mlp(1)[0]
+
+    def loss_of(size, device):
+        return F.cross_entropy(
+            model(torch.ones(size, 96)) @ model(torch.ones(size, 96)).T, torch.arange(size)
+        )
+
+    return model, loss_of
+
+
+@pytest.mark.parametrize("make", [distilled, contrastive])
+def test_the_largest_batch_allows_for_a_teacher_and_for_pairs_of_examples(make):
+    check_largest_batch(make, 200, "cpu", limit="24MiB", checkpoint="off")
+
+
+def test_the_largest_batch_allows_for_an_evaluation_of_the_same_size():
+    def evaluate(model, step):
+        with torch.no_grad():
+            model.eval()(torch.ones(size, 96)).repeat(1, 400)
+        model.train()
+
+    size = 300
+    size = train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit="24MiB")[0].largest_batch
+    assert (
+        size > 600 and not train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit="24MiB")[0].decisions
+    )
+
+
+def test_a_batch_whose_dimension_is_unknown_gets_a_multiple():
+    def sequence_first():
+        model = nn.TransformerEncoderLayer(16, 2, 32)
+        return model, lambda size, device: model(torch.ones(35, size, 16)).sum()
+
+    report, _ = train(sequence_first, [20] * 2, limit="24MiB")
+    assert report.largest_batch is None and "times this size would fit" in str(report)
+
+
+def test_a_short_last_batch_is_not_taken_for_the_batch():
+    assert train(mlp, [32, 8])[0].batch == 32
+
+
+def test_gradients_are_known_when_the_batch_is_as_long_as_a_layer_is_wide():
+    square, other = (train(mlp, [size] * 2, limit="1GiB", checkpoint="off")[0] for size in (96, 95))
+    assert square.largest_batch == pytest.approx(other.largest_batch, rel=0.1)
+
+
+def test_running_out_in_evaluation_gets_advice_about_evaluation():
+    def evaluate(model, step):
+        with torch.no_grad():
+            model.eval()(torch.ones(30_000 * step, 96))
+        model.train()
+
+    report, error = train(mlp, [50] * 2, after_step=evaluate, limit="24MiB", host_limit=0)
+    assert advice_in(report) == "halve the evaluation's batch" and "would fit" not in error

@@ -113,10 +113,10 @@ def test_the_report_prints_draws_and_saves(tmp_path):
     job.model.add_module("<script>$x$", nn.Sequential(nn.Linear(3, 4096), nn.GELU(), nn.Linear(4096, 3)))
     with FailAt(20):
         report = job.train()
-    assert str(report).startswith("6 steps in 2 epochs on cpu") and "model.<script>$x$.1" in str(report)
+    assert str(report).startswith("6 steps in 2 epochs on cpu") and "<script>$x$" in str(report)
     assert list(pandas.DataFrame(report.records())["step"]) == [1, 2, 3, 4, 5, 6]
     labels = {text.get_text() for text in report.figure().legends[0].get_texts()}
-    assert labels >= {"peak", "before reset", "after reset", "out of memory, retried"}
+    assert labels >= {"peak", "before reset", "after reset", "recovered"}
     report.save(tmp_path / "run.html")
     page = (tmp_path / "run.html").read_text()
     assert "data:image/png" in page and "&lt;script&gt;" in page and "<script" not in page

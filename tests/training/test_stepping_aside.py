@@ -36,7 +36,7 @@ def train(batches, model=None, loss=lambda model, x: model(x).square().mean(), *
 def test_scopes_step_aside_until_the_inputs_grow():
     report = train([4, 4, 4, 2, 2048, 2048, 4])
     assert in_scope == [True, True, False, False, True, True, True]
-    assert "stepped aside until more memory was needed" in str(report)
+    assert not report.notes and "it is off until the inputs grow" in str(train([4, 4, 4]))
 
 
 @pytest.mark.parametrize(("rows", "options"), [(2048, {}), (4, {"modules": ["model"]})])

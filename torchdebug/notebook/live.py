@@ -29,7 +29,14 @@ def without_last_failure(report: RunReport) -> RunReport:
         return report
     earlier = tuple(each for each in report.decisions if each.step != report.decisions[-1].step)
     return replace(
-        report, decisions=earlier, leak=None, peak_place=None, batch=None, largest_batch=None, advice=()
+        report,
+        decisions=earlier,
+        leak=None,
+        peak_place=None,
+        batch=None,
+        largest_batch=None,
+        batch_scale=None,
+        advice=(),
     )
 
 

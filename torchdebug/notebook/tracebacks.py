@@ -4,6 +4,7 @@ The formatter's `structured_traceback` is wrapped because that alone keeps `%deb
 extensions' handlers working, and puts the report inside the cell's error output.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
@@ -105,6 +106,12 @@ def _without_offset(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name != "tb_offset"}
 
 
+def _is_training() -> bool:
+    """Then an error is being shown from inside the cell, and has not passed through the run."""
+    hooks = sys.modules.get("torchdebug.training.hooks")
+    return hooks is not None and hooks.Hooks.active is not None
+
+
 @contextmanager
 def _as_host(shell: InteractiveShell) -> Iterator[None]:
     with _cell_names(shell.compile) as cell_name:
@@ -112,7 +119,9 @@ def _as_host(shell: InteractiveShell) -> Iterator[None]:
             cell_name,
             unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
             trace="%%train_step --trace",
-            not_retried="the cell is not under %%train_step",
+            not_retried="a magic such as %run caught it"
+            if _is_training()
+            else "the cell is not under %%train_step",
             expandable_segments="%memory --allocator expandable_segments:True",
         )
         with hosted_by(host):

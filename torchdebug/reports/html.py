@@ -20,7 +20,7 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,
 )
 _templates.filters["kind"] = lambda part: type(part).__name__
-_templates.filters["code"] = lambda text: Markup(_CODE.sub(r"<code>\1</code>", escape(printable(text))))
+_templates.filters["code"] = lambda text: Markup(_CODE.sub(r"<code>\1</code>", str(escape(printable(text)))))
 _templates.filters["base64"] = lambda data: base64.b64encode(data).decode()
 
 

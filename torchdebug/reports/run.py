@@ -135,6 +135,8 @@ class RunReport(Report):
     batch: int | None = None
     largest_batch: int | None = None
     """An estimate of the largest batch that fits with nothing moved."""
+    batch_scale: float | None = None
+    """The same as a multiple of the batch, where the inputs do not show which dimension that is."""
     is_short: bool = False
     """Whether memory ran out or nearly did."""
     advice: tuple[Advice, ...] = ()

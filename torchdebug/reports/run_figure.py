@@ -147,7 +147,8 @@ def _draw_loss(axes: Axes, report: RunReport) -> None:
     if not groups:
         axes.set_yticks([])
     recovered = {each.step for each in report.decisions if each.retried}
-    recovered.update(report.resuming.at_steps if report.resuming else ())
+    if report.resuming:  # What ran out in the last evaluation counts toward a step that never came.
+        recovered.update(min(step, max(report.steps, 1)) for step in report.resuming.at_steps)
     marks = (
         (recovered, "v", PURPLE, "recovered"),
         ({each.step for each in report.decisions if not each.retried}, "X", RED, "out of memory"),

@@ -7,9 +7,10 @@ from torchdebug._sizes import format_size
 from torchdebug._text import as_keywords, counted, listed
 from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
 from torchdebug.reports.run import RunReport
+from torchdebug.reports.run_context import EVALUATION
 from torchdebug.reports.timeline import ACTIVATIONS, in_words
 
-_DECISIONS_SHOWN = 6
+_DECISIONS_SHOWN, _LARGEST_SCALE = 6, 1000
 _ENDINGS = {"stopped": " (stopped by --max-steps)", "interrupted": " (interrupted)", "failed": " (failed)"}
 # Smaller differences are within an estimate's error, and smaller kinds are not worth a mention.
 _SAME, _LEAST_SHARE = 1.03, 0.03
@@ -83,9 +84,16 @@ def _what_fits(report: RunReport) -> Iterator[str]:
         return
     sentences = []
     unmoved = " with nothing moved" * bool(report.moved)
-    if report.largest_batch is not None:
+    batch = "A training batch" if report.evaluations else "A batch"
+    if (report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)) > _LARGEST_SCALE:
+        sentences.append(f"{batch} over {_LARGEST_SCALE:,} times this size would fit.")
+    elif report.largest_batch is not None:
         sentences.append(
-            f"A batch of about {report.largest_batch:,} (now {report.batch:,}) would fit{unmoved}."
+            f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) would fit{unmoved}."
+        )
+    elif (scale := report.batch_scale) is not None:
+        sentences.append(
+            f"{batch} about {scale:,.{1 if scale > 1 else 2}f} times this size would fit{unmoved}."
         )
     elif report.batch is not None:
         sentences.append(f"Not even a batch of 1 would fit{unmoved or ' with room to spare'}.")
@@ -114,7 +122,9 @@ def _tables(report: RunReport) -> Iterator[Part]:
         ]
         yield Heading("The first forward and backward in each mode")
         yield Table(("mode", "peak", "time"), rows, right_aligned=("peak", "time"))
-    if report.activations and report.is_short and 4 * report.breakdown.get(ACTIVATIONS, 0) > report.peak:
+    is_training = report.peak_place is not None and report.peak_place[0] != EVALUATION
+    are_large = is_training and 4 * report.breakdown.get(ACTIVATIONS, 0) > report.peak
+    if report.activations and report.is_short and are_large:
         rows = [
             [each.module + f" and {each.layers - 1} like it" * (each.layers > 1), format_size(each.nbytes)]
             for each in report.activations

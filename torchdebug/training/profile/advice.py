@@ -1,19 +1,20 @@
-"""What would lower the peak of a step that has been profiled, and the largest batch that would fit."""
+"""What would lower the peak of a step that has been profiled."""
 
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
-from torchdebug.reports.timeline import ACTIVATIONS, LOGITS, STATE, WEIGHTS, Advice
+from torchdebug.reports.timeline import ACTIVATIONS, STATE, WEIGHTS, Advice
 from torchdebug.training.profile.stretch import CACHE, OLD_GRADIENT, OLD_OUTPUT, OUTPUT, Levels, Stretch
 
 _LEAST_SHARE = 0.02
-# Torch's cross-entropy holds the logits three times. By chunks it holds them once, and a quarter more.
-_SPARED_BY_CHUNKS = 1.75
 
 
-def advice_for(stretches: Sequence[Stretch], *, is_checkpointed: bool, knows_batch: bool) -> Iterator[Advice]:
-    """Yield each change that would lower the peak of these stretches, which are one step's."""
+def advice_for(
+    stretches: Sequence[Stretch], *, is_checkpointed: bool, wanted: int | None
+) -> Iterator[Advice]:
+    """Yield each change that would lower the peak of these stretches, which are one step's.
+
+    If the step failed, `wanted` is what it asked for last.
+    """
     changes: dict[str, Callable[[Stretch], Levels]] = {
         "pass `use_cache=False`, as training needs no key-value cache": _cache,
         "keep only the loss, and not the model's other outputs": _kept_outputs,
@@ -23,30 +24,13 @@ def advice_for(stretches: Sequence[Stretch], *, is_checkpointed: bool, knows_bat
     }
     if not is_checkpointed:
         changes["turn checkpointing on, with --checkpoint all"] = lambda each: each.levels[ACTIVATIONS] // 2
-    if not knows_batch:
-        changes["halve the batch"] = lambda each: each.scaling // 2
+    if wanted is not None and stretches[-1].landmarks is not None:
+        yield Advice("halve the batch", (int(stretches[-1].scaling[-1]) + wanted) // 2)
     peak = max(each.peak for each in stretches)
     for action, freed in changes.items():
         gain = peak - max(int((each.total - freed(each)).max()) for each in stretches)
         if gain > _LEAST_SHARE * peak:
             yield Advice(action, gain)
-
-
-def largest_scale(stretches: Sequence[Stretch], budget: float, whole_logits: int, gap: int = 0) -> float:
-    """Return by how much the batch could be multiplied within `budget`.
-
-    `whole_logits` is the size of logits whose loss would go by chunks in a larger batch, and `gap` that
-    of an unusable gap which grows with the batch.
-    """
-    scales = []
-    for each in stretches:
-        logits = each.levels[LOGITS]
-        spared = np.maximum(logits - max(whole_logits, logits.max() - _SPARED_BY_CHUNKS * whole_logits), 0)
-        scaling = np.maximum(each.scaling - spared * bool(whole_logits), 1) + gap * (
-            each.landmarks is not None
-        )
-        scales.append(float(((budget - each.total + each.scaling) / scaling).min()))
-    return min(scales)
 
 
 def _tagged(stretch: Stretch, tag: str) -> Levels:

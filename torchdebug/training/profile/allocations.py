@@ -30,6 +30,8 @@ class Block:
     is_like_weight: bool = False
     """A weight's cast or gradient, which is the same size whatever the batch."""
     is_float32: bool = False
+    side: int = 0
+    """Its number of rows, if it is a square matrix of no layer's width, such as one of similarities."""
     died: int = NEVER
     tag: str = ""
 
@@ -54,6 +56,7 @@ class AllocationLog(OperationMode):
         self._backward: int | None = None
         self._live: dict[int, tuple[weakref.ref[UntypedStorage], Block]] = {}
         self._weight_shapes = {_sizes(weight) for weight in weights if not is_lazy(weight)}
+        self._widths = {size for sizes in self._weight_shapes for size in sizes}
 
     def enter(self, storage: UntypedStorage, born: int = -1) -> Block:
         if (key := id(storage)) not in self._live:
@@ -89,6 +92,8 @@ class AllocationLog(OperationMode):
                     block = self.enter(storage, self.time)
                     block.is_like_weight = self._is_like_weight(tensor, arguments)
                     block.is_float32 = tensor.dtype is torch.float32
+                    if len(sizes := _sizes(tensor)) == 2 and sizes[0] == sizes[1] not in self._widths:
+                        block.side = sizes[0]
         if self.is_in_backward and (node := running_node()) and (number := number_of(node)) is not None:
             self._backward = backward_id() if self._backward is None else self._backward
             if backward_id() == self._backward:  # A backward inside a node has numbers of its own.

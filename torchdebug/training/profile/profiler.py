@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.frames import frames_of
@@ -25,8 +26,9 @@ from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Around, Call, Subscriber
 from torchdebug.training.loaders import LoaderPasses
 from torchdebug.training.optimizer import memory
-from torchdebug.training.profile.advice import advice_for, largest_scale
+from torchdebug.training.profile.advice import advice_for
 from torchdebug.training.profile.allocations import storages_on
+from torchdebug.training.profile.batch_size import OF_GPU, OF_HOST, OF_LIMIT, largest_scale
 from torchdebug.training.profile.recording import Recording, bytes_of
 from torchdebug.training.profile.stretch import CACHE, OLD_OUTPUT, OUTPUT, Stretch
 from torchdebug.training.state import RunState
@@ -34,8 +36,6 @@ from torchdebug.training.state import RunState
 _FIRST_STEPS, _PASSES_A_STEP = 2, 2
 # An input or a peak has to be this many times the largest so far to be profiled.
 _GROWTH = 1.05
-# The shares that a batch may fill. A GPU loses the rest to gaps, and nothing stops a CPU that has no limit.
-_OF_GPU, _OF_LIMIT, _OF_HOST = 0.87, 0.97, 0.6
 _SHORT_SHARE, _ROOMY_SHARE = 0.8, 0.6
 _DEEPEST = 4
 
@@ -50,6 +50,8 @@ class _Step:
     passes: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     rows: int = 0
+    unprofiled_peak: int = 0
+    """The step's peak, if it lay outside the stretches, as a frozen teacher's may."""
     whole_logits: int = 0
     wanted: int | None = None
     """What the operator that failed asked for."""
@@ -78,8 +80,10 @@ class Profiler(Subscriber):
         self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
         self._is_due = self._is_on = not unavailable(WATCHING)
         self._is_in_pass = False
-        self._batches: tuple[int, int | None] | None = None
-        """The batch that was measured, and the largest that would fit."""
+        self._batches: tuple[int, float] | None = None
+        """The rows of the batch that was measured, and of the largest that would fit."""
+        self._knows_batch = self._is_batch_first = True
+        self._has_failed_evaluating = False
         self._evaluation: dict[str, int] = {}
         self._graph_in_evaluation = self._unused_graph = self._budget = 0
         self._fields: dict[str, Any] = {}
@@ -93,6 +97,7 @@ class Profiler(Subscriber):
 
     def around_call(self, call: Call) -> Around:
         if call.is_outermost and self._is_on:
+            self._has_failed_evaluating = False
             if self._steps.phase == EVALUATION:
                 return self._evaluating(call)
             if call.is_training:
@@ -147,6 +152,7 @@ class Profiler(Subscriber):
         self._stop()
         step, self._step, self._abandoned = self._step, _Step(record.step + 1), None
         if step.forward is not None:
+            step.unprofiled_peak = (record.peak or 0) * ((record.peak or 0) > _GROWTH * step.peak)
             self._keep(step)
         self._is_due = record.step < _FIRST_STEPS or (record.peak or 0) > _GROWTH * max(
             self._highest_seen, step.peak
@@ -165,7 +171,8 @@ class Profiler(Subscriber):
 
     def run_ended(self, error: BaseException | None) -> None:
         shortage = None if error is None else out_of_memory(error)
-        if error is not None and shortage is not None:
+        self._has_failed_evaluating &= shortage is not None
+        if error is not None and shortage is not None and not self._has_failed_evaluating:
             if self._recording is not None:
                 if self._recording.landmarks is not None:
                     self._recording.landmarks.failed_in_loss = failed_in_loss(error)
@@ -180,7 +187,9 @@ class Profiler(Subscriber):
             self._highest = self._step
         self._stop()
         self._graph_in_evaluation = max(self._graph_in_evaluation, self._unused_graph * bool(shortage))
-        self._fields = self._describe(is_short=shortage is not None)
+        self._fields = self._describe(
+            is_short=shortage is not None, wanted=(shortage and shortage.wanted) or 0
+        )
 
     def report_fields(self) -> dict[str, Any]:
         return self._fields
@@ -189,7 +198,7 @@ class Profiler(Subscriber):
     def _training(self, call: Call) -> Iterator[None]:
         inputs = list(tensors_in((call.args, call.kwargs), _DEEPEST))
         if not self._is_in_pass:
-            self._begin_pass(inputs)
+            self._begin_pass(call.module, inputs)
         is_evaluation = not call.module.training and any(
             each.requires_grad for each in call.module.parameters()
         )
@@ -202,26 +211,28 @@ class Profiler(Subscriber):
             yield
             self._unused_graph = self._monitor.allocated() - before if is_evaluation else 0
 
-    def _begin_pass(self, inputs: list[Any]) -> None:
+    def _begin_pass(self, model: nn.Module, inputs: list[Any]) -> None:
         self._stop()
         self._is_in_pass, size = True, sum(each.numel() for each in inputs)
         if size > _GROWTH * self._largest_input or (self._is_due and self._step.passes < _PASSES_A_STEP):
             self._largest_input = max(self._largest_input, size)
             self._step.passes += 1
             self._inputs = rows_in(inputs), [tuple(each.shape) for each in inputs if not each.is_nested]
+            self._is_batch_first &= all(vars(each).get("batch_first", True) for each in model.modules())
             self._start(is_update=False).tag_inputs(inputs)
         self._outputs.clear()
 
     @contextmanager
     def _evaluating(self, call: Call) -> Iterator[None]:
         size = sum(each.numel() for each in tensors_in((call.args, call.kwargs), _DEEPEST))
-        if size <= _GROWTH * self._largest_evaluated:
+        self._has_failed_evaluating = True
+        with ExitStack() as stack:
+            if size > _GROWTH * self._largest_evaluated:
+                self._largest_evaluated = size
+                stack.enter_context(self._monitor.measuring())
+                self._evaluation = self._at_rest()
             yield
-            return
-        self._largest_evaluated = size
-        with self._monitor.measuring():
-            self._evaluation = self._at_rest()
-            yield
+        self._has_failed_evaluating = False
 
     def _start(self, *, is_update: bool) -> Recording:
         known = [(storage, CACHE if tag == CACHE else OLD_OUTPUT) for storage, tag in self._outputs.items()]
@@ -248,31 +259,56 @@ class Profiler(Subscriber):
         return stretch
 
     def _keep(self, step: _Step) -> None:
-        monitor = self._monitor
-        share = _OF_GPU if monitor.meter.name != "cpu" else _OF_LIMIT if monitor.limit else _OF_HOST
-        self._budget = monitor.obtainable()
+        self._budget = self._monitor.obtainable()
         size = self._loaders.batch_size
         is_loaders = size and (step.rows > size or any(size in shape for shape in step.shapes))
         if batch := size if is_loaders else step.rows:
-            whole = step.whole_logits * (self._checkpointing.mode != "off")
-            scale = largest_scale(step.stretches, share * self._budget, whole)
-            if share == _OF_GPU and step.forward is not None:
-                # A small tensor that settles in the largest one's segment makes the next step ask for
-                # another.
-                gap = step.forward.largest_scaling_block
-                scale = min(scale, largest_scale(step.stretches, self._budget, whole, gap))
-            self._note_batch(step, batch, math.floor(batch * scale))
+            self._knows_batch = bool(size) or self._is_batch_first
+            self._note_batch(step, batch, batch * self._largest_scale(step))
         if self._highest is None or step.peak >= self._highest.peak:
             self._highest = step
         self._fields = self._describe(is_short=False)
 
-    def _note_batch(self, step: _Step, batch: int, largest: int) -> None:
+    def _largest_scale(self, step: _Step) -> float:
+        assert step.forward is not None
+        whole = step.whole_logits * (self._checkpointing.mode != "off")
+        within = partial(largest_scale, step.stretches, rows=step.rows, whole_logits=whole)
+        scale = min(within(self._usable()), self._scale_for(step.unprofiled_peak))
+        if self._monitor.meter.name == "cpu":
+            return scale
+        # A small tensor that settles in the largest one's segment makes the next step ask for another.
+        return min(scale, within(self._budget, gap=step.forward.largest_scaling_block))
+
+    def _scale_for(self, peak: int) -> float:
+        """The bound from a peak with no profile. All of it but the model is taken to grow with the batch."""
+        fixed = sum(size for kind, size in self._at_rest().items() if kind != OTHER) if peak else 0
+        return (self._usable() - fixed) / (peak - fixed) if peak > fixed else math.inf
+
+    def _usable(self) -> float:
+        monitor = self._monitor
+        return self._budget * (
+            OF_GPU if monitor.meter.name != "cpu" else OF_LIMIT if monitor.limit else OF_HOST
+        )
+
+    def _note_batch(self, step: _Step, batch: int, largest: float) -> None:
         """Step 1 has no optimizer state, and later ones may have recomputed less as they had room."""
         is_planned = self._checkpointing.mode == "fit" or not self._checkpointing.spared_by_scopes
-        if self._batches is None or step.number <= _FIRST_STEPS or not is_planned:
-            earlier = self._batches[1] if self._batches and step.number > _FIRST_STEPS else None
-            is_same_batch = self._batches is not None and self._batches[0] == batch
-            self._batches = batch, min(largest, earlier) if earlier is not None and is_same_batch else largest
+        if self._batches is None:
+            self._batches = batch, largest
+        elif step.number <= _FIRST_STEPS or not is_planned:
+            before, earlier = self._batches
+            is_bounded = step.number > _FIRST_STEPS and batch <= before
+            self._batches = max(batch, before), min(largest, earlier) if is_bounded else largest
+
+    def _what_fits(self, evaluated: int) -> dict[str, Any]:
+        if self._batches is None:
+            return {}
+        batch, largest = self._batches
+        if self._largest_evaluated == self._largest_input:  # One batch size serves both.
+            largest = min(largest, batch * self._scale_for(evaluated))
+        if not self._knows_batch:
+            return {"batch_scale": largest / batch}
+        return {"batch": batch, "largest_batch": math.floor(largest) if largest >= 1 else None}
 
     def _at_rest(self) -> dict[str, int]:
         device, tensors = self._monitor.meter.device, self._state.models.tensors()
@@ -280,7 +316,7 @@ class Profiler(Subscriber):
         sizes = {kind: bytes_of(storages_on(device, each)) for kind, each in kinds}
         return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
 
-    def _describe(self, *, is_short: bool) -> dict[str, Any]:
+    def _describe(self, *, is_short: bool, wanted: int = 0) -> dict[str, Any]:
         if (step := self._highest) is None:
             return {}
         peak, evaluated = self._monitor.peak, max((each.peak for each in self._steps.evaluations), default=0)
@@ -290,7 +326,8 @@ class Profiler(Subscriber):
         breakdown = {kind: int(top.levels[kind][time]) for kind in KINDS}
         moments = tuple(moment for each in step.stretches for moment in each.moments())
         timeline = Timeline(step.number, moments, *place, step.wanted)
-        if step.wanted is None and self._evaluation and evaluated >= peak > step.peak:
+        is_evaluation = self._has_failed_evaluating or evaluated >= peak > step.peak
+        if step.wanted is None and self._evaluation and is_evaluation:
             place = EVALUATION, None
             breakdown = dict.fromkeys(KINDS, 0) | self._evaluation
             breakdown[ACTIVATIONS] = max(0, peak - sum(self._evaluation.values()))
@@ -298,18 +335,19 @@ class Profiler(Subscriber):
             breakdown[OTHER] += max(0, peak - sum(breakdown.values()))
         budget = self._budget or self._monitor.obtainable()
         is_short |= max(peak, step.peak) > _SHORT_SHARE * budget or bool(self._state.log.decisions)
-        is_checkpointed, knows_batch = self._checkpointing.mode != "off", self._batches is not None
-        advice = list(advice_for(step.stretches, is_checkpointed=is_checkpointed, knows_batch=knows_batch))
+        if place[0] != EVALUATION:
+            is_checkpointed = self._checkpointing.mode != "off"
+            advice = list(advice_for(step.stretches, is_checkpointed=is_checkpointed, wanted=step.wanted))
+        else:
+            advice = [Advice("halve the evaluation's batch", (breakdown[ACTIVATIONS] + wanted) // 2)]
         if self._graph_in_evaluation > 0:
             advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
-        batch, largest = self._batches or (None, None)
         return {
             "timeline": timeline,
             "peak_place": place,
             "breakdown": breakdown,
             "plain_peak": None if step.wanted is not None else max(self._plain_peak, step.peak, peak),
-            "batch": batch,
-            "largest_batch": largest if largest is not None and largest > 0 else None,
+            **({} if self._has_failed_evaluating else self._what_fits(evaluated)),
             "is_short": is_short,
             "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
             "could_be_faster": self._checkpointing.always_recomputes and peak < _ROOMY_SHARE * budget,

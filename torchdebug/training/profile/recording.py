@@ -11,7 +11,14 @@ from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.timeline import OTHER, STATE, WEIGHTS
 from torchdebug.training.profile.allocations import AllocationLog, storages_on
-from torchdebug.training.profile.stretch import INPUT, NEW_STATE, OLD_GRADIENT, Landmarks, Stretch
+from torchdebug.training.profile.stretch import (
+    INPUT,
+    NEW_GRADIENT,
+    NEW_STATE,
+    OLD_GRADIENT,
+    Landmarks,
+    Stretch,
+)
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_stateless
 
@@ -44,7 +51,7 @@ class Recording:
             if tag in (INPUT, OLD_GRADIENT):  # These are older than the log, or else are known already.
                 block = self._log.block_of(storage) or self._log.enter(storage)
                 block.tag = block.tag or tag * (block.born < 0)
-            elif found := self._log.block_of(storage):
+            elif (found := self._log.block_of(storage)) and found.tag != OLD_GRADIENT:
                 found.tag = tag
 
     def tag_inputs(self, tensors: Iterable[Tensor]) -> None:
@@ -77,8 +84,11 @@ class Recording:
         self._log.close()
 
     def finish(self, *, has_failed: bool) -> Stretch:
+        _, gradients, optimizer_state = self._state.models.tensors()
         if self.landmarks is None:
-            self.tag(self._state.models.tensors()[2], NEW_STATE)
+            self.tag(optimizer_state, NEW_STATE)
+        else:
+            self.tag(gradients, NEW_GRADIENT)
         self.stop()
         older = sum(block.nbytes for block in self._log.blocks if block.born < 0)
         resting = {**self._resting, OTHER: max(0, self._in_use - older - sum(self._resting.values()))}

@@ -15,13 +15,15 @@ Levels = NDArray[np.int64]
 
 # What a block is known to be.
 INPUT, OUTPUT, CACHE = "input", "output", "key-value cache"
-OLD_OUTPUT, OLD_GRADIENT, NEW_STATE = "last step's output", "last step's gradient", "new optimizer state"
+OLD_OUTPUT, OLD_GRADIENT = "last step's output", "last step's gradient"
+NEW_GRADIENT, NEW_STATE = "new gradient", "new optimizer state"
 
 _MOMENTS_A_PHASE = 100
 _KINDS_BY_TAG = {
     INPUT: OTHER,
     OLD_OUTPUT: LOGITS,
     OLD_GRADIENT: GRADIENTS,
+    NEW_GRADIENT: GRADIENTS,
     NEW_STATE: STATE,
     CACHE: ACTIVATIONS,
 }
@@ -109,11 +111,13 @@ class Stretch:
         return marks[bisect.bisect_right(marks, node, key=lambda mark: mark[1]) - 1][2]
 
     def moments(self) -> list[Moment]:
-        """Return the highest moment of each short run of operators."""
+        """Return the highest moment of each short run of operators, and the last moment of all."""
         total, moments = self.total, []
         for name, (start, end) in self.phases.items():
             bounds = np.unique(np.linspace(start, end, _MOMENTS_A_PHASE + 1, dtype=int))
             times = [first + int(total[first:last].argmax()) for first, last in pairwise(bounds)]
+            if end == self.length and times[-1] != end - 1:
+                times.append(end - 1)
             moments += [Moment(name, tuple(int(self.levels[kind][time]) for kind in KINDS)) for time in times]
         return moments
 
