@@ -8,6 +8,7 @@ import pandas
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.text import Text
 from torch import nn
 
 import torchdebug
@@ -115,7 +116,7 @@ def test_the_report_prints_draws_and_saves(tmp_path):
         report = job.train()
     assert str(report).startswith("6 steps in 2 epochs on cpu") and "<script>$x$" in str(report)
     assert list(pandas.DataFrame(report.records())["step"]) == [1, 2, 3, 4, 5, 6]
-    labels = {text.get_text() for text in report.figure().legends[0].get_texts()}
+    labels = {text.get_text() for text in report.figure().findobj(Text)}
     assert labels >= {"peak", "before reset", "after reset", "recovered"}
     report.save(tmp_path / "run.html")
     page = (tmp_path / "run.html").read_text()

@@ -12,7 +12,7 @@ class Host:
     """`Cell In[4]` for the file name that a cell was compiled under."""
     unfold: str = ""
     trace: str = "TrainingRun(trace=True)"
-    not_retried: str = "the code is not in a TrainingRun"
+    not_retried: Callable[[], str] = lambda: "the code is not in a TrainingRun"
     expandable_segments: str = 'torchdebug.configure_allocator("expandable_segments:True")'
 
     def place(self, filename: str, line: int) -> str:

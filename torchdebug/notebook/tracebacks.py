@@ -106,10 +106,10 @@ def _without_offset(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name != "tb_offset"}
 
 
-def _is_training() -> bool:
-    """Then an error is being shown from inside the cell, and has not passed through the run."""
+def _not_retried() -> str:
     hooks = sys.modules.get("torchdebug.training.hooks")
-    return hooks is not None and hooks.Hooks.active is not None
+    is_in_run = hooks is not None and hooks.Hooks.active is not None
+    return "a magic such as %run caught it" if is_in_run else "the cell is not under %%train_step"
 
 
 @contextmanager
@@ -119,9 +119,7 @@ def _as_host(shell: InteractiveShell) -> Iterator[None]:
             cell_name,
             unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
             trace="%%train_step --trace",
-            not_retried="a magic such as %run caught it"
-            if _is_training()
-            else "the cell is not under %%train_step",
+            not_retried=_not_retried,
             expandable_segments="%memory --allocator expandable_segments:True",
         )
         with hosted_by(host):

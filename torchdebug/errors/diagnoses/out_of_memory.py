@@ -51,7 +51,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
         yield from failure.run.memory if failure.run else ()
     yield from interrupted_update.diagnose(failure)
     if failure.run is None:
-        yield f"It is not retried, because {failure.host.not_retried}."
+        yield f"It is not retried, because {failure.host.not_retried()}."
 
 
 def _phase(failure: Failure) -> str:
