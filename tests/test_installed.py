@@ -26,6 +26,6 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     for source in (f"{next(tmp_path.glob('*.whl'))}[demo]", f"git+{ROOT.as_uri()}"):
         run(python, "-m", "pip", "install", source)
         assert "site-packages" in run(python, "-c", "import torchdebug; print(torchdebug.__file__)")
-        assert "120 steps in 3 epochs" in run(python, "run.py", "quickstart.ipynb")
+        assert "30 steps in 3 epochs" in run(python, "run.py", "quickstart.ipynb")
         run(python, "-m", "pip", "uninstall", "--yes", "torchdebug")
     shutil.rmtree(tmp_path / "environment")  # Several gigabytes.

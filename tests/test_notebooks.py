@@ -1,5 +1,6 @@
 """The notebooks run as they are written, and their saved outputs show what their text says."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -8,29 +9,77 @@ import pytest
 
 from notebooks.run import execute, text_of
 
-ROOT = Path(__file__).parent.parent
+FOLDER = Path(__file__).parent.parent / "notebooks"
 
 SHOWN = {
-    "quickstart": ["120 steps in 3 epochs", "(Embedding.forward) positions", "(79, 64)"],
-    "survive_out_of_memory": [
-        "retry with more checkpointing: succeeded",
-        "give up",
-        "retry the epoch",
-        "True",
+    "quickstart": [
+        "30 steps in 3 epochs",
+        "without torchdebug",
+        "same weights: True",
+        "(Embedding.forward) positions",
+        "(79, 64)",
     ],
-    "debug_a_shape_bug": ["Module call stack:", "Tensors"],
+    "my_model_does_not_fit": [
+        "OutOfMemoryError",
+        "3 steps on cpu",
+        "without torchdebug",
+        "largest batch: about",
+        "to the host and went on",
+        "leaner optimizer",
+    ],
+    "my_cell_crashed": [
+        "got 512 features from head.0",
+        "(392, torch.Size([32, 512]))",
+        "32 x 32: loss 0.0",
+        "`history` in train_and_score()",
+        "the last traceback",
+        "Released the failed cell's frames",
+        "after 100 steps",
+    ],
     "my_loss_is_not_going_down": ["`model.head` gets gradients", "applies softmax again", "findings: 0"],
-    "hunt_a_leak": ["Leak: memory on", "history['train']"],
 }
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks(path):
-    saved, executed = nbformat.read(path, as_version=4), execute(path)
-    for document in (saved, executed):
-        text = text_of(document)
-        assert [words for words in SHOWN[path.stem] if words not in text] == []
-        assert "False" not in text.splitlines()
-    losses = [float(loss) for loss in re.findall(r"^epoch \d: loss (\S+)", text, re.MULTILINE)]
-    assert path.stem != "quickstart" or losses[-1] < losses[0] - 0.5
+def read(name):
+    return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4)
+
+
+def check(name, notebook):
+    text = text_of(notebook)
+    assert [words for words in SHOWN[name] if words not in text] == []
+    for cell in notebook.cells:
+        has_failed = any(output.output_type == "error" for output in cell.get("outputs", ()))
+        assert has_failed == ("raises-exception" in cell.metadata.get("tags", ())), cell.source
+    if name == "quickstart":
+        losses = [float(loss) for loss in re.findall(r"^epoch \d: loss (\S+)", text, re.MULTILINE)]
+        assert losses[-1] < losses[0] - 0.5
+        plain, checkpointed = map(int, re.findall(r"^peak with.*: (\d+) MiB", text, re.MULTILINE)[:2])
+        assert checkpointed < plain / 2
+    if name == "my_model_does_not_fit":
+        assert int(re.search(r"largest batch: about (\d+)", text)[1]) > 16
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_saved_outputs(name):
+    saved = read(name)
+    check(name, saved)
+    assert not re.search(r"site-packages|/tmp/|https?://", text_of(saved))
+    for cell in saved.cells:
+        for link in re.findall(r"\]\(([^)#]+)", cell.source) if cell.cell_type == "markdown" else ():
+            assert (FOLDER / link).exists(), link
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=pytest.mark.download if name == "my_model_does_not_fit" else pytest.mark.long
+        )
+        for name in SHOWN
+    ],
+)
+def test_notebooks(name):
+    """Each cell is run twice in a row, as a reader may do."""
+    notebook = read(name)
+    notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
+    check(name, execute(notebook))
