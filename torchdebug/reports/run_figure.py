@@ -26,9 +26,13 @@ def draw_run(report: RunReport) -> Figure:
     with new_figure(9.6, 5.2) as figure:
         grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
         left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-        column = left.subplots(2 + is_cpu, sharex=True, height_ratios=(3, *[0.8] * is_cpu, 1.4))
-        _draw_memory(column[0], column[-2], report)
-        _draw_loss(column[-1], report)
+        has_loss = any(record.loss is not None for record in report.history)
+        heights = 3, *[0.8] * is_cpu, *[1.4] * has_loss
+        column = left.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+        _draw_memory(column[0], column[int(is_cpu)], report)
+        if has_loss:
+            _draw_loss(column[-1], report)
+        _mark_events(column[-1] if has_loss else column[0], report)
         last = max([report.steps, 1, *(each.step for each in report.decisions)])
         column[-1].set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
         column[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -146,12 +150,16 @@ def _draw_loss(axes: Axes, report: RunReport) -> None:
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 4))
     if not groups:
         axes.set_yticks([])
+
+
+def _mark_events(axes: Axes, report: RunReport) -> None:
     recovered = {each.step for each in report.decisions if each.retried}
     if report.resuming:  # What ran out in the last evaluation counts toward a step that never came.
         recovered.update(min(step, max(report.steps, 1)) for step in report.resuming.at_steps)
+    failed = {each.step for each in report.decisions if not each.retried}
     marks = (
-        (recovered, "v", PURPLE, "recovered"),
-        ({each.step for each in report.decisions if not each.retried}, "X", RED, "out of memory"),
+        (recovered - failed, "v", PURPLE, "recovered"),
+        (failed, "X", RED, "out of memory"),
         ({each.step for each in report.findings}, "^", RED, "finding"),
     )
     for steps, marker, colour, label in marks:
