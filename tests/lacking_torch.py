@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import torchdebug
 from torchdebug import _torch_private as fence
-from torchdebug._exceptions import UnavailableError
+from torchdebug._exceptions import OptionError, UnavailableError
 
 PROBES = ("private", "private_fields", "private_module")
 
@@ -88,7 +88,7 @@ def use_everything():
     for use in uses:
         try:
             use()
-        except RuntimeError as error:
+        except (RuntimeError, OptionError) as error:
             print(torchdebug.explain(error))
     print(torchdebug.memory_report())
 

@@ -44,6 +44,7 @@ def train(wrap, fault=None):
         output.register_hook(lambda _: reach("backward"))
 
     layer.register_forward_hook(in_layer)
+    optimizer.register_step_pre_hook(lambda *_: reach("update"))
     most = limit(4 if is_faulty and fault == "limit" else 1000)
     with (
         torchdebug.TrainingRun(limit=most, checkpoint="off", reset="never") if fault else nullcontext() as run
@@ -52,7 +53,6 @@ def train(wrap, fault=None):
             x = torch.randn(512, 128)
             loss = F.mse_loss(model(x), x)
             loss.backward()
-            reach("update")
             optimizer.step()
             optimizer.zero_grad()
             log.append(loss.item())

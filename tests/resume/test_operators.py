@@ -45,7 +45,7 @@ def test_no_operator_gives_a_wrong_result(monkeypatch):
     failalloc.library()
     from torch.testing._internal.common_methods_invocations import op_db
 
-    monkeypatch.setattr("gc.collect", lambda: 0)  # Thousands of resets would take minutes.
+    monkeypatch.setattr("gc.collect", lambda generation=2: 0)  # Thousands of resets would take minutes.
     usable = [each for each in op_db if torch.float32 in each.supported_dtypes("cpu")]
     usable = [
         each for each in usable if not re.search("empty|resize|jiterator|float_power|as_strided", each.name)

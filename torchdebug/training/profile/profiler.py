@@ -15,6 +15,7 @@ from torchdebug._introspect.frames import frames_of
 from torchdebug._introspect.tensors import rows_in, tensors_in
 from torchdebug._oom import out_of_memory
 from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.autograd import CHECKPOINTING
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.training import Backward, prefers_foreach
 from torchdebug.errors.module_stack import failed_in_loss
@@ -78,7 +79,7 @@ class Profiler(Subscriber):
         self._inputs: tuple[int, list[tuple[int, ...]]] = 0, []
         self._outputs: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
         self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
-        self._is_due = self._is_on = not unavailable(WATCHING)
+        self._is_due = self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_in_pass = False
         self._batches: tuple[int, float] | None = None
         """The rows of the batch that was measured, and of the largest that would fit."""
