@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+import safetensors.torch
 import torch
 
 import torchdebug
@@ -95,3 +96,12 @@ def test_it_can_be_called_from_compiled_code(name):
     function = getattr(torchdebug, name)
     result, report = torch.compile(lambda x: (x + 1, function()), backend="eager")(torch.ones(2))
     assert result.tolist() == [2, 2] and "cpu" in str(report)
+
+
+def test_weights_in_a_mapped_file_count_once(tmp_path):
+    safetensors.torch.save_file({name: torch.ones(2**20) for name in "abcd"}, tmp_path / "weights")
+    gc.collect()
+    before = torchdebug.memory_report().devices[0].allocated
+    weights = safetensors.torch.load_file(tmp_path / "weights")
+    added = torchdebug.memory_report().devices[0].allocated - before
+    assert added == sum(each.nbytes for each in weights.values())

@@ -8,6 +8,7 @@ hooks, so there a user's unpack hook runs up to its first tensor operation.
 import gc
 import math
 import time
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -53,7 +54,7 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
     """
     deadline = deadline or Deadline()
     found: dict[Address, torch.UntypedStorage] = {}
-    seen = set(known)
+    seen, bare = set(known), []
     with undisturbed():
         pending = list(among(gc.get_objects(), family(torch.Tensor, torch.UntypedStorage)))
         while pending and not deadline.passed():
@@ -68,9 +69,15 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
                     pending += kept_by(node)
                     if deadline.passed():
                         break
-            else:
-                storages = [item] if has_memory(item) else []
-            for storage in storages:
+                for storage in storages:
+                    enter(storage, found)
+            elif has_memory(item):
+                bare.append(item)
+        # A mapped file, such as safetensors', is one storage, and each of its tensors has a slice of it.
+        starts = sorted(start for device, start in found if device.type == "cpu")
+        for storage in bare:
+            start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+            if storage.device.type != "cpu" or bisect_right(starts, start) >= bisect_left(starts, end):
                 enter(storage, found)
     return list(found.values())
 

@@ -55,7 +55,7 @@ def memory_at_failure(report: RunReport) -> Iterator[str]:
         yield f"The run has a limit of {format_size(report.limit)}."
     yield from _where(report)
     yield from _what_fits(report)
-    for advice in report.advice:
+    for advice in () if report.leak else report.advice:
         yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
 
 
@@ -65,7 +65,7 @@ def _where(report: RunReport) -> Iterator[str]:
     total, has_failed = sum(report.breakdown.values()), report.timeline.wanted is not None
     ranked = sorted(report.breakdown.items(), key=lambda pair: -pair[1])
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in ranked if size > _LEAST_SHARE * total)
-    on_host = ", counting what was on the host" * (total > _SAME * report.peak)
+    on_host = ", counting what was on the host" * (report.moved > 0 and total > _SAME * report.peak)
     start = "In use when memory ran out" if has_failed else f"The peak is {in_words(*report.peak_place)}"
     yield f"{start}{on_host}: {kinds}."
 

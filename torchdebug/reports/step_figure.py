@@ -20,7 +20,7 @@ _TIME_COLOURS = {
     "other": "0.65",
 }
 _WIDTHS = {"forward": 3, "loss": 1.3, "backward": 4, "update": 1.7}
-_LONGEST_PLACE = 58
+_LONGEST_PLACE, _LEAST_SHARE = 58, 0.001
 
 
 def draw_timeline(axes: Axes, report: RunReport) -> None:
@@ -36,7 +36,10 @@ def draw_timeline(axes: Axes, report: RunReport) -> None:
     top = max(top, ceiling) if ceiling < 1.3 * top else top
     unit, scale = unit_for(top)
     edges = _draw_phases(axes, timeline)
-    labels = [f"{kind} {format_size(size)}" for kind, size in zip(KINDS, sizes[at], strict=True)]
+    labels = [
+        f"{kind} {format_size(size)}" if size > _LEAST_SHARE * totals[at] else kind
+        for kind, size in zip(KINDS, sizes[at], strict=True)
+    ]
     stack = np.vstack([sizes, sizes[-1:]]).T / scale
     axes.stackplot(edges, stack, labels=labels, colors=_KIND_COLOURS, step="post", linewidth=0)
     middle = (edges[at] + edges[at + 1]) / 2
@@ -63,7 +66,7 @@ def draw_times(axes: Axes, report: RunReport) -> None:
     for (label, share), end in zip(shares.items(), accumulate(shares.values()), strict=True):
         axes.barh(0, share, left=end - share, color=_TIME_COLOURS[label], edgecolor="white")
         name = "data" if label == "waiting for data" else label
-        if share > 0.016 * len(name):
+        if share > 0.02 * len(name):
             axes.text(
                 end - share / 2, 0, f"{name}\n{share:.0%}", color="white", ha="center", va="center", size=8
             )
@@ -118,5 +121,5 @@ def _title(timeline: Timeline, total: int, report: RunReport) -> str:
     place = place if len(place) <= _LONGEST_PLACE else f"{place[:16]}...{place[19 - _LONGEST_PLACE :]}"
     if timeline.wanted is not None:
         return f"Step {timeline.step:,} ran out, wanting {format_size(timeline.wanted)} more\n{place}"
-    on_host = ", with what was on the host" * (total > 1.03 * report.peak)
+    on_host = ", with what was on the host" * (report.moved > 0 and total > 1.03 * report.peak)
     return f"Step {timeline.step:,} peaks at {format_size(total)}{on_host}\n{place}"

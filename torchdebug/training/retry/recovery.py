@@ -70,8 +70,9 @@ class Recovery:
         self._close("out of memory again")
         self._error, ranks = error, self._ranks
         conditions = self._conditions(error)
-        if ranks.rank is not None and all(condition.holds for condition in conditions):
-            reason = ranks.obstacle(self._state.steps.count + 1) or ranks.agree_to_retry()
+        obstacle = None if ranks.rank is None else ranks.obstacle(self._state.steps.count + 1)
+        if obstacle or (ranks.rank is not None and all(condition.holds for condition in conditions)):
+            reason = obstacle or ranks.agree_to_retry()
             conditions.append(Condition(not reason, "every rank can roll back", reason or ""))
         decision = describe_failure(self._state, ranks.rank, error, *conditions)
         if all(condition.holds for condition in conditions):
