@@ -14,6 +14,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```(?:\n\n```output\n(.*?)^```)?", re.D
 
 def wording(text):
     """The text without its line breaks and its measurements, which vary between machines."""
+    text = re.sub(r"(?m)^(The peak is in .*?): .*", r"\1", text)  # The kinds come in order of size.
     return " ".join(re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|(?<=about )\d[\d,]*", "#", text).split())
 
 

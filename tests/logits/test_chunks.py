@@ -136,6 +136,7 @@ def train(loss, precision, is_inside, steps=1, rows=130, **options):
     y[0, :40] = -100
     with TrainingRun(model, reset="never", **options) if options else nullcontext() as run:
         for _ in range(steps):
+            model.zero_grad()
             with torch.autocast("cpu", enabled=precision == "autocast"):
                 value = model(x, y) if is_inside else loss(model(x), y)
             value.backward()
@@ -169,7 +170,7 @@ def test_fit_chunks_only_when_it_must_and_before_it_recomputes(room, chunks):
     case = CHUNKED["float"], "bfloat16", True, 3, 512
     limit = train(*case, checkpoint="all")[1].history[0].allocated + room * 4 * 512 * V * 2
     _, report, loss = train(*case, checkpoint="fit", limit=limit)
-    assert is_chunked(loss) == chunks and not report.spared and not report.decisions
+    assert is_chunked(loss) == chunks and (report.steps, report.spared, report.decisions) == (3, 0, ())
 
 
 def test_the_conversion_counts_toward_the_peak_and_the_limit():

@@ -26,7 +26,7 @@ UNTOUCHED = "Compiled or scripted modules run untouched"
 
 def assert_uneventful(report, steps=3):
     assert (report.ending, report.steps) == ("finished", steps)
-    notes = [note for note in report.notes if "stepped aside until the inputs grow" not in note]
+    notes = [note for note in report.notes if "off until the inputs grow" not in note]
     assert (report.decisions, report.leak, notes) == ((), None, [])
     assert report.spared > report.activations[0].nbytes / 4
 

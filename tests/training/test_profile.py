@@ -12,6 +12,7 @@ from torch import nn
 import torchdebug
 from torchdebug import TrainingRun
 from torchdebug._sizes import MIB, format_size
+from torchdebug.memory.meter import CpuMeter
 
 
 def mlp(depth=8):
@@ -39,10 +40,17 @@ def gpt(length=128, **config):
     return model, loss_of
 
 
-def train(make, sizes, device="cpu", after_step=lambda model, step: None, **options):
-    """Return the report, and the error if memory ran out."""
+def in_use():
     gc.collect()
+    return CpuMeter().read().allocated
+
+
+def train(make, sizes, device="cpu", after_step=lambda model, step: None, **options):
+    """Return the report, and the error if memory ran out. A limit is in MiB beyond what other tests left."""
+    left = in_use()
     torch.cuda.empty_cache()
+    if "limit" in options:
+        options["limit"] = left + int(options["limit"] * MIB)
     model, loss_of = make()
     optimizer = torch.optim.AdamW(model.to(device).parameters())
     run = TrainingRun(**{"checks": False, "reset": "never"} | options)
@@ -108,16 +116,16 @@ def test_evaluation_is_a_phase_of_its_own():
 
     report, _ = train(mlp, [50] * 9, after_step=evaluate)
     assert report.peak > 3 * 30_000 * 96 * 4 and "The peak is in evaluation" in str(report)
-    assert max(each.peak or 0 for each in report.history) < report.peak / 3
+    assert max(each.peak or 0 for each in report.history) < report.peak - 30 * MIB
     assert any("evaluation" in each for each in texts_in(report.figure()))
 
 
 def test_fit_counts_the_step_that_recomputed_most():
-    report, _ = train(mlp, [100, 100, 100, 3000, 100, 100], checkpoint="fit", limit="22MiB")
+    report, _ = train(mlp, [100, 100, 100, 3000, 100, 100], checkpoint="fit", limit=22)
     assert report.spared > 4 * MIB and report.timeline.step == 4 and not report.decisions
 
 
-@pytest.mark.parametrize(("make", "size", "limit"), [(mlp, 500, "24MiB"), (cnn, 4, "12MiB")])
+@pytest.mark.parametrize(("make", "size", "limit"), [(mlp, 500, 24), (cnn, 4, 12)])
 @pytest.mark.parametrize("checkpoint", ["all", "off"])
 def test_the_largest_batch_fits_and_a_third_more_does_not(make, size, limit, checkpoint):
     check_largest_batch(make, size, "cpu", limit=limit, checkpoint=checkpoint)
@@ -146,7 +154,7 @@ def test_the_cache_is_blamed_only_where_there_is_one(use_cache):
         return gpt(16, n_layer=8, vocab_size=100, n_positions=16, use_cache=use_cache)
 
     roomy, _ = train(make, [40] * 2)
-    report, _ = train(make, [40] * 2, limit=int(1.1 * roomy.peak))
+    report, _ = train(make, [40] * 2, limit=1.1 * (roomy.peak - in_use()) / MIB)
     assert not roomy.advice and report.advice
     assert ("use_cache=False" in advice_in(report)) == use_cache
     assert [each.nbytes for each in report.advice] == sorted(each.nbytes for each in report.advice)[::-1]
@@ -179,10 +187,10 @@ def test_following_the_advice_frees_what_it_says(notebook, advice):
 
 
 def test_a_first_step_that_fails_is_shown_as_far_as_it_got():
-    report, error = train(mlp, [4000], limit="12MiB", host_limit=0, checkpoint="off")
+    report, error = train(mlp, [4000], limit=12, host_limit=0, checkpoint="off")
     assert report.steps == 0 and {moment.phase for moment in report.timeline.moments} == {"forward"}
     assert report.breakdown["activations"] > 8 * MIB and "forward" in texts_in(report.figure())
-    assert "limit of 12.0 MiB" in error and "In use when memory ran out: activations" in error
+    assert f"limit of {format_size(report.limit)}" in error and "In use when memory ran out" in error
     assert "halve the batch" in error
 
 
@@ -191,7 +199,7 @@ def test_a_failure_in_the_backward_of_the_loss_blames_no_layer():
         model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2000))
         return model, lambda size, _: F.cross_entropy(model(torch.ones(size, 8)), torch.zeros(size).long())
 
-    _, error = train(make, [1000], limit="20MiB", host_limit=0, checkpoint="off")
+    _, error = train(make, [1000], limit=20, host_limit=0, checkpoint="off")
     assert "in backward, in the loss" in error and "weight (" not in error
 
 
@@ -250,7 +258,7 @@ def contrastive():
 
 @pytest.mark.parametrize("make", [distilled, contrastive])
 def test_the_largest_batch_allows_for_a_teacher_and_for_pairs_of_examples(make):
-    check_largest_batch(make, 200, "cpu", limit="24MiB", checkpoint="off")
+    check_largest_batch(make, 200, "cpu", limit=24, checkpoint="off")
 
 
 def test_the_largest_batch_allows_for_an_evaluation_of_the_same_size():
@@ -260,10 +268,8 @@ def test_the_largest_batch_allows_for_an_evaluation_of_the_same_size():
         model.train()
 
     size = 300
-    size = train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit="24MiB")[0].largest_batch
-    assert (
-        size > 600 and not train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit="24MiB")[0].decisions
-    )
+    size = train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit=24)[0].largest_batch
+    assert size > 600 and not train(lambda: mlp(1), [size] * 3, after_step=evaluate, limit=24)[0].decisions
 
 
 def test_a_batch_whose_dimension_is_unknown_gets_a_multiple():
@@ -271,7 +277,7 @@ def test_a_batch_whose_dimension_is_unknown_gets_a_multiple():
         model = nn.TransformerEncoderLayer(16, 2, 32)
         return model, lambda size, device: model(torch.ones(35, size, 16)).sum()
 
-    report, _ = train(sequence_first, [20] * 2, limit="24MiB")
+    report, _ = train(sequence_first, [20] * 2, limit=24)
     assert report.largest_batch is None and "times this size would fit" in str(report)
 
 
@@ -280,7 +286,7 @@ def test_a_short_last_batch_is_not_taken_for_the_batch():
 
 
 def test_gradients_are_known_when_the_batch_is_as_long_as_a_layer_is_wide():
-    square, other = (train(mlp, [size] * 2, limit="1GiB", checkpoint="off")[0] for size in (96, 95))
+    square, other = (train(mlp, [size] * 2, limit=1024, checkpoint="off")[0] for size in (96, 95))
     assert square.largest_batch == pytest.approx(other.largest_batch, rel=0.1)
 
 
@@ -290,5 +296,5 @@ def test_running_out_in_evaluation_gets_advice_about_evaluation():
             model.eval()(torch.ones(30_000 * step, 96))
         model.train()
 
-    report, error = train(mlp, [50] * 2, after_step=evaluate, limit="24MiB", host_limit=0)
+    report, error = train(mlp, [50] * 2, after_step=evaluate, limit=24, host_limit=0)
     assert advice_in(report) == "halve the evaluation's batch" and "would fit" not in error

@@ -174,7 +174,8 @@ class Run:
             if any(map(is_sticky, chain(error))):
                 return
             self.retries.error_left_run(error)
-        if steps.is_complete or (error is None and steps.has_backward and not steps.count):
+        ends_at_backward = not (steps.count and self.state.models.expects_updates)
+        if steps.is_complete or (error is None and steps.has_backward and ends_at_backward):
             steps.end()
         steps.end_evaluation()
         if steps.activity:

@@ -1,11 +1,8 @@
 """Chooses what to profile, keeps the highest step, and says where its memory went and what would fit."""
 
-import math
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
@@ -22,16 +19,16 @@ from torchdebug.errors.module_stack import failed_in_loss
 from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.run import StepRecord
 from torchdebug.reports.run_context import EVALUATION
-from torchdebug.reports.timeline import ACTIVATIONS, GRADIENTS, KINDS, OTHER, STATE, WEIGHTS, Advice, Timeline
+from torchdebug.reports.timeline import ACTIVATIONS, KINDS, OTHER, Advice, Timeline
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Around, Call, Subscriber
 from torchdebug.training.loaders import LoaderPasses
 from torchdebug.training.optimizer import memory
 from torchdebug.training.profile.advice import advice_for
 from torchdebug.training.profile.allocations import storages_on
-from torchdebug.training.profile.batch_size import OF_GPU, OF_HOST, OF_LIMIT, largest_scale
-from torchdebug.training.profile.recording import Recording, bytes_of
-from torchdebug.training.profile.stretch import CACHE, OLD_OUTPUT, OUTPUT, Stretch
+from torchdebug.training.profile.batch_size import BatchEstimate
+from torchdebug.training.profile.recording import Recording, model_bytes
+from torchdebug.training.profile.stretch import CACHE, OLD_OUTPUT, OUTPUT, ProfiledStep, Stretch
 from torchdebug.training.state import RunState
 
 _FIRST_STEPS, _PASSES_A_STEP = 2, 2
@@ -41,49 +38,22 @@ _SHORT_SHARE, _ROOMY_SHARE = 0.8, 0.6
 _DEEPEST = 4
 
 
-@dataclass
-class _Step:
-    """A profiled step: its highest forward and backward, and its highest update."""
-
-    number: int
-    forward: Stretch | None = None
-    update: Stretch | None = None
-    passes: int = 0
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    rows: int = 0
-    unprofiled_peak: int = 0
-    """The step's peak, if it lay outside the stretches, as a frozen teacher's may."""
-    whole_logits: int = 0
-    wanted: int | None = None
-    """What the operator that failed asked for."""
-
-    @property
-    def stretches(self) -> list[Stretch]:
-        return [each for each in (self.forward, self.update) if each is not None]
-
-    @property
-    def peak(self) -> int:
-        return max((each.peak for each in self.stretches), default=0)
-
-
 class Profiler(Subscriber):
     """Profiles the first two steps, and later ones that have a larger input or follow a higher peak."""
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> None:
         self._state, self._steps, self._monitor = state, state.steps, state.monitor
-        self._checkpointing, self._loaders = checkpointing, loaders
+        self._checkpointing = checkpointing
         self._recording: Recording | None = None
-        self._step = _Step(1)
-        self._highest: _Step | None = None
-        self._abandoned: _Step | None = None
+        self._step = ProfiledStep(1)
+        self._highest: ProfiledStep | None = None
+        self._abandoned: ProfiledStep | None = None
         self._inputs: tuple[int, list[tuple[int, ...]]] = 0, []
         self._outputs: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
         self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
         self._is_due = self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_in_pass = False
-        self._batches: tuple[int, float] | None = None
-        """The rows of the batch that was measured, and of the largest that would fit."""
-        self._knows_batch = self._is_batch_first = True
+        self._batch = BatchEstimate(state, checkpointing, loaders)
         self._has_failed_evaluating = False
         self._evaluation: dict[str, int] = {}
         self._graph_in_evaluation = self._unused_graph = self._budget = 0
@@ -151,7 +121,7 @@ class Profiler(Subscriber):
 
     def step_ended(self, record: StepRecord) -> None:
         self._stop()
-        step, self._step, self._abandoned = self._step, _Step(record.step + 1), None
+        step, self._step, self._abandoned = self._step, ProfiledStep(record.step + 1), None
         if step.forward is not None:
             step.unprofiled_peak = (record.peak or 0) * ((record.peak or 0) > _GROWTH * step.peak)
             self._keep(step)
@@ -164,7 +134,7 @@ class Profiler(Subscriber):
         if self._recording is not None:
             self._finish(has_failed=True)
             self._abandoned = self._step
-        self._step, self._is_in_pass, self._is_due = _Step(self._steps.count + 1), False, True
+        self._step, self._is_in_pass, self._is_due = ProfiledStep(self._steps.count + 1), False, True
 
     def forked(self) -> None:
         self._is_on = False
@@ -182,7 +152,7 @@ class Profiler(Subscriber):
                 self._finish(has_failed=True, is_wanted=True)
             failed = self._step if self._step.stretches else self._abandoned
             if failed is not None:
-                failed.wanted, self._highest, self._batches = shortage.wanted or 0, failed, None
+                failed.wanted, self._highest = shortage.wanted or 0, failed
         elif self._highest is None and self._recording is not None:
             self._finish(has_failed=True)
             self._highest = self._step
@@ -219,7 +189,7 @@ class Profiler(Subscriber):
             self._largest_input = max(self._largest_input, size)
             self._step.passes += 1
             self._inputs = rows_in(inputs), [tuple(each.shape) for each in inputs if not each.is_nested]
-            self._is_batch_first &= all(vars(each).get("batch_first", True) for each in model.modules())
+            self._batch.note_model(model)
             self._start(is_update=False).tag_inputs(inputs)
         self._outputs.clear()
 
@@ -259,62 +229,15 @@ class Profiler(Subscriber):
             step.update = None if is_wanted else step.update
         return stretch
 
-    def _keep(self, step: _Step) -> None:
+    def _keep(self, step: ProfiledStep) -> None:
         self._budget = self._monitor.obtainable()
-        size = self._loaders.batch_size
-        is_loaders = size and (step.rows > size or any(size in shape for shape in step.shapes))
-        if batch := size if is_loaders else step.rows:
-            self._knows_batch = bool(size) or self._is_batch_first
-            self._note_batch(step, batch, batch * self._largest_scale(step))
+        self._batch.note_step(step, self._budget)
         if self._highest is None or step.peak >= self._highest.peak:
             self._highest = step
         self._fields = self._describe(is_short=False)
 
-    def _largest_scale(self, step: _Step) -> float:
-        assert step.forward is not None
-        whole = step.whole_logits * (self._checkpointing.mode != "off")
-        within = partial(largest_scale, step.stretches, rows=step.rows, whole_logits=whole)
-        scale = min(within(self._usable()), self._scale_for(step.unprofiled_peak))
-        if self._monitor.meter.name == "cpu":
-            return scale
-        # A small tensor that settles in the largest one's segment makes the next step ask for another.
-        return min(scale, within(self._budget, gap=step.forward.largest_scaling_block))
-
-    def _scale_for(self, peak: int) -> float:
-        """The bound from a peak with no profile. All of it but the model is taken to grow with the batch."""
-        fixed = sum(size for kind, size in self._at_rest().items() if kind != OTHER) if peak else 0
-        return (self._usable() - fixed) / (peak - fixed) if peak > fixed else math.inf
-
-    def _usable(self) -> float:
-        monitor = self._monitor
-        return self._budget * (
-            OF_GPU if monitor.meter.name != "cpu" else OF_LIMIT if monitor.limit else OF_HOST
-        )
-
-    def _note_batch(self, step: _Step, batch: int, largest: float) -> None:
-        """Step 1 has no optimizer state, and later ones may have recomputed less as they had room."""
-        is_planned = self._checkpointing.mode == "fit" or not self._checkpointing.spared_by_scopes
-        if self._batches is None:
-            self._batches = batch, largest
-        elif step.number <= _FIRST_STEPS or not is_planned:
-            before, earlier = self._batches
-            is_bounded = step.number > _FIRST_STEPS and batch <= before
-            self._batches = max(batch, before), min(largest, earlier) if is_bounded else largest
-
-    def _what_fits(self, evaluated: int) -> dict[str, Any]:
-        if self._batches is None:
-            return {}
-        batch, largest = self._batches
-        if self._largest_evaluated == self._largest_input:  # One batch size serves both.
-            largest = min(largest, batch * self._scale_for(evaluated))
-        if not self._knows_batch:
-            return {"batch_scale": largest / batch}
-        return {"batch": batch, "largest_batch": math.floor(largest) if largest >= 1 else None}
-
     def _at_rest(self) -> dict[str, int]:
-        device, tensors = self._monitor.meter.device, self._state.models.tensors()
-        kinds = zip((WEIGHTS, GRADIENTS, STATE), tensors, strict=True)
-        sizes = {kind: bytes_of(storages_on(device, each)) for kind, each in kinds}
+        sizes = model_bytes(self._state)
         return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
 
     def _describe(self, *, is_short: bool, wanted: int = 0) -> dict[str, Any]:
@@ -343,12 +266,14 @@ class Profiler(Subscriber):
             advice = [Advice("halve the evaluation's batch", (breakdown[ACTIVATIONS] + wanted) // 2)]
         if self._graph_in_evaluation > 0:
             advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
+        has_failed = self._has_failed_evaluating or step.wanted is not None
+        is_one_batch_size = self._largest_evaluated == self._largest_input
         return {
             "timeline": timeline,
             "peak_place": place,
             "breakdown": breakdown,
             "plain_peak": None if step.wanted is not None else max(self._plain_peak, step.peak, peak),
-            **({} if self._has_failed_evaluating else self._what_fits(evaluated)),
+            **({} if has_failed else self._batch.report_fields(evaluated * is_one_batch_size)),
             "is_short": is_short,
             "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
             "could_be_faster": self._checkpointing.always_recomputes and peak < _ROOMY_SHARE * budget,

@@ -9,7 +9,7 @@ from torchdebug._introspect.module_paths import ROOT
 from torchdebug._torch_private.dispatch import put_at_bottom, take_out
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
-from torchdebug.reports.timeline import OTHER, STATE, WEIGHTS
+from torchdebug.reports.timeline import GRADIENTS, OTHER, STATE, WEIGHTS
 from torchdebug.training.profile.allocations import AllocationLog, storages_on
 from torchdebug.training.profile.stretch import (
     INPUT,
@@ -25,6 +25,12 @@ from torchdebug.training.state.models import is_stateless
 
 def bytes_of(storages: Iterable[UntypedStorage]) -> int:
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
+
+
+def model_bytes(state: RunState) -> dict[str, int]:
+    """Return the bytes of the weights, the gradients and the optimizers' state on the run's device."""
+    kinds = zip((WEIGHTS, GRADIENTS, STATE), state.models.tensors(), strict=True)
+    return {kind: bytes_of(storages_on(state.monitor.meter.device, each)) for kind, each in kinds}
 
 
 class Recording:

@@ -143,3 +143,28 @@ class Stretch:
             is_gradient = marks.backward is not None and block.born >= marks.backward
             return GRADIENTS if is_gradient else WEIGHTS
         return LOGITS if marks.head_start <= block.born < loss_end else ACTIVATIONS
+
+
+@dataclass
+class ProfiledStep:
+    """A profiled step: its highest forward and backward, and its highest update."""
+
+    number: int
+    forward: Stretch | None = None
+    update: Stretch | None = None
+    passes: int = 0
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    rows: int = 0
+    unprofiled_peak: int = 0
+    """The step's peak, if it lay outside the stretches, as a frozen teacher's may."""
+    whole_logits: int = 0
+    wanted: int | None = None
+    """What the operator that failed asked for."""
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        return [each for each in (self.forward, self.update) if each is not None]
+
+    @property
+    def peak(self) -> int:
+        return max((each.peak for each in self.stretches), default=0)
