@@ -1,11 +1,15 @@
 import gc
+import warnings
+import weakref
 
 import pytest
 import safetensors.torch
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchdebug
 from torchdebug._sizes import GIB, MIB
+from torchdebug._torch_private.sharing import strong
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.host import tightest_cgroup
 from torchdebug.memory.meter import meter_for, meters
@@ -105,3 +109,12 @@ def test_weights_in_a_mapped_file_count_once(tmp_path):
     weights = safetensors.torch.load_file(tmp_path / "weights")
     added = torchdebug.memory_report().devices[0].allocated - before
     assert added == sum(each.nbytes for each in weights.values())
+
+
+def test_a_storage_that_torch_refers_to_weakly_is_left_alone_once_freed():
+    tensor = torch.ones(2**20)
+    ours, torchs = weakref.ref(tensor.untyped_storage()), StorageWeakRef(tensor.untyped_storage())
+    del tensor
+    with warnings.catch_warnings(action="error"):
+        live_storages()
+        assert strong(ours) is None and torchs.expired()

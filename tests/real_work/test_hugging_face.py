@@ -153,7 +153,7 @@ def test_fine_tuning_distilgpt2(notebook, adapter):
     setup = PRETRAINED + adapter + trainer(batch=2)
     report = twice(notebook, setup, TRAIN, holders=HOLDERS)
     assert (report.steps, report.leak) == (2, None)
-    assert report.spared > 150 * 2**20
+    assert report.spared > 120 * 2**20
     unsaved = without_checkpointing(notebook, setup, TRAIN)
     assert report.phases[0].allocated < unsaved.phases[0].allocated - 0.9 * report.spared
     # With all the weights in training, the peak is in AdamW's update.

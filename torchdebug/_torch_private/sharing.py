@@ -68,6 +68,9 @@ def strong(reference: "weakref.ref[UntypedStorage]") -> UntypedStorage | None:
     """Follow a weak reference. On torch 2.8 the result does not own its storage until told to."""
     storage = reference()
     if storage is not None and hasattr(storage, "_fix_weakref"):
+        # There it outlives its memory while torch has a weak reference too, as for a worker's batch.
+        if not _use_count(storage._cdata):
+            return None
         storage._fix_weakref()
     return storage
 

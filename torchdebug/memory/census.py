@@ -8,7 +8,6 @@ hooks, so there a user's unpack hook runs up to its first tensor operation.
 import gc
 import math
 import time
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -48,15 +47,17 @@ def undisturbed() -> Iterator[None]:
 
 
 def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) -> list[torch.UntypedStorage]:
-    """Each storage, once, that Python holds or that a graph held by Python has saved, on any device.
+    """Each storage, once, of a tensor that Python holds or that its graphs have saved, on any device.
 
     A caller that has already read some nodes passes them as `known`, and they are not read again.
     """
     deadline = deadline or Deadline()
     found: dict[Address, torch.UntypedStorage] = {}
-    seen, bare = set(known), []
+    seen = set(known)
     with undisturbed():
-        pending = list(among(gc.get_objects(), family(torch.Tensor, torch.UntypedStorage)))
+        # Not storages: a mapped file is one, beside its tensors' slices of it, and on torch 2.8 the
+        # collector also lists storages that have been freed, which crash when they are read.
+        pending = list(among(gc.get_objects(), family(torch.Tensor)))
         while pending and not deadline.passed():
             item = pending.pop()
             if type(item).__name__ == "FakeTensor":
@@ -69,15 +70,9 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
                     pending += kept_by(node)
                     if deadline.passed():
                         break
-                for storage in storages:
-                    enter(storage, found)
-            elif has_memory(item):
-                bare.append(item)
-        # A mapped file, such as safetensors', is one storage, and each of its tensors has a slice of it.
-        starts = sorted(start for device, start in found if device.type == "cpu")
-        for storage in bare:
-            start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-            if storage.device.type != "cpu" or bisect_right(starts, start) >= bisect_left(starts, end):
+            else:
+                storages = [item] if has_memory(item) else []
+            for storage in storages:
                 enter(storage, found)
     return list(found.values())
 
