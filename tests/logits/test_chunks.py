@@ -350,5 +350,6 @@ def test_scripted_and_compiled_losses_are_left_alone(notes):
     expected = cross_entropy(low.float(), y)
     compiled = torch.compile(lambda x, y: cross_entropy(x.float(), y), backend="eager", fullgraph=True)
     assert torch.equal(compiled(low, y), expected)
-    assert torch.equal(torch.jit.script(nn.CrossEntropyLoss())(low.float(), y), expected)
+    if hasattr(torch.jit, "script"):  # Newer versions of torch have no TorchScript.
+        assert torch.equal(torch.jit.script(nn.CrossEntropyLoss())(low.float(), y), expected)
     assert torch.equal(torch.compile(lambda x: x * 2, backend="aot_eager")(low.float()), low * 2.0)
