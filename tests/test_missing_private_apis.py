@@ -146,7 +146,10 @@ def test_every_feature_can_be_done_without():
     finished = subprocess.run(job, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-5000:]
     said = json.loads(finished.stdout)
-    assert " is off: " not in said.pop("")
+    whole = said.pop("")
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        whole = whole.replace("Moving tensors to the host is off: ", "")
+    assert " is off: " not in whole
     assert not [feature for feature, text in said.items() if "could not explain" in text]
     silent = {feature for feature, text in said.items() if f"{feature} is off: " not in text}
     assert len(said) > 15 and silent == ONLY_WITH_RANKS
