@@ -6,7 +6,8 @@ import inspect
 import io
 import tokenize
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -51,8 +52,8 @@ class Cell:
 
     def _compile_parts(self, statements: list[ast.stmt]) -> None:
         last = statements[-1] if statements else None
-        self._last = self._compile(ast.Expression(last.value), "eval") if isinstance(last, ast.Expr) else None
-        self._body = self._compile(ast.Module(statements[:-1] if self._last else statements, []), "exec")
+        value = [self._compile(ast.Expression(last.value), "eval")] if isinstance(last, ast.Expr) else []
+        self._parts = self._compile(ast.Module(statements[:-1] if value else statements, []), "exec"), *value
 
     @classmethod
     def parse(cls, shell: InteractiveShell, line: str, body: str, *, may_await: bool = False) -> "Cell":
@@ -95,39 +96,38 @@ class Cell:
     def execute(self, run: Run, savepoint: Savepoint | None = None) -> object:
         """`savepoint` is for the first unit, where it has one already."""
         shell, value = self.shell, None
-        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, savepoint)
-        try:
-            with run:
-                for _ in range(run.state.options.repeat):
-                    if run.state.steps.is_stopped:
-                        break
-                    value = None
-                    for attempt in handle.attempts(0):
-                        with attempt:
-                            exec(self._body, shell.user_global_ns, shell.user_ns)
-                            if self._last is not None:
-                                value = eval(self._last, shell.user_global_ns, shell.user_ns)
-        finally:
-            shell.user_ns.pop(HANDLE, None)
+        with self._running(run, savepoint) as attempts:
+            for attempt in attempts:
+                with attempt:
+                    value = None  # The last repeat's would hold memory.
+                    for code in self._parts:
+                        value = eval(code, shell.user_global_ns, shell.user_ns)
         return None if self._is_quiet else value
 
     async def execute_async(self, run: Run) -> object:
         """Like `execute`, for a cell that awaits. A coroutine would change other cells' StopIteration."""
         shell, value = self.shell, None
-        handle = shell.user_ns[HANDLE] = _Handle(run, self.found, None)
-        try:
-            with run:
-                for _ in range(run.state.options.repeat):
-                    if run.state.steps.is_stopped:
-                        break
-                    for attempt in handle.attempts(0):
-                        with attempt:
-                            for code in filter(None, (self._body, self._last)):
-                                value = eval(code, shell.user_global_ns, shell.user_ns)
-                                value = await value if code.co_flags & inspect.CO_COROUTINE else value
-        finally:
-            shell.user_ns.pop(HANDLE, None)
+        with self._running(run, None) as attempts:
+            for attempt in attempts:
+                with attempt:
+                    for code in self._parts:
+                        value = eval(code, shell.user_global_ns, shell.user_ns)
+                        value = await value if code.co_flags & inspect.CO_COROUTINE else value
         return None if self._is_quiet else value
+
+    @contextmanager
+    def _running(
+        self, run: Run, savepoint: Savepoint | None
+    ) -> Iterator[Iterator[AbstractContextManager[None]]]:
+        """Start the run, and give the attempts at the whole cell, over all its repeats."""
+        handle = self.shell.user_ns[HANDLE] = _Handle(run, self.found, savepoint)
+        repeats = takewhile(lambda _: not run.state.steps.is_stopped, range(run.state.options.repeat))
+        attempts = (attempt for _ in repeats for attempt in handle.attempts(0))
+        try:
+            with run, closing(attempts):  # Or a failed cell's frame would keep its savepoint.
+                yield attempts
+        finally:
+            self.shell.user_ns.pop(HANDLE, None)
 
     def _compile(self, tree: Any, mode: str) -> CodeType:
         try:
