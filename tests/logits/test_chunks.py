@@ -158,6 +158,34 @@ def test_the_bits_are_torchs(form, precision, is_inside):
     assert is_chunked(loss) == (form in CHUNKED)
 
 
+def evaluate(loss, precision, mode, **options):
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model, x, y = Model(loss).to(dtype), torch.randn(4, 512, 8, dtype=dtype), torch.randint(V, (4, 512))
+    y[0, :40] = -100
+    with TrainingRun(model, reset="never", **options) as run:
+        model(x[:, :2], y[:, -2:].contiguous()).backward()
+        with mode(), torch.autocast("cpu", enabled=precision == "autocast"):
+            value = model.eval()(x, y)
+    return value, run.report
+
+
+@pytest.mark.parametrize("form", ["mean", "sum", "none", "module", "shifted float", "smoothing"])
+@pytest.mark.parametrize(
+    ("precision", "mode"),
+    [("float32", torch.no_grad), ("bfloat16", torch.inference_mode), ("autocast", torch.no_grad)],
+)
+def test_an_evaluations_loss_has_torchs_bits(form, precision, mode):
+    case = (CHUNKED | LEFT_TO_TORCH)[form], precision, mode
+    assert torch.equal(evaluate(*case)[0], evaluate(*case, checkpoint="off")[0])
+
+
+def test_an_evaluation_holds_its_logits_once():
+    ours, plain = (evaluate(flat, "float32", torch.no_grad, checkpoint=mode)[1] for mode in ("all", "off"))
+    size = 4 * 512 * V * 4
+    assert plain.peak - ours.peak > 0.8 * size and abs(ours.plain_peak - plain.peak) < 0.2 * size
+
+
 @pytest.mark.parametrize(("form", "copies"), [("float", 1.7), ("shifted float", 2.7), ("accuracy", 1.7)])
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_the_peak_is_about_the_logits_in_16_bits(form, copies, is_inside):

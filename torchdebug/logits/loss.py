@@ -42,11 +42,18 @@ def rows_per_chunk(logits: Tensor) -> int:
     return max(1, elements // logits.shape[-1] // _ALIGNMENT) * _ALIGNMENT
 
 
+def bytes_in_loss(logits: Tensor) -> int:
+    """Return the size of each copy that torch's loss makes of the logits. Autocast makes them float32."""
+    is_upcast = torch.is_autocast_enabled(logits.device.type)
+    return max(logits.nbytes, logits.numel() * torch.float32.itemsize * is_upcast)
+
+
 def bytes_spared(logits: Tensor) -> int:
     """Estimate how much less than torch's loss this one holds at its peak."""
-    stored = logits.buffer.tensor if type(logits) is LazyFloat else logits
-    temporaries = 4 * rows_per_chunk(logits) * logits.shape[-1] * logits.itemsize
-    return max(0, 3 * logits.nbytes - logits.numel() * stored.itemsize - temporaries)
+    stored, whole = logits.buffer.tensor if type(logits) is LazyFloat else logits, bytes_in_loss(logits)
+    copies, chunks = (3, 4) if torch.is_grad_enabled() else (2, 2)
+    temporaries = chunks * whole * rows_per_chunk(logits) // len(logits)
+    return max(0, copies * whole - logits.numel() * stored.itemsize - temporaries)
 
 
 def chunked_cross_entropy(
@@ -61,6 +68,24 @@ def chunked_cross_entropy(
     if type(logits) is LazyFloat and logits.is_converted:
         logits = logits.view_as(logits)  # A plain tensor.
     column = ChunkedCrossEntropy.apply(logits, target, ignore_index, guard, on_double_backward)
+    return _reduced(column, target, reduction, ignore_index)
+
+
+def chunked_without_gradient(logits: Tensor, target: Tensor, reduction: int, ignore_index: int) -> Tensor:
+    """The same loss for evaluation, where nothing has to be kept for backward."""
+    return _reduced(_column(logits, logits.dtype, target, ignore_index), target, reduction, ignore_index)
+
+
+def _column(stored: Tensor, dtype: torch.dtype, target: Tensor, ignore_index: int) -> Tensor:
+    rows = rows_per_chunk(stored)
+    losses = [
+        cross_entropy(chunk.to(dtype), classes, None, _NO_REDUCTION, ignore_index)
+        for chunk, classes in zip(stored.split(rows), target.split(rows), strict=True)
+    ]
+    return torch.cat(losses).neg().unsqueeze(1)
+
+
+def _reduced(column: Tensor, target: Tensor, reduction: int, ignore_index: int) -> Tensor:
     loss: Tensor = nll_loss(column, -(target == ignore_index).long(), None, reduction, -1)
     return loss
 
@@ -87,12 +112,7 @@ class ChunkedCrossEntropy(Function):
         ctx.save_for_backward(target)
         if type(logits) is LazyFloat:
             logits.uses.losses += 1
-        rows = rows_per_chunk(logits)
-        losses = [
-            cross_entropy(chunk.to(logits.dtype), classes, None, _NO_REDUCTION, ignore_index)
-            for chunk, classes in zip(stored.split(rows), target.split(rows), strict=True)
-        ]
-        return torch.cat(losses).neg().unsqueeze(1)
+        return _column(stored, logits.dtype, target, ignore_index)
 
     @staticmethod
     def backward(ctx: Any, column: Tensor) -> tuple[Tensor | None, ...]:

@@ -23,10 +23,17 @@ from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import CHUNKING, has_compiled_functions, wrapped_cross_entropy
 from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug.logits.held import WriteGuard
-from torchdebug.logits.loss import bytes_spared, chunked_cross_entropy, rows_per_chunk
+from torchdebug.logits.loss import (
+    bytes_in_loss,
+    bytes_spared,
+    chunked_cross_entropy,
+    chunked_without_gradient,
+    rows_per_chunk,
+)
 from torchdebug.logits.upcast import LazyFloat, Upcast, Uses
 
 _LEAST_CLASSES, _LEAST_CHUNKS = 2048, 4
+_HALF_PRECISION = torch.float16, torch.bfloat16
 # Each chunked loss holds its logits until backward. For more than these, a scope's recomputing takes less.
 _MOST_IN_SCOPES = 2
 _DOUBLE_BACKWARD = (
@@ -51,6 +58,8 @@ class LogitsPatches:
     ) -> None:
         self.spared = 0
         """An estimate of the bytes by which the latest losses lowered the peak. The owner sets it to 0."""
+        self.spared_without_gradient = 0
+        """The same for the largest loss that was computed with gradients off."""
         self.left_whole = 0
         """The bytes of logits that would go by chunks if they were larger. The owner sets it to 0."""
         self._is_wanted, self._scope_unpack, self._note = is_wanted, scope_unpack, note
@@ -82,9 +91,12 @@ class LogitsPatches:
         # Class weights and smoothing are summed inside kernels, in an order that chunks cannot repeat.
         if weight is not None or smoothing or not _are_classes(target, logits):
             return original(*args)
-        if not self._suits(logits):
+        if not torch.is_grad_enabled() and type(logits) is Tensor and self._suits(logits):
+            self.spared_without_gradient = max(self.spared_without_gradient, bytes_spared(logits))
+            return chunked_without_gradient(logits, target, reduction, ignore_index)
+        if not (_is_trained(logits) and self._suits(logits)):
             if logits.requires_grad and logits.shape[-1] >= _LEAST_CLASSES and logits.is_contiguous():
-                self.left_whole = max(self.left_whole, logits.nbytes)
+                self.left_whole = max(self.left_whole, bytes_in_loss(logits))
             return original(*args)
         loss = chunked_cross_entropy(logits, target, reduction, ignore_index, self._guard, self._give_up)
         self._vocabularies.add(logits.shape[-1])
@@ -96,7 +108,7 @@ class LogitsPatches:
     def _float(self, original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if is_compiling() or inside_compiled_code() or args or kwargs:
             return original(tensor, *args, **kwargs)
-        if not self._suits(tensor) or tensor.dtype not in (torch.float16, torch.bfloat16):
+        if not (_is_trained(tensor) and self._suits(tensor) and tensor.dtype in _HALF_PRECISION):
             return original(tensor)
         if has_compiled_functions():  # Dynamo cannot trace a LazyFloat, and would run the function eagerly.
             return original(tensor)
@@ -113,8 +125,6 @@ class LogitsPatches:
         self._note(why)
 
     def _suits(self, logits: Tensor) -> bool:
-        if type(logits) not in (Tensor, LazyFloat) or not (logits.requires_grad and torch.is_grad_enabled()):
-            return False
         if threading.get_ident() != self._thread or not _is_large(logits) or not self._is_wanted():
             return False
         if backward_id() != NOT_IN_BACKWARD or not hooks_allowed() or _is_transformed(logits):
@@ -125,6 +135,10 @@ class LogitsPatches:
     def _give_up(self) -> None:
         self._thread = None
         self._note(_DOUBLE_BACKWARD)
+
+
+def _is_trained(logits: Tensor) -> bool:
+    return type(logits) in (Tensor, LazyFloat) and logits.requires_grad and torch.is_grad_enabled()
 
 
 def _is_large(logits: Tensor) -> bool:

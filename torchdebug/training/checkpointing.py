@@ -82,6 +82,11 @@ class Checkpointing(Subscriber):
     def always_recomputes(self) -> bool:
         return self.mode == "all" and not self._all.is_aside and self.spared > 0
 
+    @property
+    def spared_in_evaluation(self) -> int:
+        """The most bytes that computing a loss by chunks has spared with gradients off."""
+        return self._logits.spared_without_gradient
+
     def checkpoint_everything(self) -> None:
         """Save as much memory as possible for the rest of the run, whatever the time that it costs."""
         self.mode = "all"
