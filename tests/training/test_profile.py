@@ -1,6 +1,5 @@
 """Where a step's memory went, what would fit, and a summary that is true."""
 
-import gc
 import random
 
 import pytest
@@ -10,9 +9,9 @@ import transformers
 from torch import nn
 
 import torchdebug
+from tests.resume.support import limit as with_room
 from torchdebug import TrainingRun
 from torchdebug._sizes import MIB, format_size
-from torchdebug.memory.meter import CpuMeter
 
 
 def mlp(depth=8):
@@ -40,14 +39,9 @@ def gpt(length=128, **config):
     return model, loss_of
 
 
-def in_use():
-    gc.collect()
-    return CpuMeter().read().allocated
-
-
 def train(make, sizes, device="cpu", after_step=lambda model, step: None, **options):
     """Return the report, and the error if memory ran out. A limit is in MiB beyond what other tests left."""
-    left = in_use()
+    left = with_room(0)
     torch.cuda.empty_cache()
     if "limit" in options:
         options["limit"] = left + int(options["limit"] * MIB)
@@ -154,7 +148,7 @@ def test_the_cache_is_blamed_only_where_there_is_one(use_cache):
         return gpt(16, n_layer=8, vocab_size=100, n_positions=16, use_cache=use_cache)
 
     roomy, _ = train(make, [40] * 2)
-    report, _ = train(make, [40] * 2, limit=1.1 * (roomy.peak - in_use()) / MIB)
+    report, _ = train(make, [40] * 2, limit=1.1 * (roomy.peak - with_room(0)) / MIB)
     assert not roomy.advice and report.advice
     assert ("use_cache=False" in advice_in(report)) == use_cache
     assert [each.nbytes for each in report.advice] == sorted(each.nbytes for each in report.advice)[::-1]
@@ -298,3 +292,67 @@ def test_running_out_in_evaluation_gets_advice_about_evaluation():
 
     report, error = train(mlp, [50] * 2, after_step=evaluate, limit=24, host_limit=0)
     assert advice_in(report) == "halve the evaluation's batch" and "would fit" not in error
+
+
+EVALUATES_FIRST = """
+    import torch
+    from torch import nn
+    from tests.resume.support import limit
+    model, teacher = (nn.Sequential(nn.Linear(96, 96), nn.GELU(), nn.Linear(96, 9)) for _ in range(2))
+    optimizer, room = torch.optim.AdamW(model.parameters()), limit(24)
+    def train(evaluated, rows):
+        with torch.no_grad():
+            evaluated.eval()(torch.ones(rows, 96))
+        for _ in range(3):
+            model.train()(torch.ones(8, 96)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+def test_an_evaluation_before_the_first_step_is_one_too(notebook):
+    notebook.run(EVALUATES_FIRST)
+    assert "The peak is in evaluation" in notebook.run("%%train_step -o report\ntrain(model, 9000)").text
+    assert [each.step for each in notebook["report"].evaluations] == [0]
+    text = notebook.attempt(f"%%train_step --limit {notebook['room']}\ntrain(model, 40_000)").text
+    assert "Before step 1: out of memory in evaluation" in text and "halve the evaluation's batch" in text
+
+
+def test_a_teacher_before_the_first_step_is_no_evaluation(notebook):
+    notebook.run(EVALUATES_FIRST)
+    assert "evaluation" not in notebook.run("%%train_step\ntrain(teacher, 9000)").text
+
+
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_no_larger_batch_is_promised_after_an_evaluation_had_to_move_tensors():
+    def evaluate(model, step):
+        with torch.no_grad():
+            held = [model.eval()(torch.ones(300, 96, device="cuda")) for _ in range(2)]
+            held += [torch.ones(300, 2**18, device="cuda") for _ in range(4)]
+        model.train()
+
+    report, error = train(lambda: mlp(1), [300] * 2, "cuda", after_step=evaluate)
+    assert error is None and report.moved and report.largest_batch is None
+
+
+def test_fit_gives_a_lower_bound_on_the_batch():
+    tight, roomy = (train(mlp, [size] * 3, checkpoint="fit", limit=22)[0] for size in (3000, 100))
+    assert tight.largest_batch >= 3000 and "batch of about" not in str(tight)
+    assert f"at least {roomy.largest_batch:,} (now 100) would fit" in str(roomy)
+
+
+@pytest.mark.cuda(memory="4GiB", devices=1)
+def test_the_estimates_hold_under_autocast():
+    def make():
+        model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 50_000))
+
+        def loss_of(size, device):
+            with torch.autocast(device, torch.bfloat16):
+                logits = model(torch.ones(size, 256, 64, device=device)).flatten(0, 1)
+                return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long, device=device))
+
+        return model, loss_of
+
+    ours, plain = (train(make, [16] * 3, "cuda", checkpoint=mode)[0] for mode in ("all", "off"))
+    assert ours.plain_peak == pytest.approx(plain.peak, rel=0.2)
+    assert train(make, [2] * 3, "cuda")[0].largest_batch > ours.largest_batch / 2

@@ -18,9 +18,7 @@ from torchdebug.training.options import Options
 from torchdebug.training.output.progress import TextListener
 from torchdebug.training.run import Run
 
-_NOTHING_TRAINED = (
-    "%%train_step: the cell ran as usual, but trained nothing: there was no backward or optimizer step."
-)
+_NOTHING_TRAINED = "%%train_step: the cell trained nothing: it completed no backward or optimizer step."
 
 
 def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:

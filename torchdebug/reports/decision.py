@@ -1,9 +1,11 @@
 """Why a run did or did not try again after running out of memory."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from torchdebug._sizes import format_size
 from torchdebug._text import counted
+from torchdebug.reports.timeline import EVALUATION, before_step
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,18 @@ class Decision:
         where = f", in {'module ' * self.module[0].isdigit()}{self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
-        when = f"After step {self.step - 1}" if self.phase == "evaluation" else f"Step {self.step}"
+        when = before_step(self.step).capitalize() if self.phase == EVALUATION else f"Step {self.step}"
         lines = [f"{when}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
         lines += [f"  {condition}" for condition in self.conditions]
         again = f" (and {counted(self.repeats, 'time')} more)" * bool(self.repeats)
         lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome) + again)
         return "\n".join(lines)
+
+
+def without_repeats(decisions: Iterable[Decision]) -> Iterator[Decision]:
+    """Leave out of each decision the conditions that an earlier one has answered in the same way."""
+    answered: set[tuple[bool, str]] = set()
+    for decision in decisions:
+        new = tuple(each for each in decision.conditions if (each.holds, each.statement) not in answered)
+        answered.update((each.holds, each.statement) for each in new)
+        yield replace(decision, conditions=new)

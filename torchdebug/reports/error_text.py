@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from torchdebug._text import printable
+from torchdebug.reports.decision import without_repeats
 from torchdebug.reports.error import ErrorReport, Gap, Raised, ShownCall, ShownFrame, Variable
 
 Paint: TypeAlias = Callable[[str, str], str]
@@ -40,7 +41,7 @@ def explanation_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
         lines.append(paint("gap", f"The run stopped {place}."))
     lines += [paint("strong", cause) for cause in report.causes]
     if run:
-        lines += [paint("", str(each)) for each in (*run.notes, *run.decisions)]
+        lines += [paint("", str(each)) for each in (*run.notes, *without_repeats(run.decisions))]
     return ["", *lines] if lines else []
 
 

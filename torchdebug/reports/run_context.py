@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from torchdebug.reports.decision import Decision
+from torchdebug.reports.timeline import EVALUATION, before_step
 
 BETWEEN_STEPS = "the code around the steps"
-EVALUATION = "evaluation"
 
 _ATTRIBUTE = "_torchdebug_run_context"
 
@@ -23,9 +23,9 @@ class RunContext:
     """If memory ran out, sentences on where it went and what would help."""
 
     def place(self) -> str:
-        """Empty before the first step."""
+        """Empty in the code that sets up the first step."""
         if self.phase == EVALUATION:
-            return f"in evaluation, after step {self.step - 1}"
+            return f"in evaluation, {before_step(self.step)}"
         if self.phase != BETWEEN_STEPS:
             return f"in step {self.step} (counted from 1), in {self.phase}"
         return f"after step {self.step - 1}" * (self.step > 1)

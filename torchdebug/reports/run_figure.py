@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from torchdebug._sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, new_figure
 from torchdebug.reports.run import RunReport
+from torchdebug.reports.run_summary import exceeds_peak
 from torchdebug.reports.step_figure import draw_comparison, draw_timeline, draw_times
 
 _MOST_POINTS = 400
@@ -54,7 +55,7 @@ def draw_run(report: RunReport) -> Figure:
 def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     is_shared = tensors is reserve
     top = max(report.peak, report.reserved if is_shared else 0, 1)
-    plain = report.plain_peak if (report.plain_peak or 0) > 1.03 * report.peak else None
+    plain = report.plain_peak if exceeds_peak(report.plain_peak or 0, report) else None
     top, ceiling = max(top, min(plain or 0, 2 * _FAR * top)), report.limit or report.capacity
     top = max(top, ceiling) if ceiling <= _FAR * top else top
     unit, scale = unit_for(top)
@@ -65,7 +66,10 @@ def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     if not report.history:
         tensors.plot(1, report.peak / scale, ".", color=ORANGE, label="peak")
     if report.evaluations:
-        steps, peaks = zip(*((each.step, each.peak / scale) for each in report.evaluations), strict=True)
+        shown = [
+            max(group, key=lambda each: each.peak) for group in _grouped(report.evaluations, _MOST_MARKS)
+        ]
+        steps, peaks = [each.step for each in shown], [each.peak / scale for each in shown]
         tensors.plot(
             steps, peaks, "D", color=ORANGE, markersize=4, markerfacecolor="white", label="evaluation"
         )

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdebug._sizes import format_size
-from torchdebug._text import as_keywords, counted, listed
+from torchdebug._text import as_keywords, counted
 from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
 from torchdebug.reports.run import RunReport
-from torchdebug.reports.run_context import EVALUATION
-from torchdebug.reports.timeline import ACTIVATIONS, in_words
+from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, in_words
 
 _DECISIONS_SHOWN, _LARGEST_SCALE = 6, 1000
 _ENDINGS = {"stopped": " (stopped by --max-steps)", "interrupted": " (interrupted)", "failed": " (failed)"}
@@ -41,7 +40,7 @@ def headline(report: RunReport) -> str:
     of = of if report.limit is None else f" of a {format_size(report.limit)} limit"
     plain = ""
     if report.plain_peak is not None and (report.checkpoint != "off" or report.moved):
-        is_lower = report.plain_peak > _SAME * report.peak
+        is_lower = exceeds_peak(report.plain_peak, report)
         plain = f"; about {format_size(report.plain_peak) if is_lower else 'the same'} without torchdebug"
     return (
         f"{counted(report.steps, 'step')}{epochs} on {report.device}, {report.seconds:.1f} s"
@@ -59,20 +58,29 @@ def memory_at_failure(report: RunReport) -> Iterator[str]:
         yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
 
 
+def exceeds_peak(size: int, report: RunReport) -> bool:
+    return size > _SAME * report.peak
+
+
+def includes_host(total: int, report: RunReport) -> bool:
+    """Return whether a step's total is above the peak because it counts what had been moved."""
+    return report.moved > 0 and exceeds_peak(total, report)
+
+
 def _where(report: RunReport) -> Iterator[str]:
     if report.peak_place is None or report.timeline is None:
         return
     total, has_failed = sum(report.breakdown.values()), report.timeline.wanted is not None
     ranked = sorted(report.breakdown.items(), key=lambda pair: -pair[1])
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in ranked if size > _LEAST_SHARE * total)
-    on_host = ", counting what was on the host" * (report.moved > 0 and total > _SAME * report.peak)
+    on_host = ", counting what was on the host" * includes_host(total, report)
     start = "In use when memory ran out" if has_failed else f"The peak is {in_words(*report.peak_place)}"
     yield f"{start}{on_host}: {kinds}."
 
 
 def _cost(report: RunReport) -> Iterator[str]:
     if (resuming := report.resuming) is not None:
-        moved = f" Up to {format_size(report.moved)} was on the host: {listed(resuming.kinds_moved)}."
+        moved = f" Up to {format_size(report.moved)} was on the host: {', '.join(resuming.kinds_moved)}."
         cost = (
             f"Making room took {resuming.seconds:.1f} s, {resuming.seconds / report.seconds:.0%} of the run."
         )
@@ -87,6 +95,12 @@ def _what_fits(report: RunReport) -> Iterator[str]:
     batch = "A training batch" if report.evaluations else "A batch"
     if (report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)) > _LARGEST_SCALE:
         sentences.append(f"{batch} over {_LARGEST_SCALE:,} times this size would fit.")
+    elif report.checkpoint == "fit" and not report.moved:
+        # It keeps whatever there is room for, so its steps show only a lower bound.
+        if (report.largest_batch or 0) > (report.batch or 0):
+            sentences.append(
+                f"{batch} of at least {report.largest_batch:,} (now {report.batch:,}) would fit."
+            )
     elif report.largest_batch is not None:
         sentences.append(
             f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) would fit{unmoved}."

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from torchdebug._sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, GREEN, ORANGE, PURPLE, RED
 from torchdebug.reports.run import RunReport
+from torchdebug.reports.run_summary import includes_host
 from torchdebug.reports.timeline import KINDS, Timeline, in_words
 
 _KIND_COLOURS = BLUE, "#56b4e9", "#c4c4c4", GREEN, ORANGE, "#cc79a7"
@@ -121,5 +122,5 @@ def _title(timeline: Timeline, total: int, report: RunReport) -> str:
     place = place if len(place) <= _LONGEST_PLACE else f"{place[:16]}...{place[19 - _LONGEST_PLACE :]}"
     if timeline.wanted is not None:
         return f"Step {timeline.step:,} ran out, wanting {format_size(timeline.wanted)} more\n{place}"
-    on_host = ", with what was on the host" * (report.moved > 0 and total > 1.03 * report.peak)
+    on_host = ", with what was on the host" * includes_host(total, report)
     return f"Step {timeline.step:,} peaks at {format_size(total)}{on_host}\n{place}"

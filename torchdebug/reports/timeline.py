@@ -7,6 +7,8 @@ ACTIVATIONS, LOGITS = "activations", "logits and loss"
 KINDS = WEIGHTS, STATE, OTHER, GRADIENTS, ACTIVATIONS, LOGITS
 """From the steadiest, which is how they are stacked."""
 
+EVALUATION = "evaluation"
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -41,3 +43,8 @@ def in_words(phase: str, module: str | None) -> str:
     if phase in ("loss", "update"):
         return f"in the {phase}"
     return f"in {phase}" + (f", in {'module ' * module[0].isdigit()}{module}" if module else "")
+
+
+def before_step(step: int) -> str:
+    """Say when something ran that came ahead of this step."""
+    return f"after step {step - 1}" if step > 1 else "before step 1"

@@ -116,7 +116,7 @@ class Subscriber:
         """This is a forked process, such as a DataLoader's worker. It has the run, but trains nothing."""
 
     def run_ended(self, error: BaseException | None) -> None:
-        """The last step has ended. This is skipped if nothing was trained, or if the device is broken."""
+        """The last step has ended. This is skipped if the model never ran, or if the device is broken."""
 
     def report_fields(self) -> dict[str, Any]:
         """Return this subscriber's part of the `RunReport`, which may be asked for at any time."""

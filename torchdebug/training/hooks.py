@@ -126,6 +126,9 @@ class Hooks:
                 steps.enter(FORWARD)
         elif not torch.is_grad_enabled() and self._models.has_trained(module):
             steps.evaluate(is_certain=not module.training)
+        elif not (torch.is_grad_enabled() or module.training) and self._models.awaits_training(module):
+            self._select_devices(devices_of(module))
+            steps.evaluate(is_certain=True)
         try:
             self._in_call, self.wants_calls = True, False
             with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):

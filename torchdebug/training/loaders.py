@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torchdebug._torch_private.loaders import batch_size_of, dataset_of, length_of, watching_batches
 from torchdebug._torch_private.training import Backward, batches_yielded
-from torchdebug.reports.run_context import EVALUATION
+from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Around, Subscriber
 from torchdebug.training.state import RunState
 from torchdebug.training.state.clock import DATA

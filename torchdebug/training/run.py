@@ -13,6 +13,7 @@ from torchdebug.memory.meter import meters
 from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_context import RunContext
 from torchdebug.reports.run_summary import memory_at_failure
+from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.checks import checks_for
 from torchdebug.training.distributed.ranks import Ranks
@@ -178,7 +179,7 @@ class Run:
         if steps.is_complete or (error is None and steps.has_backward and ends_at_backward):
             steps.end()
         steps.end_evaluation()
-        if steps.activity:
+        if steps.activity or (error is not None and steps.phase == EVALUATION):
             self.state.monitor.read()
             for each in self._subscribers:
                 each.run_ended(error)

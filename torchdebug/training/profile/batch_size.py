@@ -53,6 +53,8 @@ class BatchEstimate:
             return {}
         batch, largest = self._batches
         largest = min(largest, batch * self._unprofiled_scale(evaluation_peak))
+        if self._checkpointing.mode == "fit":  # It filled the room on purpose, and nothing had to move.
+            largest = max(largest, batch)
         if not self._knows_batch:
             return {"batch_scale": largest / batch}
         return {"batch": batch, "largest_batch": math.floor(largest) if largest >= 1 else None}

@@ -16,10 +16,10 @@ from torchdebug._torch_private.autograd import CHECKPOINTING
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.training import Backward, prefers_foreach
 from torchdebug.errors.module_stack import failed_in_loss
-from torchdebug.memory.moved import moved_bytes
+from torchdebug.memory.moved import MOVED, moved_bytes
+from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import StepRecord
-from torchdebug.reports.run_context import EVALUATION
-from torchdebug.reports.timeline import ACTIVATIONS, KINDS, OTHER, Advice, Timeline
+from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, KINDS, OTHER, Advice, Timeline
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Around, Call, Subscriber
 from torchdebug.training.loaders import LoaderPasses
@@ -54,7 +54,7 @@ class Profiler(Subscriber):
         self._is_due = self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_in_pass = False
         self._batch = BatchEstimate(state, checkpointing, loaders)
-        self._has_failed_evaluating = False
+        self._has_failed_evaluating = self._has_moved_evaluating = False
         self._evaluation: dict[str, int] = {}
         self._graph_in_evaluation = self._unused_graph = self._budget = 0
         self._fields: dict[str, Any] = {}
@@ -129,6 +129,11 @@ class Profiler(Subscriber):
             self._highest_seen, step.peak
         )
         self._highest_seen = max(self._highest_seen, step.peak, (record.peak or 0) * self._is_due)
+        if record.step == 1:  # An evaluation before it did not have the optimizer's state beside it.
+            self._largest_evaluated = 0
+
+    def decided(self, decision: Decision) -> None:
+        self._has_moved_evaluating |= decision.phase == EVALUATION and bool(MOVED)
 
     def rewound(self) -> None:
         if self._recording is not None:
@@ -240,9 +245,19 @@ class Profiler(Subscriber):
         sizes = model_bytes(self._state)
         return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
 
+    def _evaluation_activations(self) -> int:
+        return max(0, self._monitor.peak - sum(self._evaluation.values()))
+
+    def _halving_evaluation(self, wanted: int) -> Advice:
+        return Advice("halve the evaluation's batch", (self._evaluation_activations() + wanted) // 2)
+
     def _describe(self, *, is_short: bool, wanted: int = 0) -> dict[str, Any]:
         if (step := self._highest) is None:
-            return {}
+            return (
+                {"is_short": True, "advice": (self._halving_evaluation(wanted),)}
+                if self._has_failed_evaluating and is_short
+                else {}
+            )
         peak, evaluated = self._monitor.peak, max((each.peak for each in self._steps.evaluations), default=0)
         top = max(step.stretches, key=lambda each: each.peak) if step.wanted is None else step.stretches[-1]
         time = int(top.total.argmax()) if step.wanted is None else top.length - 1
@@ -254,7 +269,7 @@ class Profiler(Subscriber):
         if step.wanted is None and self._evaluation and is_evaluation:
             place = EVALUATION, None
             breakdown = dict.fromkeys(KINDS, 0) | self._evaluation
-            breakdown[ACTIVATIONS] = max(0, peak - sum(self._evaluation.values()))
+            breakdown[ACTIVATIONS] = self._evaluation_activations()
         elif step.wanted is None:
             breakdown[OTHER] += max(0, peak - sum(breakdown.values()))
         budget = self._budget or self._monitor.obtainable()
@@ -263,17 +278,22 @@ class Profiler(Subscriber):
             is_checkpointed = self._checkpointing.mode != "off"
             advice = list(advice_for(step.stretches, is_checkpointed=is_checkpointed, wanted=step.wanted))
         else:
-            advice = [Advice("halve the evaluation's batch", (breakdown[ACTIVATIONS] + wanted) // 2)]
+            advice = [self._halving_evaluation(wanted)]
         if self._graph_in_evaluation > 0:
             advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
-        has_failed = self._has_failed_evaluating or step.wanted is not None
         is_one_batch_size = self._largest_evaluated == self._largest_input
+        # The peak of an evaluation leaves out what it moved to the host, so it says too little.
+        has_no_basis = self._has_failed_evaluating or step.wanted is not None
+        has_no_basis |= is_one_batch_size and self._has_moved_evaluating
+        plain_peak = max(
+            self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
+        )
         return {
             "timeline": timeline,
             "peak_place": place,
             "breakdown": breakdown,
-            "plain_peak": None if step.wanted is not None else max(self._plain_peak, step.peak, peak),
-            **({} if has_failed else self._batch.report_fields(evaluated * is_one_batch_size)),
+            "plain_peak": None if step.wanted is not None else plain_peak,
+            **({} if has_no_basis else self._batch.report_fields(evaluated * is_one_batch_size)),
             "is_short": is_short,
             "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
             "could_be_faster": self._checkpointing.always_recomputes and peak < _ROOMY_SHARE * budget,

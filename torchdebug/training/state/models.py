@@ -49,6 +49,7 @@ class Models:
         # By identity, as the hash of a module from torchmetrics changes with its state.
         self._places = cast(dict[nn.Module, ModulePath], WeakIdKeyDictionary())
         self._trained = cast(dict[nn.Module, None], WeakIdKeyDictionary())
+        self._optimized = cast(dict[nn.Module, bool], WeakIdKeyDictionary())
 
     def register(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""
@@ -92,6 +93,15 @@ class Models:
         """Return whether it is, or is a part of, a model that has been trained."""
         path = self._places.get(module)
         return path is not None and path.model in self._trained_names
+
+    def awaits_training(self, module: nn.Module) -> bool:
+        """Return whether nothing has been trained yet, and an optimizer has some of its weights."""
+        if self._trained_names or is_plain_layer(module):
+            return False
+        if module not in self._optimized:  # Finding an optimizer takes a walk over all objects.
+            held = {id(weight) for each in self.optimizers() for weight in parameters_of(each)}
+            self._optimized[module] = not held.isdisjoint(map(id, module.parameters()))
+        return self._optimized[module]
 
     def trained(self) -> dict[str, nn.Module]:
         """The whole models that have had a call with gradients and have weights."""

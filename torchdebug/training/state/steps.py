@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from torchdebug.reports.run import Evaluation, PhaseRecord, StepRecord
-from torchdebug.reports.run_context import BETWEEN_STEPS, EVALUATION
+from torchdebug.reports.run_context import BETWEEN_STEPS
+from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Subscriber
 from torchdebug.training.options import Options
 from torchdebug.training.state.clock import OTHER, Clock
@@ -119,12 +120,14 @@ class Steps:
             self._restart()
 
     def evaluate(self, *, is_certain: bool) -> None:
-        """A trained model is called without gradients. That is evaluation, unless a step is under way."""
+        """The model is called without gradients. That is evaluation, unless a step is under way."""
         if not self._is_evaluating:
             if is_certain or not self.is_in_unit:  # A GAN makes its next fakes between two updates.
                 self.end_if_complete()
-            if self.count and not self.is_open:
-                self._is_evaluating, self._before_evaluation = True, self._monitor.read().allocated
+            if not self.is_open:
+                # What precedes the first step, such as loading the model, is no part of the run's peak.
+                reading = self._monitor.read() if self.count else self._monitor.meter.read()
+                self._is_evaluating, self._before_evaluation = True, reading.allocated
                 self._monitor.meter.reset_peak()
         if self._is_evaluating:
             self.enter(EVALUATION)
