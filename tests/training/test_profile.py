@@ -356,3 +356,13 @@ def test_the_estimates_hold_under_autocast():
     ours, plain = (train(make, [16] * 3, "cuda", checkpoint=mode)[0] for mode in ("all", "off"))
     assert ours.plain_peak == pytest.approx(plain.peak, rel=0.2)
     assert train(make, [2] * 3, "cuda")[0].largest_batch > ours.largest_batch / 2
+
+
+@pytest.mark.parametrize(("call", "is_told"), [("layer(x)", False), ("model.forward(x)", True)])
+def test_the_report_says_why_nothing_was_checkpointed_unless_the_model_is_one_layer(notebook, call, is_told):
+    notebook.run("""
+        import torch
+        from torch import nn
+        layer, model, x = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(2, 4)
+    """)
+    assert ("call model(x)" in notebook.run(f"%%train_step\n{call}.sum().backward()").text) == is_told

@@ -167,12 +167,10 @@ class Checkpointing(Subscriber):
         self._forget_pass()
 
     def run_ended(self, error: BaseException | None) -> None:
-        state = self._state
-        if (
-            state.options.checkpoint == "all"
-            and state.steps.count
-            and not (self.could_open or self._has_refused)
-        ):
+        state, models = self._state, list(self._state.models.trained().values())
+        is_one_layer = len(models) == 1 and is_plain_layer(models[0])  # It has nothing to recompute.
+        is_expected = state.options.checkpoint == "all" and state.steps.count and not is_one_layer
+        if is_expected and not (self.could_open or self._has_refused):
             self._note(_NO_SCOPE)
         if self._all.is_aside:
             self._note(_stepped_aside(self._aside_after))
