@@ -298,13 +298,14 @@ EVALUATES_FIRST = """
     import torch
     from torch import nn
     from tests.resume.support import limit
-    model, teacher = (nn.Sequential(nn.Linear(96, 96), nn.GELU(), nn.Linear(96, 9)) for _ in range(2))
-    optimizer, room = torch.optim.AdamW(model.parameters()), limit(24)
-    def train(evaluated, rows):
+    room = limit(24)
+    def train(rows, first="cpu", then="cpu", is_frozen=False):
+        model = nn.Sequential(nn.Linear(96, 96), nn.GELU(), nn.Linear(96, 9)).to(first)
         with torch.no_grad():
-            evaluated.eval()(torch.ones(rows, 96))
+            model.eval().requires_grad_(not is_frozen)(torch.ones(rows, 96, device=first))
+        optimizer = torch.optim.AdamW(model.to(then).requires_grad_().parameters())
         for _ in range(3):
-            model.train()(torch.ones(8, 96)).sum().backward()
+            model.train()(torch.ones(8, 96, device=then)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
 """
@@ -312,15 +313,44 @@ EVALUATES_FIRST = """
 
 def test_an_evaluation_before_the_first_step_is_one_too(notebook):
     notebook.run(EVALUATES_FIRST)
-    assert "The peak is in evaluation" in notebook.run("%%train_step -o report\ntrain(model, 9000)").text
+    assert "The peak is in evaluation" in notebook.run("%%train_step -o report\ntrain(9000)").text
     assert [each.step for each in notebook["report"].evaluations] == [0]
-    text = notebook.attempt(f"%%train_step --limit {notebook['room']}\ntrain(model, 40_000)").text
+    assert "evaluation" not in notebook.run("%%train_step\ntrain(9000, is_frozen=True)").text
+    text = notebook.attempt(f"%%train_step --limit {notebook['room']}\ntrain(40_000)").text
     assert "Before step 1: out of memory in evaluation" in text and "halve the evaluation's batch" in text
 
 
-def test_a_teacher_before_the_first_step_is_no_evaluation(notebook):
+@pytest.mark.cuda(memory="1GiB", devices=2)
+@pytest.mark.parametrize(("first", "steps"), [("cpu", []), ("cuda:1", []), ("cuda:0", [0])])
+def test_an_early_evaluation_does_not_decide_the_device(notebook, first, steps):
     notebook.run(EVALUATES_FIRST)
-    assert "evaluation" not in notebook.run("%%train_step\ntrain(teacher, 9000)").text
+    notebook.run(f"%%train_step -o report\ntrain(9000, {first!r}, 'cuda:0')")
+    report = notebook["report"]
+    assert report.device == "cuda:0" and [each.step for each in report.evaluations] == steps
+
+
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_the_first_step_does_not_settle_in_an_early_evaluations_blocks():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 8192)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with TrainingRun(model) as run:
+        with torch.no_grad():
+            model.eval()(torch.ones(20_000, 1024, device="cuda"))
+        model.train()(torch.ones(8, 1024, device="cuda")).sum().backward()
+        optimizer.step()
+    assert run.report.evaluations[0].peak > 625 * MIB and run.report.history[0].reserved < 400 * MIB
+
+
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_running_out_before_the_run_knows_its_card_gives_that_cards_figures(notebook):
+    text = notebook.attempt("%%train_step\nimport torch\ntorch.ones(2**29, device='cuda')").text
+    assert "of 1.00 GiB in use" in text
+
+
+def test_a_batch_that_just_fitted_is_not_said_to_be_too_large():
+    roomy, _ = train(mlp, [2000] * 3, checkpoint="off")
+    report, _ = train(mlp, [2000] * 3, checkpoint="off", limit=1.01 * (roomy.peak - with_room(0)) / MIB)
+    assert not report.decisions and "(now 2,000) would leave room to spare" in str(report)
 
 
 @pytest.mark.cuda(memory="1GiB", devices=1)

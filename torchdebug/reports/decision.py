@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torchdebug._sizes import format_size
 from torchdebug._text import counted
-from torchdebug.reports.timeline import EVALUATION, before_step
+from torchdebug.reports.timeline import EVALUATION
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Decision:
         where = f", in {'module ' * self.module[0].isdigit()}{self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
-        when = before_step(self.step).capitalize() if self.phase == EVALUATION else f"Step {self.step}"
+        when = f"Step {self.step}"
+        if self.phase == EVALUATION:
+            when = f"After step {self.step - 1}" if self.step > 1 else "Before step 1"
         lines = [f"{when}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
         lines += [f"  {condition}" for condition in self.conditions]
         again = f" (and {counted(self.repeats, 'time')} more)" * bool(self.repeats)

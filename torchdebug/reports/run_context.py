@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torchdebug.reports.decision import Decision
-from torchdebug.reports.timeline import EVALUATION, before_step
+from torchdebug.reports.timeline import EVALUATION
 
 BETWEEN_STEPS = "the code around the steps"
 
@@ -23,10 +23,10 @@ class RunContext:
     """If memory ran out, sentences on where it went and what would help."""
 
     def place(self) -> str:
-        """Empty in the code that sets up the first step."""
-        if self.phase == EVALUATION:
-            return f"in evaluation, {before_step(self.step)}"
-        if self.phase != BETWEEN_STEPS:
+        """Empty before the first step."""
+        if self.phase == EVALUATION and self.step > 1:
+            return f"in evaluation, after step {self.step - 1}"
+        if self.phase not in (BETWEEN_STEPS, EVALUATION):
             return f"in step {self.step} (counted from 1), in {self.phase}"
         return f"after step {self.step - 1}" * (self.step > 1)
 

@@ -100,9 +100,10 @@ def _level(axes: Axes, label: str, height: float, top: float, colour: str, side:
     else:
         label, height = f"{label} \N{UPWARDS ARROW}", 1.06 * top
     place = (0.07 if side == "left" else 0.98), height
-    axes.annotate(
+    text = axes.annotate(
         label, place, (0, 2), ("axes fraction", "data"), "offset points", ha=side, color=colour, size=8
     )
+    text.set_bbox({"facecolor": "white", "linewidth": 0, "pad": 0})  # The other line may run through it.
 
 
 def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, label: str) -> None:

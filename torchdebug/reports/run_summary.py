@@ -84,33 +84,32 @@ def _cost(report: RunReport) -> Iterator[str]:
         cost = (
             f"Making room took {resuming.seconds:.1f} s, {resuming.seconds / report.seconds:.0%} of the run."
         )
-        yield f"Memory ran out in {counted(resuming.steps, 'step')}.{moved * bool(report.moved)} {cost}"
+        # The last evaluation counts toward a step that never came.
+        steps = resuming.steps if report.ending == "failed" else min(resuming.steps, max(report.steps, 1))
+        yield f"Memory ran out in {counted(steps, 'step')}.{moved * bool(report.moved)} {cost}"
 
 
 def _what_fits(report: RunReport) -> Iterator[str]:
     if report.leak:  # No batch fits for long.
         return
     sentences = []
-    unmoved = " with nothing moved" * bool(report.moved)
+    scale = report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)
     batch = "A training batch" if report.evaluations else "A batch"
-    if (report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)) > _LARGEST_SCALE:
+    fits = "would fit" + " with nothing moved" * bool(report.moved)
+    if scale < 1 and not (report.decisions or report.resuming):  # This one has just fitted.
+        fits = "would leave room to spare"
+    if scale > _LARGEST_SCALE:
         sentences.append(f"{batch} over {_LARGEST_SCALE:,} times this size would fit.")
     elif report.checkpoint == "fit" and not report.moved:
         # It keeps whatever there is room for, so its steps show only a lower bound.
-        if (report.largest_batch or 0) > (report.batch or 0):
-            sentences.append(
-                f"{batch} of at least {report.largest_batch:,} (now {report.batch:,}) would fit."
-            )
+        if scale > 1 and report.largest_batch is not None:
+            sentences.append(f"{batch} of at least {report.largest_batch:,} (now {report.batch:,}) {fits}.")
     elif report.largest_batch is not None:
-        sentences.append(
-            f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) would fit{unmoved}."
-        )
-    elif (scale := report.batch_scale) is not None:
-        sentences.append(
-            f"{batch} about {scale:,.{1 if scale > 1 else 2}f} times this size would fit{unmoved}."
-        )
+        sentences.append(f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) {fits}.")
+    elif report.batch_scale is not None:
+        sentences.append(f"{batch} about {scale:,.{1 if scale > 1 else 2}f} times this size {fits}.")
     elif report.batch is not None:
-        sentences.append(f"Not even a batch of 1 would fit{unmoved or ' with room to spare'}.")
+        sentences.append(f"Not even a batch of 1 {fits if report.moved else 'would fit with room to spare'}.")
     if report.could_be_faster and not report.is_short:
         sentences.append("There is room, so --checkpoint fit would be faster.")
     if sentences:

@@ -43,8 +43,3 @@ def in_words(phase: str, module: str | None) -> str:
     if phase in ("loss", "update"):
         return f"in the {phase}"
     return f"in {phase}" + (f", in {'module ' * module[0].isdigit()}{module}" if module else "")
-
-
-def before_step(step: int) -> str:
-    """Say when something ran that came ahead of this step."""
-    return f"after step {step - 1}" if step > 1 else "before step 1"

@@ -43,7 +43,7 @@ class Subscriber:
         """The user has named this model, or it is about to be trained for the first time."""
 
     def device_selected(self, *, has_changed: bool) -> None:
-        """The first training has shown which device to watch. It may differ from the earlier guess."""
+        """The first training, or an evaluation before it, has shown which device to watch."""
 
     def around_call(self, call: Call) -> Around:
         return None

@@ -127,8 +127,7 @@ class Hooks:
         elif not torch.is_grad_enabled() and self._models.has_trained(module):
             steps.evaluate(is_certain=not module.training)
         elif not (torch.is_grad_enabled() or module.training) and self._models.awaits_training(module):
-            self._select_devices(devices_of(module))
-            steps.evaluate(is_certain=True)
+            self._evaluate_untrained(devices_of(module)[0])
         try:
             self._in_call, self.wants_calls = True, False
             with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):
@@ -301,10 +300,22 @@ class Hooks:
         for each in self._subscribers:
             each.data_replaced(tensor, data)
 
+    def _evaluate_untrained(self, device: torch.device) -> None:
+        """The model may yet move, or be only a teacher, so its device is no more than a better guess."""
+        if self._state.monitor.guess(device):
+            self._device_selected(has_changed=True)
+        if self._state.monitor.meter.device == device:
+            self._steps.evaluate(is_certain=True)
+
     def _select_devices(self, devices: Sequence[torch.device]) -> None:
         if (has_changed := self._state.monitor.select(devices)) is not None:
-            for each in self._subscribers:
-                each.device_selected(has_changed=has_changed)
+            self._device_selected(has_changed=has_changed)
+
+    def _device_selected(self, *, has_changed: bool) -> None:
+        if has_changed:
+            self._steps.forget_evaluations()
+        for each in self._subscribers:
+            each.device_selected(has_changed=has_changed)
 
     def _deactivate(self) -> None:
         Hooks.active, self.wants_calls, self._thread, self._subscribers = None, False, None, ()

@@ -19,7 +19,7 @@ from torchdebug.errors.module_stack import failed_in_loss
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import StepRecord
-from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, KINDS, OTHER, Advice, Timeline
+from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, KINDS, OTHER, WEIGHTS, Advice, Timeline
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Around, Call, Subscriber
 from torchdebug.training.loaders import LoaderPasses
@@ -27,7 +27,7 @@ from torchdebug.training.optimizer import memory
 from torchdebug.training.profile.advice import advice_for
 from torchdebug.training.profile.allocations import storages_on
 from torchdebug.training.profile.batch_size import BatchEstimate
-from torchdebug.training.profile.recording import Recording, model_bytes
+from torchdebug.training.profile.recording import Recording, bytes_of, model_bytes
 from torchdebug.training.profile.stretch import CACHE, OLD_OUTPUT, OUTPUT, ProfiledStep, Stretch
 from torchdebug.training.state import RunState
 
@@ -206,7 +206,7 @@ class Profiler(Subscriber):
             if size > _GROWTH * self._largest_evaluated:
                 self._largest_evaluated = size
                 stack.enter_context(self._monitor.measuring())
-                self._evaluation = self._at_rest()
+                self._evaluation = self._at_rest(call.module)
             yield
         self._has_failed_evaluating = False
 
@@ -241,8 +241,11 @@ class Profiler(Subscriber):
             self._highest = step
         self._fields = self._describe(is_short=False)
 
-    def _at_rest(self) -> dict[str, int]:
-        sizes = model_bytes(self._state)
+    def _at_rest(self, model: nn.Module) -> dict[str, int]:
+        if self._steps.count:
+            sizes = model_bytes(self._state)
+        else:  # The run may not know the model yet, and looking for an optimizer is slow.
+            sizes = {WEIGHTS: bytes_of(storages_on(self._monitor.meter.device, model.parameters()))}
         return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
 
     def _evaluation_activations(self) -> int:
@@ -283,8 +286,7 @@ class Profiler(Subscriber):
             advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
         is_one_batch_size = self._largest_evaluated == self._largest_input
         # The peak of an evaluation leaves out what it moved to the host, so it says too little.
-        has_no_basis = self._has_failed_evaluating or step.wanted is not None
-        has_no_basis |= is_one_batch_size and self._has_moved_evaluating
+        has_no_basis = self._has_failed_evaluating or self._has_moved_evaluating or step.wanted is not None
         plain_peak = max(
             self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
         )

@@ -11,7 +11,7 @@ from torchdebug._sizes import format_size
 from torchdebug._text import counted
 from torchdebug.errors.losses import THE_LOSS
 from torchdebug.errors.module_stack import failed_in_loss, failing_module
-from torchdebug.memory.meter import Meter
+from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.resume.mode import why_not_resumed
 from torchdebug.training.resume.room import RESET_IS_ENOUGH
@@ -219,4 +219,6 @@ def release(error: BaseException) -> None:
 
 def _meter_for(state: RunState, error: BaseException) -> Meter:
     named, monitor = getattr(out_of_memory(error), "device", None), state.monitor
-    return next((meter for meter in monitor.further if meter.name == named), monitor.meter)
+    # Before the first step, the run may still be watching the CPU.
+    others = meters() if monitor.meter.name == "cpu" and named != "cpu" else monitor.further
+    return next((meter for meter in others if meter.name == named), monitor.meter)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from torchdebug.memory.reset import fewer_full_collections
 from torchdebug.reports.run import StepRecord
+from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Around, Subscriber
 from torchdebug.training.options import Options
 from torchdebug.training.state.decisions import DecisionLog
@@ -61,7 +62,10 @@ class Epochs(Subscriber):
                 each.cache_reset()
 
     def device_selected(self, *, has_changed: bool) -> None:
-        if has_changed:
+        # Step 1's lasting tensors would settle in the large blocks that an evaluation left, and pin them.
+        if self._steps.phase == EVALUATION:
+            self._reset_at = None
+        if has_changed or self._steps.phase == EVALUATION:
             self.reset_caches()
 
     def step_ended(self, record: StepRecord) -> None:

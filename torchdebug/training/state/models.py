@@ -49,7 +49,6 @@ class Models:
         # By identity, as the hash of a module from torchmetrics changes with its state.
         self._places = cast(dict[nn.Module, ModulePath], WeakIdKeyDictionary())
         self._trained = cast(dict[nn.Module, None], WeakIdKeyDictionary())
-        self._optimized = cast(dict[nn.Module, bool], WeakIdKeyDictionary())
 
     def register(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""
@@ -95,13 +94,10 @@ class Models:
         return path is not None and path.model in self._trained_names
 
     def awaits_training(self, module: nn.Module) -> bool:
-        """Return whether nothing has been trained yet, and an optimizer has some of its weights."""
+        """Return whether nothing has been trained yet, and it is a model that could be."""
         if self._trained_names or is_plain_layer(module):
             return False
-        if module not in self._optimized:  # Finding an optimizer takes a walk over all objects.
-            held = {id(weight) for each in self.optimizers() for weight in parameters_of(each)}
-            self._optimized[module] = not held.isdisjoint(map(id, module.parameters()))
-        return self._optimized[module]
+        return any(each.requires_grad for each in module.parameters())
 
     def trained(self) -> dict[str, nn.Module]:
         """The whole models that have had a call with gradients and have weights."""

@@ -64,6 +64,13 @@ class Monitor:
             self.meter.reset_peak()
         self.impose_limit()
 
+    def guess(self, device: torch.device) -> bool:
+        """Leave the CPU for this accelerator, unless training has settled it. Return whether it did."""
+        if self._is_selected or self.meter.name != "cpu" or meter_for(device).name == "cpu":
+            return False
+        self.move_to(device)
+        return True
+
     def select(self, devices: Sequence[torch.device]) -> bool | None:
         """Watch the devices of the first training. Return whether the guess was wrong, or None later."""
         if self._is_selected or not devices:

@@ -142,6 +142,10 @@ class Steps:
                 pairs = zip(self.evaluations[::2], self.evaluations[1::2], strict=False)
                 self.evaluations = [max(pair, key=lambda each: each.peak) for pair in pairs]
 
+    def forget_evaluations(self) -> None:
+        """They were measured on a device that is no longer watched."""
+        self._is_evaluating, self.evaluations = False, []
+
     def abandon_update(self) -> None:
         """Report an update that began and never ended, even if the user's own handler swallowed the error."""
         if (update := self.update) is not None and update.is_writing and not update.in_closure:
