@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.models import Workload
+from tests.real_gpu.machine import IS_SIMULATED
 from tests.real_gpu.support import assert_same, train
+from torchdebug import TrainingRun
 
 # Odd, so that rows are not aligned.
 VOCABULARY = 50257
@@ -52,3 +54,18 @@ def check_fit():
     ours = train(build, checkpoint="fit", limit=plain.peak * 2 // 3)
     assert not ours.report.decisions, ours.report
     assert_same(plain, ours, "fit")
+
+
+def check_evaluation():
+    work = head(flat)()
+
+    def evaluate():
+        torch.cuda.reset_peak_memory_stats()
+        with torch.no_grad(), torch.autocast("cuda"):
+            return work.loss(), torch.cuda.max_memory_allocated()
+
+    plain, plain_peak = evaluate()
+    with TrainingRun(work.model):
+        ours, peak = evaluate()
+    assert IS_SIMULATED or torch.equal(ours, plain), (ours, plain)
+    assert peak < 0.6 * plain_peak, (peak, plain_peak)
