@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from torchdebug.notebook.train_options import PARSER
 
@@ -30,6 +31,27 @@ def test_examples(notebook, page, tmp_path, monkeypatch):
         assert [line for line in output.splitlines() if wording(line) not in wording(cell.text)] == [], (
             cell.text
         )
+
+
+@pytest.mark.long
+@pytest.mark.cuda(memory="15GiB", devices=1, simulated=True)
+def test_the_readmes_fine_tune(notebook):
+    from benchmarks.real_sizes import llama
+
+    load, cell, before, after = re.findall(r"(?ms)^```text\n(.*?)^```", PAGES[0].read_text("utf-8"))
+    with torch.device("cuda"):
+        model, ids, _ = llama(8)
+    optimizer = torch.optim.AdamW(each for each in model.train().parameters() if each.requires_grad)
+    notebook.shell.user_ns.update(model=model, optimizer=optimizer, loader=[ids] * 6)
+    notebook.run(load)
+    assert before.partition(" ...")[0] in notebook.attempt(cell.partition("\n")[2]).text
+    text = notebook.run(cell).text
+    assert wording(after) in wording(text)
+    assert gibibytes(text[text.index("6 steps") :]) == pytest.approx(gibibytes(after), rel=0.03)
+
+
+def gibibytes(text):
+    return [float(size) for size in re.findall(r"([\d.]+) GiB", text)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
