@@ -3,6 +3,7 @@
 import pytest
 
 from tests.training.faults import SETUP, FailAt, state_of
+from torchdebug._sizes import MIB
 
 FAULT = """
 class Fault:
@@ -170,6 +171,30 @@ def test_refused(notebook, reason):
 def test_compare_does_not_step_an_environment_twice(notebook):
     cell = run(notebook, "env = Env()", f"%%train_step --compare\n{loop('env.step()')}", None)
     assert "--compare could not take the first step back: env may have moved on" in cell.text
+
+
+BUILDS_ITS_MODEL = """
+fault = Fault()
+def main():
+    net = nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 1024), nn.Dropout(), nn.Linear(1024, 3))
+    net[2].register_forward_hook(fault)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for x, y in data:
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    return net[3].weight.tolist()
+"""
+
+
+@pytest.mark.parametrize(("option", "failing_call"), [("", 1), ("--snapshot epoch", 1), ("--compare", None)])
+def test_a_model_that_an_abandoned_attempt_built_is_freed(notebook, option, failing_call):
+    expected = run(notebook, BUILDS_ITS_MODEL, "%%train_step -o report\nmain()", None).value
+    undisturbed = notebook["report"].peak
+    cell = run(notebook, BUILDS_ITS_MODEL, f"%%train_step -o report {option}\nmain()", failing_call)
+    report = notebook["report"]
+    assert cell.value == expected and (report.decisions or report.comparison)
+    assert max([report.peak, *(trial.peak for trial in report.comparison)]) < undisturbed + 2 * MIB
 
 
 @pytest.mark.parametrize("draw", ["next(it)", "(lambda: next(it))()"])

@@ -11,6 +11,7 @@ from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.retry.split import Split
 from torchdebug.training.retry.unit import RestartAttempt, RetryUnit, UnitRole
+from torchdebug.training.rollback.injected_faults import Triggers
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.rollback.tensors import spell
 from torchdebug.training.state import RunState
@@ -103,6 +104,8 @@ class UnitExecution:
         if self.had_prompt:
             undone = "was run again, which undid any change made at its debug_shell prompt"
             self.state.log.note(f"Step {self.mark.steps + 1} {undone}.", in_error=True)
+        if self.savepoint.should_be_retaken():
+            self._retake_savepoint(self.savepoint.exempt)
 
     def restart(self, then: Callable[[], None]) -> NoReturn:
         """End this attempt. `then` is called once its frames are gone, and another attempt follows."""
@@ -118,6 +121,12 @@ class UnitExecution:
         if self.savepoint is not None:
             self.savepoint.gradients.disarm_write_detector()
             self.savepoint = None
+
+    def _retake_savepoint(self, exempt: Triggers) -> None:
+        self.drop_savepoint()  # First, so that there are never two snapshots.
+        self.savepoint = self._take_savepoint()
+        assert self.savepoint is not None
+        self.savepoint.exempt = exempt
 
     def _take_savepoint(self) -> Savepoint | None:
         unit, options = self.unit, self.state.options

@@ -115,6 +115,10 @@ class Gradients:
                 "--snapshot step keeps a copy"
             )
 
+    @property
+    def carries_earlier_batches(self) -> bool:
+        return bool(self._carried)
+
     def holds_failed_work(self) -> bool:
         return any(self._absorbed(key, carried) for key, carried in self._carried.items())
 

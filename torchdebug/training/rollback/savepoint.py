@@ -71,6 +71,7 @@ class Savepoint:
         self._namespace = namespace
         self._draws: list[_Draw] | None = [] if replays_next else None
         self._not_replayable: str | None = None
+        self._has_included = False
         self._bindings: dict[str, object] = {}
         self._forgotten: dict[str, int] = {}
         read = usage.read - usage.advanced if replays_next else usage.read
@@ -92,6 +93,14 @@ class Savepoint:
         """For a model or optimizer that turns up while the unit runs."""
         self.journal.randomness.add_started_devices()
         self.collector.add(values)
+        self._has_included = True
+
+    def should_be_retaken(self) -> bool:
+        """Ask after `roll_back`. A model that turned up may have been built by the attempt, and be garbage.
+
+        A new savepoint would let go of it, but could not replay draws or discard accumulations.
+        """
+        return self._has_included and not (self._draws or self.gradients.carries_earlier_batches)
 
     def next(self, iterator: Any, *default: object) -> Any:
         """`next`, which in a retry gives the same items again."""
