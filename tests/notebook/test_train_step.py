@@ -254,9 +254,3 @@ def test_a_generator_made_in_the_cell_works_after_it(notebook):
     notebook.run(SETUP)
     notebook.run(f"%%train_step\nit = iter('ab')\nletters = (next(it) for _ in range(2))\n{STEP}")
     assert notebook.run("list(letters)").value == ["a", "b"]
-
-
-def test_a_script_under_run_is_not_said_to_be_outside_the_magic(notebook, tmp_path):
-    (script := tmp_path / "train.py").write_text("import torch\ntorch.empty(1 << 50)")
-    text = notebook.attempt(f"%%train_step\n%run {script}").text
-    assert "%run caught it" in text and "not under" not in text

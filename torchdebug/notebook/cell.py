@@ -23,6 +23,9 @@ from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import Stop
 
+SIGNALS = Stop, RestartAttempt, InexactRetry, PeerOutOfMemory
+"""Ours, which a bare `except` must not keep."""
+
 _MOST_NESTED_BLOCKS = 20
 
 
@@ -145,8 +148,7 @@ class Cell:
 class _Handle:
     """What the rewritten cell calls."""
 
-    signals = (Stop, RestartAttempt, InexactRetry, PeerOutOfMemory)
-    """Ours, which the user's bare `except` must not see."""
+    signals = SIGNALS
 
     def __init__(self, run: Run, found: CellUnits, savepoint: Savepoint | None) -> None:
         self._runner, self._units, self._savepoint = run.retries, found.units, savepoint

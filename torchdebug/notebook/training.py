@@ -14,6 +14,7 @@ from torchdebug.notebook.cell import Cell
 from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error
 from torchdebug.notebook.replay import offer_replay
+from torchdebug.notebook.run_magic import watching_scripts
 from torchdebug.training.options import Options
 from torchdebug.training.output.progress import TextListener
 from torchdebug.training.run import Run
@@ -57,7 +58,8 @@ def _prepared(
 
         run.pause_before_first_step(lambda: debug_shell(shell.user_ns, shell.user_global_ns))
     try:
-        yield cell, run
+        with watching_scripts(shell, run):
+            yield cell, run
     finally:
         if output and (report := run.report()).ending != "running":
             shell.user_ns[output] = report

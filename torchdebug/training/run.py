@@ -71,6 +71,8 @@ class Run:
         self._ending: Ending = "running"
         self._seconds: float | None = None
         self._undo = ExitStack()
+        self._caught: BaseException | None = None
+        self._activity_when_caught = 0
 
     def __enter__(self) -> "Run":
         if Hooks.active is not None:
@@ -92,12 +94,18 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> bool:
         is_stop = isinstance(error, Stop)
+        caught = self._caught if self._activity_when_caught == self.state.steps.activity else None
         try:
-            self._conclude(None if is_stop else error)
+            self._conclude(None if is_stop else error or caught)
         finally:
+            self._caught = None
             self._undo.__exit__(kind, error, traceback)
             self._listener.ended()
         return is_stop
+
+    def error_caught(self, error: BaseException) -> None:
+        """The error has been shown and will not be raised. It ends the run, unless more training follows."""
+        self._caught, self._activity_when_caught = error, self.state.steps.activity
 
     def pause_before_first_step(self, pause: Callable[[], object]) -> None:
         """What `pause` runs is no part of the run."""
@@ -174,7 +182,8 @@ class Run:
         if error is not None:
             if any(map(is_sticky, chain(error))):
                 return
-            self.retries.error_left_run(error)
+            if error is not self._caught:
+                self.retries.error_left_run(error)
         ends_at_backward = not (steps.count and self.state.models.expects_updates)
         if steps.is_complete or (error is None and steps.has_backward and ends_at_backward):
             steps.end()

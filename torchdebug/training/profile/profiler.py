@@ -164,7 +164,7 @@ class Profiler(Subscriber):
         self._stop()
         self._graph_in_evaluation = max(self._graph_in_evaluation, self._unused_graph * bool(shortage))
         self._fields = self._describe(
-            is_short=shortage is not None, wanted=(shortage and shortage.wanted) or 0
+            has_run_out=shortage is not None, wanted=(shortage and shortage.wanted) or 0
         )
 
     def report_fields(self) -> dict[str, Any]:
@@ -239,7 +239,7 @@ class Profiler(Subscriber):
         self._batch.note_step(step, self._budget)
         if self._highest is None or step.peak >= self._highest.peak:
             self._highest = step
-        self._fields = self._describe(is_short=False)
+        self._fields = self._describe(has_run_out=False)
 
     def _at_rest(self, model: nn.Module) -> dict[str, int]:
         if self._steps.count:
@@ -254,11 +254,11 @@ class Profiler(Subscriber):
     def _halving_evaluation(self, wanted: int) -> Advice:
         return Advice("halve the evaluation's batch", (self._evaluation_activations() + wanted) // 2)
 
-    def _describe(self, *, is_short: bool, wanted: int = 0) -> dict[str, Any]:
+    def _describe(self, *, has_run_out: bool, wanted: int = 0) -> dict[str, Any]:
         if (step := self._highest) is None:
             return (
                 {"is_short": True, "advice": (self._halving_evaluation(wanted),)}
-                if self._has_failed_evaluating and is_short
+                if self._has_failed_evaluating and has_run_out
                 else {}
             )
         peak, evaluated = self._monitor.peak, max((each.peak for each in self._steps.evaluations), default=0)
@@ -276,7 +276,9 @@ class Profiler(Subscriber):
         elif step.wanted is None:
             breakdown[OTHER] += max(0, peak - sum(breakdown.values()))
         budget = self._budget or self._monitor.obtainable()
-        is_short |= max(peak, step.peak) > _SHORT_SHARE * budget or bool(self._state.log.decisions)
+        is_short = (
+            has_run_out or max(peak, step.peak) > _SHORT_SHARE * budget or bool(self._state.log.decisions)
+        )
         if place[0] != EVALUATION:
             is_checkpointed = self._checkpointing.mode != "off"
             advice = list(advice_for(step.stretches, is_checkpointed=is_checkpointed, wanted=step.wanted))
@@ -286,7 +288,7 @@ class Profiler(Subscriber):
             advice.append(Advice("evaluate under `torch.no_grad()`", self._graph_in_evaluation))
         is_one_batch_size = self._largest_evaluated == self._largest_input
         # The peak of an evaluation leaves out what it moved to the host, so it says too little.
-        has_no_basis = self._has_failed_evaluating or self._has_moved_evaluating or step.wanted is not None
+        has_no_basis = self._has_failed_evaluating or self._has_moved_evaluating or has_run_out
         plain_peak = max(
             self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
         )
@@ -294,7 +296,7 @@ class Profiler(Subscriber):
             "timeline": timeline,
             "peak_place": place,
             "breakdown": breakdown,
-            "plain_peak": None if step.wanted is not None else plain_peak,
+            "plain_peak": None if has_run_out else plain_peak,
             **({} if has_no_basis else self._batch.report_fields(evaluated * is_one_batch_size)),
             "is_short": is_short,
             "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
