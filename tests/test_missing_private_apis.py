@@ -102,6 +102,11 @@ ONLY_WITH_RANKS = {"Retrying under torch.distributed", "Agreeing between ranks o
 OPTIONAL = {
     # Only some versions of torch have these, and the others need none.
     *("_accelerator_setAllocatorSettings", "_fix_weakref", "_maybe_set_eval_frame"),
+    *("_get_fp32_precision_getter", "_set_fp32_precision_setter"),
+    *("_create_function_from_trace", "_create_function_from_trace_with_dict", "_create_graph_by_tracing"),
+    *("_create_method_from_trace", "_create_method_from_trace_with_dict"),
+    # Only an instance of a tracing mode has it. The programs in test_unchanged.py fail without it.
+    "_mode_key",
     # Each has a fallback beside it that loses nothing.
     *("_op", "_forward_cls", "_timeout", "_cuda_getCurrentRawStream"),
     # Without it, a diagnosis only leaves out a size.

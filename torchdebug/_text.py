@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)?)\b(?: (all|fit|off|step|epoch|[\d.]+[KMGT]iB)\b)?")
+_RETRIES = re.compile(r"--retries (\d+)")
 _SWITCHES = ("split", "compare", "trace", "check_finite")
 
 
@@ -36,4 +37,4 @@ def as_keywords(text: str) -> str:
         name = match[1].replace("-", "_")
         return f'{name}="{match[2]}"' if match[2] else f"{name}=True" if name in _SWITCHES else f"`{name}`"
 
-    return _FLAG.sub(keyword, text)
+    return _FLAG.sub(keyword, _RETRIES.sub(r"retries=\1", text))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from torch import nn
 from torch.optim import Optimizer
@@ -54,7 +55,7 @@ class TrainingRun:
         limit: str | int | None = None,
         host_limit: str | int | None = None,
         reset: Literal["never", "epoch"] | int = "epoch",
-        retries: int = 3,
+        retries: int | None = None,
         split: bool = False,
         snapshot: Literal["step", "epoch"] | None = None,
         snapshot_dir: str | os.PathLike[str] | None = None,
@@ -83,10 +84,9 @@ class TrainingRun:
             compare=compare,
             log=log,
         )
-        self._models, self._optimizers = (
-            _named("model", model, nn.Module),
-            _named("optimizer", optimizer, Optimizer),
-        )
+        # Weakly, so that the user's `del` frees them.
+        self._models = WeakValueDictionary(_named("model", model, nn.Module))
+        self._optimizers = WeakValueDictionary(_named("optimizer", optimizer, Optimizer))
         self._opens_shell = shell
         self._run: Run | None = None
         self._report: RunReport | None = None

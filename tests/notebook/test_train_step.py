@@ -179,7 +179,7 @@ def test_in_a_real_kernel():
     *_, trained, _, failed, _, paused, _, cleared = run_in_kernel(
         "%load_ext torchdebug",
         SETUP + "failed = False",
-        f"%%time\n%%train_step\n{LOOPS['plain']}    {drill}".replace(
+        f"%%time\n%%train_step --retries 3\n{LOOPS['plain']}    {drill}".replace(
             "    opt.step()\n    scheduler.step()\n", ""
         )
         + "\n    opt.step()",
@@ -214,7 +214,7 @@ def test_a_retry_says_that_it_undid_what_was_typed_at_a_prompt(notebook, monkeyp
     monkeypatch.setattr("torchdebug.shell.terminal_prompt.run", lambda *_: None)
     notebook.run(SETUP + "import torchdebug; armed = True")
     cell = notebook.run("""
-        %%train_step
+        %%train_step --retries 3
         for x, y in data:
             if armed: torchdebug.debug_shell({})
             if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")

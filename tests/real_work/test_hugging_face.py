@@ -137,6 +137,7 @@ model.transformer.h[2].register_forward_hook(fail_once)
         notebook,
         TINY + ACCELERATE + fail_once,
         "open('pressure', 'w').close()" + ACCELERATED_LOOP,
+        "--retries 3",
         holders=("model", "opt", "scheduler"),
         plain=ACCELERATED_LOOP,
     )

@@ -6,21 +6,23 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchdebug import gradient_checkpoint_scope
+from torchdebug._torch_private.dispatch import OperationMode
 
 pytestmark = pytest.mark.cuda
 
 
-class Counting(TorchDispatchMode):
+class Counting(OperationMode):
+    """A mode of the user's would not be shown what is replayed."""
+
     def __init__(self):
         super().__init__()
         self.names = Counter()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
+    def run(self, operator, args, kwargs):
+        self.names[operator.name] += 1
+        return operator.function(*args, **kwargs)
 
 
 def in_backward(loss):

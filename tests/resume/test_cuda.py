@@ -59,13 +59,13 @@ def test_one_long_batch_is_survived_and_steady_steps_run_without_the_mode(
 ):
     monkeypatch.chdir(tmp_path)
     notebook.run(
-        f"{PRELUDE}{SMALL}{GPT2}batches = [batch(1, 32)] * 4 + [batch(8, 1024)] + [batch(1, 32)] * 2"
+        f"{PRELUDE}{SMALL}{GPT2}batches = [batch(1, 32)] * 6 + [batch(8, 1024)] + [batch(1, 32)] * 2"
     )
     notebook.run(f"%%train_step -o report\n{TRAINERS[name]}")
     report = notebook["report"]
-    assert report.steps == 7 and {each.step for each in report.decisions} == {5}
+    assert report.steps == 9 and {each.step for each in report.decisions} == {7}
     assert "of optimizer state to the host and went on" in str(report) and not MOVED
-    assert name != "function" or notebook["log"][:5] == [1, 1, 0, 0, 1]
+    assert name != "function" or [count > 0 for count in notebook["log"][4:7]] == [False, False, True]
 
 
 @pytest.mark.cuda(simulated=True)

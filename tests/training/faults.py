@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchdebug._torch_private.dispatch import OperationMode
 
 SETUP = """
 import collections, random, numpy as np, torch, torch.nn.functional as F
@@ -144,20 +145,20 @@ for epoch in range(2):
 }
 
 
-class FailAt(TorchDispatchMode):
-    """Runs out of memory once, at the operation with this number."""
+class FailAt(OperationMode):
+    """Runs out of memory once, at the operation with this number. A user's mode would stop recomputing."""
 
     def __init__(self, number=None):
         super().__init__()
         self.number, self.count = number, 0
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def run(self, operator, args, kwargs):
         # A detach allocates nothing, and the CPU's meter makes one for each graph that earlier tests left.
-        if func is not torch.ops.aten.detach.default:
+        if operator.name != "detach":
             self.count += 1
             if self.count == self.number:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
-        return func(*args, **(kwargs or {}))
+        return operator.function(*args, **kwargs)
 
 
 def frozen(value):

@@ -79,7 +79,7 @@ def test_another_process_arrives_in_the_middle_of_a_step(notebook, simulator):
                 simulator.cudasim_set_foreign_mib(0, 1200)
         model[0].register_forward_hook(crowd)
     """)
-    notebook.run(f"%%train_step -o report --checkpoint fit\n{LOOP}")
+    notebook.run(f"%%train_step --retries 3 -o report --checkpoint fit\n{LOOP}")
     assert actions(notebook) == [("retry with more checkpointing", "succeeded")]
 
 
@@ -167,7 +167,7 @@ def test_changing_a_container_does_not_copy_many_tensors(notebook, line):
 def test_a_foreach_write_to_accumulated_gradients_is_refused(notebook, change):
     notebook.run(f"{MODEL}scaler, armed = torch.amp.GradScaler(), True")
     cell = notebook.attempt(f"""
-        %%train_step
+        %%train_step --retries 3
         for number in range(2):
             scaler.scale(model(x[:8]).sum()).backward()
             if number: {change}
@@ -186,7 +186,7 @@ model[0][0].weight.register_hook(fail)
 last = model[-1][-1].weight
 """)
     cell = notebook.run("""
-        %%train_step
+        %%train_step --retries 3
         for number in range(3):
             opt.zero_grad(set_to_none=False)
             before = getattr(last.grad, "_version", 0)
@@ -227,7 +227,7 @@ model, armed = Threaded(model), True
 model[0](data[0][0])
 """)
     cell = notebook.run("""
-        %%train_step
+        %%train_step --retries 3
         for x, y in data:
             model(x).sum().backward()
             if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -240,7 +240,7 @@ model[0](data[0][0])
 def test_a_retry_with_cudnns_dropout_says_that_it_is_not_exact(notebook):
     notebook.run(f"{MODEL}rnn, armed = nn.LSTM(4, 4, 2, dropout=0.5), True\nrnn.flatten_parameters = list")
     cell = notebook.attempt("""
-        %%train_step
+        %%train_step --retries 3
         for rnn in [rnn.cuda()]:
             model(x[:8]).sum().backward()
             if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")

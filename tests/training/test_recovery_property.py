@@ -13,7 +13,7 @@ FAULTS = int(os.environ.get("TORCHDEBUG_FAULTS", 5))
 UPDATING_EARLY = ("two optimizers", "epochs")
 
 
-@pytest.mark.parametrize("options", ["", "--checkpoint fit --snapshot step"])
+@pytest.mark.parametrize("options", ["--retries 3", "--checkpoint fit --snapshot step"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_bit_identical_or_refused(notebook, name, options):
     notebook.run(SETUP)
@@ -38,6 +38,9 @@ def test_bit_identical_or_refused(notebook, name, options):
             assert isinstance(result.error, torch.OutOfMemoryError), (number, result.text)
             refusal = next(each for each in decisions[-1].conditions if not each.holds)
             assert refusal.reason and refusal.reason in result.text
-            assert not options or "outside the training step" in refusal.reason, (number, result.text)
+            assert "--snapshot" not in options or "outside the training step" in refusal.reason, (
+                number,
+                result.text,
+            )
             assert name in UPDATING_EARLY or decisions[-1].phase not in ("forward", "backward"), result.text
-    assert recovered > FAULTS / 2 or not options
+    assert recovered > FAULTS / 2 or "--snapshot" not in options

@@ -41,12 +41,12 @@ def undisturbed(notebook, loop, setup=SETUP):
 
 def with_drill(notebook, loop, options, *at):
     notebook.run(f"{DRILL}\nmodel[2].register_forward_hook(Drill(*{at}))")
-    return notebook.attempt(f"%%train_step -o report {options}\n{loop}")
+    return notebook.attempt(f"%%train_step --retries 3 -o report {options}\n{loop}")
 
 
 def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decision(notebook):
     notebook.run(SETUP + DEEP)
-    cell = notebook.attempt(f"%%train_step --checkpoint off {limit(10)}\n{LOOPS['plain']}")
+    cell = notebook.attempt(f"%%train_step --retries 3 --checkpoint off {limit(10)}\n{LOOPS['plain']}")
     assert type(cell.error) is torch.OutOfMemoryError and cell.error.__context__ is None
     report = cell.text.partition("OutOfMemoryError: ")[2]
     assert re.search(r"Step 1: out of memory in forward, in module \d+\.\d \(wanted 256 KiB; ", report)
@@ -61,7 +61,7 @@ def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decisio
 def test_giving_up_raises_the_last_attempts_error(notebook):
     notebook.run(SETUP + "import itertools; tries = itertools.count(1)")
     notebook.run("model.register_forward_hook(lambda *_, n=tries.__next__: torch.empty(n() << 50))")
-    cell = notebook.attempt(f"%%train_step\n{LOOPS['function']}")
+    cell = notebook.attempt(f"%%train_step --retries 3\n{LOOPS['function']}")
     assert f"allocate {8 << 50} bytes" in str(cell.error)
 
 
@@ -91,7 +91,7 @@ def test_fit_stays_under_any_limit_without_running_out_and_a_lower_one_never_pea
 
 def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
     expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
-    cell = notebook.attempt(f"%%train_step --checkpoint fit {limit(3)}\n{LOOPS['plain']}")
+    cell = notebook.attempt(f"%%train_step --retries 3 --checkpoint fit {limit(3)}\n{LOOPS['plain']}")
     least = re.search(r"The least that would work is about (--limit \S+)\.", cell.text)[1]
     notebook.run(SETUP + DEEP + "loss = None")
     notebook.run(f"%%train_step --checkpoint fit --host-limit 0 {least}\n{LOOPS['plain']}")
@@ -218,7 +218,7 @@ def test_a_failure_in_backward_late_in_a_run_keeps_the_accumulated_gradients(not
     loop = LOOPS["accumulation"].replace("enumerate(data)", "enumerate(data * 4)")
     expected = undisturbed(notebook, loop)
     notebook.run(f"{DRILL}\nmodel[2].register_full_backward_hook(Drill(14))")
-    assert "succeeded" in notebook.run(f"%%train_step\n{loop}").text
+    assert "succeeded" in notebook.run(f"%%train_step --retries 3\n{loop}").text
     assert state_of(notebook) == expected
 
 
@@ -259,7 +259,9 @@ def test_every_spelling_is_retried(notebook, message):
     notebook.run(
         SETUP + f"left = [1]\ndef fail(*_):\n    if left and left.pop(): raise RuntimeError({message!r})"
     )
-    cell = notebook.run(f"%%train_step --reset never\nmodel.register_forward_hook(fail)\n{LOOPS['function']}")
+    cell = notebook.run(
+        f"%%train_step --retries 3 --reset never\nmodel.register_forward_hook(fail)\n{LOOPS['function']}"
+    )
     assert "succeeded" in cell.text and ("possibly out of memory" in cell.text) == ("engine" in message)
 
 

@@ -155,7 +155,7 @@ def test_undone(notebook, name):
     setup, *parts = UNDONE[name]
     assert run(notebook, setup, loop(*parts), None).error is None
     expected = state_of(notebook)
-    assert "succeeded" in run(notebook, setup, f"%%train_step\n{loop(*parts)}", 3).text
+    assert "succeeded" in run(notebook, setup, f"%%train_step --retries 3\n{loop(*parts)}", 3).text
     assert state_of(notebook) == expected
 
 
@@ -164,7 +164,7 @@ def test_refused(notebook, reason):
     setup, before = REFUSED[reason]
     if "pandas" in setup:
         pytest.importorskip("pandas")
-    cell = run(notebook, setup, f"%%train_step\n{loop(before)}", 3)
+    cell = run(notebook, setup, f"%%train_step --retries 3\n{loop(before)}", 3)
     assert "out of memory" in str(cell.error) and reason in cell.text
 
 
@@ -191,7 +191,9 @@ def main():
 def test_a_model_that_an_abandoned_attempt_built_is_freed(notebook, option, failing_call):
     expected = run(notebook, BUILDS_ITS_MODEL, "%%train_step -o report\nmain()", None).value
     undisturbed = notebook["report"].peak
-    cell = run(notebook, BUILDS_ITS_MODEL, f"%%train_step -o report {option}\nmain()", failing_call)
+    cell = run(
+        notebook, BUILDS_ITS_MODEL, f"%%train_step --retries 3 -o report {option}\nmain()", failing_call
+    )
     report = notebook["report"]
     assert cell.value == expected and (report.decisions or report.comparison)
     assert max([report.peak, *(trial.peak for trial in report.comparison)]) < undisturbed + 2 * MIB
@@ -205,7 +207,7 @@ def collate(batch):
     return batch
 import itertools; calls = itertools.count()
 it = iter(torch.utils.data.DataLoader(data, None, collate_fn=collate))"""
-    cell = run(notebook, setup, f"%%train_step\n{loop(f'x, y = {draw}')}", None)
+    cell = run(notebook, setup, f"%%train_step --retries 3\n{loop(f'x, y = {draw}')}", None)
     assert "it failed inside next()" in cell.text and cell.error is not None
 
 
@@ -220,7 +222,7 @@ def test_an_epoch_with_persistent_workers_is_refused(notebook, failing_call):
 def test_what_a_tensors_hook_logs_is_undone(notebook, kind):
     setup = f"model[3].bias.{kind}(lambda _: log.append(1))\nmodel[1].register_full_backward_hook(Fault())"
     setup = f"model[2]._forward_hooks.clear()\n{setup}"
-    assert "succeeded" in run(notebook, setup, f"%%train_step\n{loop('')}", 3).text
+    assert "succeeded" in run(notebook, setup, f"%%train_step --retries 3\n{loop('')}", 3).text
     assert notebook["log"] == [1] * 4
 
 
@@ -236,14 +238,16 @@ def step(x, y):
     opt.step()"""
     notebook.run(f"{SETUP}{setup}")
     with FailAt(12):
-        assert "succeeded" in notebook.run("%%train_step\nfor x, y in data: step(x, y)").text
+        assert "succeeded" in notebook.run("%%train_step --retries 3\nfor x, y in data: step(x, y)").text
     assert notebook["seen"] == 4
 
 
 def test_an_iterator_that_restarts_in_place_is_refused(notebook):
     setup = "loader = torch.utils.data.DataLoader(data, None, num_workers=1, persistent_workers=True)"
     before = "try: x, y = next(it)\n    except StopIteration: x, y = next(it := iter(loader))"
-    cell = run(notebook, f"{setup}\nit = iter(loader); list(it)", f"%%train_step\n{loop(before)}", 1)
+    cell = run(
+        notebook, f"{setup}\nit = iter(loader); list(it)", f"%%train_step --retries 3\n{loop(before)}", 1
+    )
     assert "restarts an iterator in place" in cell.text
 
 
@@ -280,5 +284,5 @@ INJECTED = {
 @pytest.mark.parametrize("name", INJECTED)
 def test_an_injected_fault_fires_only_once(notebook, name):
     setup = f"OOM = torch.OutOfMemoryError\n{INJECTED[name]}\nmodel[2].register_forward_hook(hook)"
-    assert run(notebook, setup, f"%%train_step -o report\n{loop('')}", None).error is None
+    assert run(notebook, setup, f"%%train_step --retries 3 -o report\n{loop('')}", None).error is None
     assert len(notebook["report"].decisions) == 1

@@ -3,13 +3,15 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.operators import Operator, operator_for
 
 WATCHING = "Watching operations"
 
@@ -27,14 +29,40 @@ _pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
 _mode_at = private("torch._C:_get_dispatch_stack_at", WATCHING)
 _mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
 _DYNAMO_IGNORES_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
+_NO_KWARGS: dict[str, Any] = {}
 
 
 class OperationMode(TorchDispatchMode):
-    """A dispatch mode that leaves compiled code compiled and does not import dynamo."""
+    """The base of our dispatch modes, which override `run`.
+
+    It leaves compiled code compiled, does not import dynamo, and follows Note [Stepping aside].
+    """
 
     supports_higher_order_operators = True
     height = 2
     """Of our modes, a lower one lies nearer to the kernels. The CPU's limit is at 0, and resuming at 1."""
+    defers_to = ""
+    """Tensor subclasses from this package get the operator first, and the mode sees what they run."""
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call `operator.function`, and return its result."""
+        raise NotImplementedError
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _mode_count() and has_tracing_mode():
+            return func(*args, **kwargs or _NO_KWARGS)
+        if types and self.defers_to and any(kind.__module__.startswith(self.defers_to) for kind in types):
+            return NotImplemented
+        operator = operator_for(func)
+        try:
+            result = self.run(operator, args, kwargs or _NO_KWARGS)
+        except RuntimeError as error:
+            _failures.append(str(error))
+            raise
+        if operator.forgets_versions and not has_our_modes():  # Of several modes, the last does it.
+            torch.autograd.graph.increment_version([each for each in args[0] if not each.is_inference()])
+        return result
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -64,12 +92,8 @@ class OperationMode(TorchDispatchMode):
 _failures = deque([""], maxlen=1)
 
 
-def note_failure(error: Exception) -> None:
-    """For a mode that an operation's error passes through: TorchScript would lose the message."""
-    _failures.append(str(error))
-
-
 def last_failure() -> str:
+    """The message of the last error that passed through one of our modes. TorchScript would lose it."""
     return _failures[0]
 
 
@@ -105,10 +129,9 @@ def take_out(mode: OperationMode) -> None:
     _restack([other for other in _unstack() if other is not mode])
 
 
-def restore_versions(written: Iterable[torch.Tensor]) -> None:
-    """For a mode that has run an operator which `forgets_versions`. Of several modes, the last does it."""
-    if not has_our_modes():
-        torch.autograd.graph.increment_version([tensor for tensor in written if not tensor.is_inference()])
+def put_on_top(mode: OperationMode) -> None:
+    """For a hook of an autograd node. The engine takes the mode out when it has finished with the node."""
+    _push_mode(mode)
 
 
 def has_mode(mode: OperationMode) -> bool:
@@ -119,6 +142,25 @@ def has_our_modes() -> bool:
     return not unavailable(WATCHING) and any(
         isinstance(_mode_at(at), OperationMode) for at in range(_mode_count())
     )
+
+
+def has_other_modes() -> bool:
+    if unavailable(WATCHING):
+        return False
+    return any(not isinstance(_mode_at(at), OperationMode) for at in range(_mode_count()))
+
+
+def has_tracing_mode() -> bool:
+    """Return whether torch's fake, proxy or functional mode is active. Those lie beneath all others."""
+    return _mode_count() > 0 and hasattr(_mode_at(0), "_mode_key")
+
+
+def without_our_modes() -> AbstractContextManager[None]:
+    return _keeping(lambda mode: not isinstance(mode, OperationMode))
+
+
+def without_other_modes() -> AbstractContextManager[None]:
+    return _keeping(lambda mode: isinstance(mode, OperationMode))
 
 
 def take_out_ours() -> None:
@@ -151,6 +193,21 @@ def hidden_from_guards() -> Iterator[None]:
         yield
     finally:
         frames._maybe_set_eval_frame = original
+
+
+@contextmanager
+def _keeping(is_kept: Callable[[object], bool]) -> Iterator[None]:
+    """Take the other modes out for the block, which must leave the stack of modes as it finds it."""
+    if unavailable(WATCHING):
+        yield
+        return
+    modes = _unstack()
+    try:
+        _restack([mode for mode in modes if is_kept(mode)])
+        yield
+    finally:
+        _unstack()
+        _restack(modes)
 
 
 def _unstack() -> list[Any]:

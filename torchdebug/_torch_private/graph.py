@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from torch.autograd.graph import Node
 
 from torchdebug._torch_private import goes_without, private, unavailable
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode, has_our_modes, take_out_ours
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode
+from torchdebug._torch_private.operators import Operator
 
 _SAVED = "Reading what a graph has saved"
 _RAW = "_raw_saved_"
@@ -21,11 +22,6 @@ private("torch._C:_functions.NllLossBackward0._saved_reduction", _SAVED)
 private("torch._C:_functions.NllLossBackward0._saved_total_weight", _SAVED)
 _MEAN = 1
 
-# Found by running torch's own samples of every differentiable operator with and without a mode.
-_ASK_FOR_MODES = frozenset(
-    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
-    | {"MinBackward1", "MaxBackward1", "MedianBackward0", "NanmedianBackward0"}
-)
 _NO_RECOMPUTING = "torchdebug is only reading the graph"
 
 
@@ -68,9 +64,9 @@ class _Stop(Exception):
 
 
 class _StopAtFirstOperation(OperationMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.detach.default:
-            return func(*args)
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.name == "detach":
+            return operator.function(*args)
         raise _Stop
 
 
@@ -187,16 +183,6 @@ def counted_targets(outputs: Iterable[Any]) -> float | None:
 
 def _has_edge(output: Any) -> bool:
     return not isinstance(output, torch.Tensor) or output.requires_grad
-
-
-@contextmanager
-def with_plain_formulas(outputs: Iterable[Any]) -> Iterator[None]:
-    """Under any dispatch mode a few derivatives switch to a formula that rounds differently. Hide ours."""
-    with ExitStack() as hooks:
-        for node in walk(roots_of(outputs)) if has_our_modes() else ():
-            if type(node).__name__ in _ASK_FOR_MODES:
-                hooks.enter_context(node.register_prehook(lambda _: take_out_ours()))
-        yield
 
 
 def shape_before_view(node: Node) -> list[int] | None:

@@ -30,6 +30,7 @@ _RACY_ON_GPU = {
     *("cumsum", "cumprod", "logcumsumexp", "histc", "kthvalue", "median", "nanmedian"),
     *("max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
 }
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
 _TRANSPOSED = 6  # The position of that argument of a convolution.
 
 
@@ -40,6 +41,8 @@ class Operator:
     function: Any
     """Runs it."""
     name: str
+    overload: Any = None
+    """What a dispatch mode is given, such as `torch.ops.aten.add.Tensor`."""
     written: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it writes."""
     is_view: bool = False
@@ -51,6 +54,8 @@ class Operator:
     """Running it again on the same arguments gives the same bits, unless `varies_on_gpu` says otherwise."""
     survives_failure: bool = False
     """If one of its allocations fails, it can be called again. Running statistics need restoring first."""
+    has_switches: bool = False
+    """Whether global switches, such as TF32's, choose its kernel only as it runs."""
     may_vary: bool = False
     """Whether `varies_on_gpu` needs to be asked."""
     forgets_versions: bool = False
@@ -71,7 +76,7 @@ def operator_for(function: Any) -> Operator:
 
 def _describe(function: Any) -> Operator:
     if not isinstance(function, _OpOverload):
-        return Operator(function, str(function), is_foreign=True)
+        return Operator(function, str(function), function, is_foreign=True)
     schema, tags = function._schema, {tag.name for tag in function.tags}
     namespace, _, name = schema.name.partition("::")
     written = tuple(
@@ -84,6 +89,7 @@ def _describe(function: Any) -> Operator:
     return Operator(
         function if is_foreign else getattr(function, "_op", function),  # One Python call less.
         name,
+        function,
         written,
         is_view=not written and not is_foreign and (returns_aliases or name in _UNDECLARED_VIEWS),
         reshapes_in_place="inplace_view" in tags and name not in _MOVES_STORAGE,
@@ -92,6 +98,7 @@ def _describe(function: Any) -> Operator:
         forgets_versions=name.startswith("_foreach_") and name.endswith("_"),
         survives_failure=not is_foreign
         and (set(dict(written).values()) <= RUNNING_STATISTICS or name in _OVERWRITES or "pointwise" in tags),
+        has_switches=name in PRODUCTS or name == "convolution",
         may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
         is_repeatable=namespace == "aten"
         and name not in _MOVES_STORAGE | _HIDDEN_STATE
@@ -124,10 +131,3 @@ def is_multi_tensor(function: Any) -> bool:
     """Return whether a torch function is of the foreach or fused kind. See Note [The write detector]."""
     name = getattr(function, "__name__", "")
     return "foreach" in name or "fused" in name
-
-
-def convolution_settings() -> tuple[tuple[Any, str, Any], ...]:
-    """The switches that choose a convolution's kernel only as it runs: owner, name and value."""
-    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
-    switches = ((cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic"), (mkldnn, "enabled"))
-    return tuple((owner, name, getattr(owner, name)) for owner, name in switches)

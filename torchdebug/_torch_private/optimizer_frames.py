@@ -13,6 +13,10 @@ private("torch.optim.adam:_single_tensor_adam", _STEPS)
 private("torch.optim.adam:_multi_tensor_adam", _STEPS)
 private("torch.optim.adam:_fused_adam", _STEPS)
 
+_HOOKS = "Finding an optimizer's hooks"
+_global_pre_hooks = private("torch.optim.optimizer:_global_optimizer_pre_hooks", _HOOKS)
+_global_post_hooks = private("torch.optim.optimizer:_global_optimizer_post_hooks", _HOOKS)
+
 
 def is_creating_state(frame: FrameType) -> bool:
     return not goes_without(_STEPS, _INSTEAD) and frame.f_code.co_name == "_init_group"
@@ -32,5 +36,10 @@ def parameter_in(frame: FrameType) -> object:
 
 
 def has_step_hooks(optimizer: object) -> bool:
-    """Return whether the optimizer has hooks of its own, which would see its groups during a step."""
-    return any(table for name, table in vars(optimizer).items() if "step" in name and name.endswith("hooks"))
+    """Return whether a hook other than ours, global or its own, would see its groups during a step."""
+    if goes_without(_HOOKS, "An update never goes by buckets."):
+        return True
+    if any(table for name, table in vars(optimizer).items() if "step" in name and name.endswith("hooks")):
+        return True
+    hooks = (*_global_pre_hooks.values(), *_global_post_hooks.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("torchdebug.") for hook in hooks)

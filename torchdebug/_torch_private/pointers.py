@@ -1,14 +1,21 @@
 """Giving a storage other memory, while every tensor on it stays as it is."""
 
-import torch
-from torch import UntypedStorage
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor, UntypedStorage
+
+from torchdebug._patching import patched, wrapped
 from torchdebug._torch_private import private
 
 MOVING = "Moving tensors to the host"
 
 swap_memory = private("torch:UntypedStorage._swap_data_ptr_", MOVING)
 _from_pointer = private("torch._C:_construct_storage_from_data_pointer", MOVING)
+_use_count = private("torch:Tensor._use_count", MOVING)
 release_pinned_cache = private("torch._C:_host_emptyCache", MOVING) if torch.version.cuda else lambda: None
 
 
@@ -16,3 +23,25 @@ def seen_from(device: torch.device, pinned: UntypedStorage) -> UntypedStorage:
     """Return a storage of `device` on pinned host memory, which a GPU can address. It does not own it."""
     storage: UntypedStorage = _from_pointer(pinned.data_ptr(), device, pinned.nbytes())
     return storage
+
+
+def is_held_outside_python(tensor: Tensor) -> bool:
+    """Return whether C++ holds the tensor too, as a DLPack capsule does, and also a view or a graph."""
+    return bool(_use_count(tensor) > 1)
+
+
+@contextmanager
+def watching_exports(before: Callable[[Tensor], None]) -> Iterator[None]:
+    """Hear of each tensor whose address is about to be handed to another library, such as CuPy or JAX."""
+
+    def export(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        before(tensor)
+        return original(tensor, *args, **kwargs)
+
+    describe = vars(Tensor)["__cuda_array_interface__"].fget
+    with (
+        wrapped(Tensor, "__dlpack__", export),
+        wrapped(torch.utils.dlpack, "to_dlpack", export),
+        patched(Tensor, "__cuda_array_interface__", property(partial(export, describe))),
+    ):
+        yield

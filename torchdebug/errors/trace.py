@@ -23,18 +23,15 @@ from torchdebug._introspect.scripted import restore_message
 from torchdebug._text import plain_message
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
-from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import (
     WATCHING,
     OperationMode,
     last_failure,
-    note_failure,
     put_at_bottom,
-    restore_versions,
     take_out,
 )
 from torchdebug._torch_private.graph import walk
-from torchdebug._torch_private.operators import operator_for
+from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
 from torchdebug.errors.backward import OVERWRITTEN
@@ -64,16 +61,15 @@ class _Operation:
 
 
 class _Tracing(OperationMode):
-    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+    def __init__(self, run: Callable[[Operator, Sequence[Any], dict[str, Any]], Any]) -> None:
         super().__init__()
         self._run, self._process = run, os.getpid()
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # Checkpoints repeat forward in backward, and a DataLoader's forked worker inherits the mode.
         if backward_id() != NOT_IN_BACKWARD or os.getpid() != self._process:
-            return func(*args, **kwargs or {})
-        return self._run(func, args, kwargs or {})
+            return operator.function(*args, **kwargs)
+        return self._run(operator, args, kwargs)
 
 
 class Tracer:
@@ -117,8 +113,7 @@ class Tracer:
         self._operations, self._earlier_operations = {}, self._operations
         self._origins.next_step()
 
-    def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        operator = operator_for(function)
+    def _run(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # An operation's node is made just before it runs.
         site, number = OpCallSite.here(operator.name.strip("_")), next_number() - 1
         inputs = list(plain_tensors([*args, *kwargs.values()]))
@@ -126,13 +121,10 @@ class Tracer:
         written = list(plain_tensors(targets))
         overwritten = {id(tensor): extreme(tensor) for tensor in written}
         try:
-            result = function(*args, **kwargs)
+            result = operator.function(*args, **kwargs)
         except Exception as error:
-            note_failure(error)
             Findings.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
             raise
-        if operator.forgets_versions:
-            restore_versions(written)
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
         if not (operator.is_view or _UNINITIALISED.match(operator.name)):

@@ -1,25 +1,19 @@
 """Logits that are read later than plain torch would read them, and so must not change meanwhile.
 
-A write between the loss and backward is preceded by a copy. One after backward makes reading an unread
-`.float()` an error. Writes through NumPy or a raw pointer are not seen, nor is one through `.data` after
-backward, and what is read then has the new values.
+Until backward, a write or a hand-over to NumPy is preceded by a copy. After it, logits that are still needed
+get memory of their own. A write through a raw pointer is not seen.
 """
 
 from typing import Any
 from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import (
-    OperationMode,
-    note_failure,
-    put_at_bottom,
-    restore_versions,
-    take_out,
-)
-from torchdebug._torch_private.operators import operator_for, written_by
+from torchdebug._torch_private.dispatch import without_other_modes
+from torchdebug._torch_private.losses import is_sole_owner
+from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sharing import version
+from torchdebug._torch_private.writes import WriteMode
 
 _OVERWRITTEN = (
     "The logits were modified in place after .float() or cross_entropy had been called on them, and "
@@ -43,46 +37,33 @@ class Held:
         return self.tensor
 
 
-class WriteGuard(OperationMode):
+class WriteGuard(WriteMode):
     """Sees the few operators between a loss and its backward, and copies the logits that one would write."""
 
     def __init__(self) -> None:
         super().__init__()
         self._held: WeakSet[Held] = WeakSet()
-        self._is_active = False
 
     def protect(self, held: Held) -> Held:
         self._held.add(held)
         held.is_guarded = True
-        if not self._is_active:
-            self._is_active = True
-            put_at_bottom(self)
+        self.start()
         return held
 
-    def stop(self) -> None:
-        if self._is_active:
-            self._is_active = False
-            take_out(self)
+    def unshare(self) -> None:
+        """Copy the logits that are still needed and that the user's own tensors could write."""
+        for held in list(self._held):
+            if held.is_guarded and not is_sole_owner(held.tensor):
+                with without_other_modes():
+                    held.replace(held.read().clone())
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = operator_for(func), kwargs or {}
-        try:
-            for tensor in written_by(operator, args, kwargs) if operator.written else ():
-                self._copy_what_lies_in(tensor)
-            result = operator.function(*args, **kwargs)
-        except RuntimeError as error:
-            note_failure(error)
-            raise
-        if operator.forgets_versions:
-            restore_versions(args[0])
-        return result
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        # NumPy is given a detached tensor, and later writes by it cannot be seen.
+        if operator.name == "detach" and args[0].is_cpu and not args[0].requires_grad:
+            self._announce(args[0], operator)
+        return super().run(operator, args, kwargs)
 
-    def _copy_what_lies_in(self, tensor: Tensor) -> None:
-        try:
-            storage = tensor.untyped_storage()
-        except RuntimeError:  # Sparse, or inside a torch.func transform.
-            return
+    def before_write(self, storage: UntypedStorage, tensor: Tensor, operator: Operator) -> None:
         for held in list(self._held):
             if held.is_guarded and held.tensor.untyped_storage() is storage:
                 held.replace(held.read().clone())

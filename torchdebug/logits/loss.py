@@ -24,6 +24,7 @@ from torchdebug._torch_private.losses import (
     nll_loss,
     unwatched_gradient,
 )
+from torchdebug._torch_private.transforms import is_transformed, privately
 from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.upcast import LazyFloat
 
@@ -65,8 +66,9 @@ def chunked_cross_entropy(
     on_double_backward: Callable[[], None],
 ) -> Tensor:
     """The loss of contiguous logits of two dimensions, against class indices."""
-    if type(logits) is LazyFloat and logits.is_converted:
-        logits = logits.view_as(logits)  # A plain tensor.
+    # A chunk that is converted by itself starts on a boundary, where a slice of the whole may not.
+    if type(logits) is LazyFloat and (logits.is_converted or logits.storage_offset() % _ALIGNMENT):
+        logits = logits.as_plain()
     column = ChunkedCrossEntropy.apply(logits, target, ignore_index, guard, on_double_backward)
     return _reduced(column, target, reduction, ignore_index)
 
@@ -119,8 +121,14 @@ class ChunkedCrossEntropy(Function):
         (target,), weights = ctx.saved_tensors, column.neg().squeeze(1)
         if ctx.held is None:
             raise RuntimeError(_FREED)
-        compute = _differentiable_gradient if torch.is_grad_enabled() else _gradient
-        return compute(ctx, target, weights), None, None, None, None
+        if torch.is_grad_enabled():
+            gradient = _differentiable_gradient(ctx, target, weights)
+        elif is_transformed():
+            gradient = _whole_gradient(ctx, target, weights)
+        else:
+            with privately():
+                gradient = _gradient(ctx, target, weights)
+        return gradient, None, None, None, None
 
 
 def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
@@ -146,6 +154,14 @@ def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
 def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     leaf = chunk.detach().requires_grad_()
     return unwatched_gradient(_row_losses(ctx, leaf, target), leaf, weights)
+
+
+def _whole_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
+    """For a batch of gradients, as from `is_grads_batched`, which cannot be written over the logits."""
+    with privately():
+        leaf = ctx.held.read().to(ctx.logits.dtype).detach().requires_grad_()
+        losses = _row_losses(ctx, leaf, target)
+    return unwatched_gradient(losses, leaf, weights)
 
 
 def _differentiable_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:

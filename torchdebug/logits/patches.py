@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from torchdebug._patching import wrapped
@@ -22,6 +21,7 @@ from torchdebug._torch_private.compiler import inside_compiled_code, transparent
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import CHUNKING, has_compiled_functions, wrapped_cross_entropy
 from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug._torch_private.transforms import is_observed
 from torchdebug.logits.held import WriteGuard
 from torchdebug.logits.loss import (
     bytes_in_loss,
@@ -76,6 +76,7 @@ class LogitsPatches:
         try:
             with wrapped_cross_entropy(self._cross_entropy), wrapped(Tensor, "float", self._float):
                 yield
+            self.end_backward()
         finally:
             self.end_forward()
 
@@ -83,10 +84,15 @@ class LogitsPatches:
         self._guard.stop()
         self._pending = 0
 
+    def end_backward(self) -> None:
+        self._guard.unshare()
+
     @transparent
     def _cross_entropy(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if is_compiling() or inside_compiled_code() or kwargs or len(args) != 6:
             return original(*args, **kwargs)
+        if is_observed():
+            return original(*args)
         logits, target, weight, reduction, ignore_index, smoothing = args
         # Class weights and smoothing are summed inside kernels, in an order that chunks cannot repeat.
         if weight is not None or smoothing or not _are_classes(target, logits):
@@ -108,7 +114,9 @@ class LogitsPatches:
     def _float(self, original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if is_compiling() or inside_compiled_code() or args or kwargs:
             return original(tensor, *args, **kwargs)
-        if not (_is_trained(tensor) and self._suits(tensor) and tensor.dtype in _HALF_PRECISION):
+        if not (_is_trained(tensor) and tensor.dtype in _HALF_PRECISION):
+            return original(tensor)
+        if is_observed() or not self._suits(tensor):
             return original(tensor)
         if has_compiled_functions():  # Dynamo cannot trace a LazyFloat, and would run the function eagerly.
             return original(tensor)
@@ -127,8 +135,10 @@ class LogitsPatches:
     def _suits(self, logits: Tensor) -> bool:
         if threading.get_ident() != self._thread or not _is_large(logits) or not self._is_wanted():
             return False
-        if backward_id() != NOT_IN_BACKWARD or not hooks_allowed() or _is_transformed(logits):
+        if backward_id() != NOT_IN_BACKWARD or not hooks_allowed():
             return False
+        if type(logits) is Tensor and logits.requires_grad and not logits.untyped_storage().resizable():
+            return False  # NumPy has its address.
         hooks = top_hooks()
         return hooks is None or (hooks[1] is self._scope_unpack and self._pending < _MOST_IN_SCOPES)
 
@@ -147,17 +157,6 @@ def _is_large(logits: Tensor) -> bool:
     if logits.dim() < 2 or logits.shape[-1] < _LEAST_CLASSES or not logits.is_contiguous():
         return False
     return logits.numel() >= _LEAST_CHUNKS * rows_per_chunk(logits) * logits.shape[-1]
-
-
-def _is_transformed(logits: Tensor) -> bool:
-    """Whether it is under `vmap`, forward-mode differentiation or tracing."""
-    if type(logits) is LazyFloat:
-        return False
-    try:
-        logits.untyped_storage()
-    except RuntimeError:
-        return True
-    return torch.jit.is_tracing() or forward_ad.unpack_dual(logits).tangent is not None
 
 
 def _are_classes(target: object, logits: Tensor) -> bool:

@@ -32,7 +32,7 @@ from torchdebug._torch_private.losses import (
     no_torch_function,
 )
 from torchdebug._torch_private.operators import operator_for
-from torchdebug._torch_private.sharing import NoDispatch
+from torchdebug._torch_private.sharing import DATA, NoDispatch
 from torchdebug._torch_private.storages import field_of
 from torchdebug.logits.held import Held, WriteGuard
 
@@ -69,11 +69,11 @@ class LazyFloat(Tensor):
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def on(buffer: Held, uses: Uses, like: Tensor) -> "LazyFloat":
+    def on(buffer: Held, uses: Uses, like: Tensor, dtype: torch.dtype = torch.float32) -> "LazyFloat":
         """Return the tensor that stands for `like`, which is a view of the buffer."""
         offset = like.storage_offset() - buffer.tensor.storage_offset()
         lazy: LazyFloat = make_wrapper(
-            LazyFloat, like.shape, like.stride(), offset, dtype=torch.float32, device=like.device
+            LazyFloat, like.shape, like.stride(), offset, dtype=dtype, device=like.device
         )
         forbid_raw_pointer(lazy)  # C++ would be handed a null pointer.
         lazy.buffer, lazy.uses = buffer, uses
@@ -82,11 +82,11 @@ class LazyFloat(Tensor):
     @staticmethod
     def of(low: Tensor, uses: Uses) -> "LazyFloat":
         """Return `low.float()`, for a detached tensor that has no gaps between its elements."""
-        return LazyFloat.on(Held(low.as_strided((low.numel(),), (1,))), uses, low)
+        return LazyFloat.on(Held(low.as_strided((low.numel(),), (1,)).detach()), uses, low)
 
     @property
     def is_converted(self) -> bool:
-        return self.buffer.tensor.dtype is torch.float32
+        return self.buffer.tensor.dtype is self.dtype
 
     def stored(self) -> Tensor:
         """Return its elements as they are stored now, in 16 or 32 bits."""
@@ -138,6 +138,19 @@ class LazyFloat(Tensor):
         self.uses.has_others |= not _is_called_by_torchdebug()  # A node takes hooks too.
         return field_of(self, "grad_fn")
 
+    @property
+    def data(self) -> Tensor:
+        return self.converted()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        values = values.converted() if type(values) is LazyFloat else values.detach()
+        size = values.untyped_storage().nbytes() // values.itemsize
+        self.uses.has_others = True
+        other = LazyFloat.on(Held(values.as_strided((size,), (1,), 0)), self.uses, values, values.dtype)
+        DATA.__set__(self, other)
+        self.buffer = other.buffer
+
     def untyped_storage(self) -> UntypedStorage:
         return Tensor.untyped_storage(self if _is_called_by_torchdebug() else self.converted())
 
@@ -145,7 +158,7 @@ class LazyFloat(Tensor):
         return self._as_leaf().__dlpack__(*args, **kwargs)
 
     def __format__(self, format_spec: str) -> str:
-        return format(self._as_plain(), format_spec)
+        return format(self.as_plain(), format_spec)
 
     def data_ptr(self) -> int:
         return self.converted().data_ptr()
@@ -163,9 +176,9 @@ class LazyFloat(Tensor):
         return copy.deepcopy(self._as_leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
-        return repr(self._as_plain())
+        return repr(self.as_plain())
 
-    def _as_plain(self) -> Tensor:
+    def as_plain(self) -> Tensor:
         self.converted()
         return self.view_as(self)
 

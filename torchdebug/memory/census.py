@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from torchdebug._describe import is_tensor
 from torchdebug._interpreter import collector_paused
-from torchdebug._torch_private.dispatch import without_overrides
+from torchdebug._torch_private.dispatch import without_other_modes, without_overrides
 from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug._torch_private.storages import gradient_of, graph_of, has_memory, storages_of
 
@@ -41,8 +41,8 @@ class Deadline:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keep tensor subclasses' overrides and the collector, which calls finalizers, from running."""
-    with collector_paused(), without_overrides():
+    """Keep the user's code from running: subclasses' overrides, dispatch modes, and finalizers."""
+    with collector_paused(), without_overrides(), without_other_modes():
         yield
 
 

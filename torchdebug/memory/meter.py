@@ -71,7 +71,7 @@ class CpuMeter(Meter):
 
 
 class CachingMeter(Meter):
-    """PyTorch's caching allocator on one CUDA or XPU device."""
+    """PyTorch's caching allocator on one CUDA or XPU device. Its peak is torch's, and is never reset."""
 
     def __init__(self, device: torch.device) -> None:
         self._backend: Any = getattr(torch, device.type)
@@ -112,10 +112,6 @@ class CachingMeter(Meter):
         """What the allocator handed out beyond the sizes that were asked for."""
         requested = self._statistic("requested_bytes")
         return max(0, self._statistic("allocated_bytes") - requested) if requested else 0
-
-    def reset_peak(self) -> None:
-        if self._backend.is_initialized():
-            self._backend.reset_peak_memory_stats(self._index)
 
     def release_cache(self) -> None:
         if self.is_started():

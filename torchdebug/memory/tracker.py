@@ -9,16 +9,13 @@ from torch.nn import Parameter
 
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import (
     WATCHING,
     OperationMode,
-    note_failure,
     put_at_bottom,
-    restore_versions,
     take_out,
 )
-from torchdebug._torch_private.operators import operator_for
+from torchdebug._torch_private.operators import Operator
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.memory.moved import MOVED
@@ -128,29 +125,20 @@ class TrackingMeter(CpuMeter):
 
 class _Tracking(OperationMode):
     height = 0
+    defers_to = "torchdebug."  # So that the conversion of a LazyFloat is counted.
 
     def __init__(self, meter: TrackingMeter) -> None:
         super().__init__()
         self.meter = weakref.proxy(meter)
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A LazyFloat then runs its operators, its conversion among them, with this mode still active.
-        if types and any(kind.__module__.startswith("torchdebug.") for kind in types):
-            return NotImplemented
-        meter, operator = self.meter, operator_for(func)
-        try:
-            result = operator.function(*args, **kwargs) if kwargs else operator.function(*args)
-            meter.operations += 1
-            if operator.forgets_versions:
-                restore_versions(args[0])
-            # Views count too, as `to` and `reshape` may copy. An in-place write cannot be taken back.
-            elif wanted := meter.admit(result, may_refuse=operator.name[-1] != "_"):
-                del result  # The traceback would keep it.
-                raise _over_limit(wanted, meter)
-        except RuntimeError as error:
-            note_failure(error)
-            raise
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        meter = self.meter
+        result = operator.function(*args, **kwargs)
+        meter.operations += 1
+        # Views count too, as `to` and `reshape` may copy. An in-place write cannot be taken back.
+        if wanted := meter.admit(result, may_refuse=operator.name[-1] != "_"):
+            del result  # The traceback would keep it.
+            raise _over_limit(wanted, meter)
         return result
 
 

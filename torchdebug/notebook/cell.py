@@ -5,19 +5,21 @@ import copy
 import inspect
 import io
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
 from itertools import takewhile
 from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
+from torch import nn
 
+from torchdebug._introspect.reachable import models_reached
 from torchdebug.notebook.cell_units import HANDLE, CellUnits, calls_backward_but_no_step, may_build_model
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.retry.unit import RestartAttempt
-from torchdebug.training.rollback.collector import StateCollector
 from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.rollback.savepoint import Savepoint
 from torchdebug.training.run import Run
@@ -84,14 +86,10 @@ class Cell:
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
         namespace, usage = self.shell.user_ns, self.found.units[0].usage
-        collector = StateCollector(usage)
-        collector.add({name: namespace[name] for name in sorted(usage.read) if name in namespace})
-        reached = set(map(id, collector.models.values()))
-        variables = {
-            name: value for name, value in namespace.items() if id(value) in reached and name[0] != "_"
-        }
-        run.state.models.register(variables | collector.models)
-        if collector.models and not self._may_build_model:
+        models = _named_models(usage.read, namespace)
+        run.state.models.register(models)
+        run.state.models.find_names = partial(_named_models, usage.read | usage.assigned, namespace)
+        if models and not self._may_build_model:
             run.state.models.check_globs()
         if self._has_no_optimizer:
             run.state.models.expects_updates = False
@@ -163,6 +161,16 @@ class _Handle:
     def next(self, iterator: Any, *default: object) -> Any:
         savepoint = self._runner.stack[-1].savepoint if self._runner.stack else None
         return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)
+
+
+def _named_models(names: Iterable[str], namespace: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Return the models that these names lead to. A variable that holds one comes first, as the best name."""
+    reached = models_reached(names, namespace)
+    identities = set(map(id, reached.values()))
+    variables = {
+        name: value for name, value in namespace.items() if id(value) in identities and name[0] != "_"
+    }
+    return variables | reached
 
 
 def _ends_with_semicolon(source: str) -> bool:

@@ -10,6 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug.notebook.cell import Cell
 from torchdebug.reports.run_context import RunContext
+from torchdebug.training.options import USUAL_RETRIES
 from torchdebug.training.output.listener import Listener
 from torchdebug.training.rollback.gradients import InexactRetry
 from torchdebug.training.run import Run
@@ -42,6 +43,12 @@ def replay_failure(shell: InteractiveShell) -> object:
             "%replay: there is no failed step; it works right after a step fails under %%train_step"
         )
     execution, cell = failed.retries.failed[1], variables["self"]
+    if not (execution.savepoint or execution.wants_savepoint):
+        option = "--snapshot step" if execution.updates else f"--retries {USUAL_RETRIES}"
+        raise UsageError(
+            f"%replay needs the state from before the step, and none was saved. Run the cell again with "
+            f"{option}, or with --trace to get the same report at once"
+        )
     if reason := execution.why_not_restorable(error):
         raise UsageError(f"%replay cannot roll the step back exactly: {reason}")
     assert execution.savepoint is not None

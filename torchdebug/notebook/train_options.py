@@ -101,9 +101,9 @@ _add = PARSER.add_argument_group("when memory runs out").add_argument
 _add(
     "--retries",
     type=_count,
-    default=3,
     metavar="N",
-    help="retries of a failing step (default 3; 0 turns all recovery off)",
+    help="where freeing memory is not enough, roll the step back and run it again, up to N times. Its prints "
+    "and writes repeat. 0: do not free memory either",
 )
 _add(
     "--host-limit",
@@ -114,10 +114,13 @@ _add(
 _add(
     "--split",
     action="store_true",
-    help="allow splitting the batch as a last resort, which changes the numbers",
+    help="allow splitting the batch as a last resort, which changes the numbers; implies --retries 3",
 )
 _add(
-    "--snapshot", type=str.lower, metavar="step|epoch", help="keep a host copy of the weights to roll back to"
+    "--snapshot",
+    type=str.lower,
+    metavar="step|epoch",
+    help="keep a host copy of the weights to roll back to; implies --retries 3",
 )
 _add("--snapshot-dir", metavar="DIR", help="also keep the last epochs' snapshots on disk")
 

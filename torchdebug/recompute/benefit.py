@@ -11,7 +11,7 @@ from torchdebug.recompute.saved import Slot
 from torchdebug.reports.reading import Reading
 
 _LEAST_GAIN = 0.05
-# The estimate was wrong if a step with no scopes takes this much more than the one that was measured.
+# The estimate can be this much too high, so a gain within that is checked by a step with no scopes.
 _MOST_ERROR = 0.08
 # The first step has no optimizer state yet.
 _FIRST_JUDGED = 2
@@ -21,7 +21,7 @@ class Benefit(Policy):
     """The policy of `all`. It keeps nothing, and in one step estimates what the peak would be with no scopes.
 
     At each read in backward, plain autograd would hold what is in use now, and the saved results that are
-    missing. So no step has to run without scopes to find out, which would raise the peak.
+    missing. So where the gain is clear, no step has to run without scopes, which would raise the peak.
     """
 
     def __init__(self, read: Callable[[], Reading]) -> None:
@@ -30,7 +30,11 @@ class Benefit(Policy):
         self.is_settled = False
         """Whether scopes stay on for the rest of the run."""
         self._read = read
-        self._steps = self._estimate = self._seen_peak = self._judged_peak = 0
+        self._steps = self._estimate = self._seen_peak = 0
+        self._most_rise = 0.0
+        """If a step with no scopes rises more than this above its resting level, scopes may have helped."""
+        self._plain_rise = 0
+        """How far the step rose that was the last to do so."""
         self._sizes: dict[Hashable, int] = {}
         self._slots: list[weakref.ref[Slot]] = []
         self._missing: int | None = None
@@ -61,20 +65,29 @@ class Benefit(Policy):
             self._seen_peak, self._missing = self._read().peak, None
             self._sample()
 
-    def step_ended(self, peak: int | None, ceiling: Callable[[], int]) -> None:
-        """`peak` is None if the step was not measured. `ceiling` gives the most that may be in use."""
-        if peak is not None and self.is_aside and peak > self._judged_peak * (1 + _MOST_ERROR):
-            self.settle()
-        elif peak is not None and self.is_measuring and self._sizes:
-            if self._estimate * (1 - _LEAST_GAIN) < peak and peak * (1 + _MOST_ERROR) < ceiling():
-                self.is_aside, self._judged_peak = True, peak
-            else:
-                self.settle()
+    def step_ended(self, peak: int | None, allocated: int | None, ceiling: Callable[[], int]) -> None:
+        """The figures are None if the step was not measured. `ceiling` gives the most that may be in use."""
+        if peak is not None and allocated is not None:
+            if self.is_aside and peak - allocated > self._most_rise:  # A replay buffer raises both figures.
+                self.is_aside = False
+                self._plain_rise = peak - allocated
+            elif self.is_measuring and self._sizes:
+                self._judge(peak, allocated, ceiling())
         self._steps += 1
         self.forget_step()
 
     def forget_step(self) -> None:
         self._estimate, self._slots = 0, []
+
+    def _judge(self, peak: int, allocated: int, ceiling: int) -> None:
+        """A step has run with scopes. Keep them for good, or step aside."""
+        plain = max(self._estimate * (1 - _MOST_ERROR), allocated + self._plain_rise)
+        has_room = max(peak, self._estimate) * (1 + _MOST_ERROR) < ceiling
+        if plain * (1 - _LEAST_GAIN) < peak and has_room:
+            self.is_aside = True
+            self._most_rise = peak / (1 - _LEAST_GAIN) - allocated
+        else:
+            self.settle()
 
     def _before_read(self, reference: "weakref.ref[Slot]") -> None:
         if self._slots and (slot := reference()) is not None:

@@ -8,14 +8,13 @@ import math
 
 from torch import Tensor
 
+from torchdebug._torch_private.operators import PRODUCTS
 from torchdebug.recompute.recipes import Operation
 
 # Arithmetic that the hardware does in the time that it moves one byte.
 _CPU_FLOPS_PER_BYTE, _DEVICE_FLOPS_PER_BYTE = 8, 32
 # The CPU's generator is serial, and slower than a matrix product.
 _CPU_BYTES_PER_RANDOM_NUMBER = 64
-
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
 
 
 def cost_of(operation: Operation, result: Tensor) -> float:

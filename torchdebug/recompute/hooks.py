@@ -18,6 +18,7 @@ from torchdebug._torch_private.autograd import (
 )
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug._torch_private.transforms import is_observed
 from torchdebug.recompute.saved import unpack
 
 
@@ -36,8 +37,8 @@ def why_unavailable() -> str | None:
 
 
 def may_push() -> bool:
-    """Not inside `torch.func`, nor `torch.utils.checkpoint`, which counts the tensors handed to it."""
-    if why_unavailable() or not hooks_allowed():
+    """Not where Note [Stepping aside] says, nor inside `torch.utils.checkpoint`, which counts its tensors."""
+    if why_unavailable() or not hooks_allowed() or is_observed():
         return False
     below = top_hooks()
     return below is None or getattr(below[0], "__module__", None) != "torch.utils.checkpoint"

@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -61,6 +62,10 @@ class Kept:
         self.storage, self.span = storage, span
         self.is_copy = False
 
+    @property
+    def nbytes(self) -> int:
+        return self.span[1] - self.span[0]
+
     def copy(self) -> None:
         if not self.is_copy:
             self.storage, self.is_copy = self._bytes().clone().untyped_storage(), True
@@ -75,9 +80,12 @@ class Kept:
 
 
 class Input(Kept):
-    """A tensor that recipes read. It is copied before a write that we see coming; any other is refused."""
+    """A tensor that recipes read. They are made independent of it before a write; one unseen is refused."""
 
-    __slots__ = ("checked_in", "checksum", "is_parameter", "is_saved", "key", "version", "version_source")
+    __slots__ = (
+        *("checked_in", "checksum", "credit", "detach", "is_data", "is_parameter", "is_saved"),
+        *("key", "version", "version_source"),
+    )
 
     def __init__(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> None:
         super().__init__(storage, span)
@@ -86,7 +94,13 @@ class Input(Kept):
         self.version_source = base if base.is_leaf else drop_storage(alias(tensor))
         self.version = version(tensor)
         self.is_parameter = isinstance(base, Parameter)
+        self.is_data = not (self.is_parameter or tensor.requires_grad)
+        """A batch or a buffer, which programs do refill, through NumPy and raw pointers too."""
         self.is_saved = False
+        self.credit = 0
+        """The bytes of results that may yet be stored, so that it need not be copied."""
+        self.detach: Callable[[Input], None] = Input.copy
+        """Makes the recipes independent of it."""
         self.checksum = _checksum(storage, span) if tensor.is_cpu else None
         self.checked_in = NOT_IN_BACKWARD
         self.key = id(storage)
@@ -132,13 +146,18 @@ _inputs: "dict[int, dict[int, weakref.ref[Input]]]" = {}
 
 
 def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
-    """`storage` is about to be written: give the recipes that read it a copy.
+    """`storage` is about to be written: make the recipes that read it independent of it.
 
     `unless_saved` skips inputs that autograd saved itself, as plain backward would refuse the write too.
     """
     for reference in list(_inputs.get(id(storage), {}).values()):
         if (held := reference()) is not None and not (unless_saved and held.is_saved):
-            held.copy()
+            held.detach(held)
+
+
+def is_shared_with_numpy(storage: UntypedStorage) -> bool:
+    """Autograd notices no write to such a storage, even if it has saved it."""
+    return not storage.resizable()
 
 
 def any_inputs() -> bool:
@@ -158,7 +177,7 @@ def _checksum(storage: UntypedStorage, span: Span) -> int:
 
 def _changed(held: Input, geometry: Geometry) -> str:
     dtype = str(geometry[0]).removeprefix("torch.")
-    tensor = TensorInfo(dtype, tuple(geometry[1]), str(held.storage.device), held.span[1] - held.span[0])
+    tensor = TensorInfo(dtype, tuple(geometry[1]), str(held.storage.device), held.nbytes)
     return (
         f"{'A parameter' if held.is_parameter else 'A tensor'}, {tensor}, was modified in place after a "
         "gradient checkpoint scope read it, so backward cannot recompute what was made from it. Change a "

@@ -102,6 +102,11 @@ class Planner(Policy):
         """Whether the pass needs its loss computed by chunks, which costs less than any recomputing."""
         return self._pass is not None and self._pass.chunks_loss
 
+    @property
+    def is_learning(self) -> bool:
+        """Whether the pass has shapes that no step has shown, so that its peak has to be measured."""
+        return self._pass is not None and self._pass.is_new
+
     def learn(self, peak: int, spared_in_loss: int) -> None:
         """Backward has ended, and `peak` was the most in use since the forward pass began."""
         if (now := self._pass) is not None:

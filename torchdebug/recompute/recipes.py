@@ -23,6 +23,7 @@ from torchdebug._torch_private.autograd import (
 )
 from torchdebug._torch_private.cuda import set_state_quietly
 from torchdebug._torch_private.operators import Operator
+from torchdebug._torch_private.switches import THREADS, Settings
 from torchdebug.recompute.kept import Geometry, Input, as_bytes, view
 
 _order = itertools.count()
@@ -68,7 +69,7 @@ class Operation:
     noted where the result depends on them. Results are held weakly, and `order` is the order of replay.
     """
 
-    __slots__ = ("args", "kwargs", "operator", "order", "random", "reads", "results", "settings")
+    __slots__ = ("args", "kwargs", "operator", "order", "random", "reads", "results", "settings", "threads")
 
     def __init__(
         self, operator: Operator, args: list[Any], kwargs: dict[str, Any], reads: list[Read]
@@ -77,7 +78,9 @@ class Operation:
         self.order = next(_order)
         self.results: list[tuple[OutputPosition, weakref.ref[Value]]] = []
         self.random: RandomState | None = None
-        self.settings: tuple[tuple[Any, str, Any], ...] = ()
+        self.settings: Settings = ()
+        self.threads = 0
+        """The CPU's threads, by which its kernels divide their sums. 0 if they do not matter."""
 
     def makes(self, position: OutputPosition, nbytes: int, segment: object) -> Value:
         value = Value(self, nbytes, segment)
@@ -122,6 +125,14 @@ def compute(value: Value, geometry: Geometry) -> Tensor:
         if value.storage is None and value.stored is None:
             _replay(value)
         return _tensor(Read(value, geometry))
+
+
+def materialise(value: Value) -> None:
+    """Make `value` again if it is missing, and let go of its recipe."""
+    with _replaying:
+        if value.storage is None and value.stored is None:
+            _replay(value)
+        value.operation = None
 
 
 def held_by(value: Value) -> Iterator[UntypedStorage]:
@@ -189,7 +200,10 @@ def _run(operation: Operation, is_retained: bool) -> None:
     tensors = {read: _tensor(read) for read in operation.reads}
     args = _fill(operation.args, tensors)
     kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
-    with _as_recorded(operation) if operation.random or operation.settings else _UNCHANGED:
+    changes = [(switch, value) for switch, value in operation.settings if switch.get() != value]
+    if operation.threads and operation.threads != THREADS.get():
+        changes.append((THREADS, operation.threads))
+    with _as_recorded(operation.random, changes) if operation.random or changes else _UNCHANGED:
         results = flatten(operation.operator.function(*args, **kwargs))
     for position, reference in operation.results:
         if (value := reference()) is not None and value.operation is not None:
@@ -204,15 +218,14 @@ def _run(operation: Operation, is_retained: bool) -> None:
 
 
 @contextmanager
-def _as_recorded(operation: Operation) -> Iterator[None]:
+def _as_recorded(random: RandomState | None, changes: Settings) -> Iterator[None]:
     with ExitStack() as undo:
-        if operation.random is not None:
-            undo.callback(RandomState(operation.random.generator, operation.random.device).restore)
-            operation.random.restore()
-        for owner, name, setting in operation.settings:
-            if (current := getattr(owner, name)) != setting:
-                undo.callback(setattr, owner, name, current)
-                setattr(owner, name, setting)
+        if random is not None:
+            undo.callback(RandomState(random.generator, random.device).restore)
+            random.restore()
+        for switch, value in changes:
+            undo.callback(switch.set, switch.get())
+            switch.set(value)
         yield
 
 

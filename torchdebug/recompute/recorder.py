@@ -9,7 +9,7 @@ make the replay exact:
 - A storage is in `SourceTable.slots` only while its recipe describes its bytes. A recorded write gives it a
   new `Value`. Any other write, seen here or by the write detector, takes it out, and it is stored.
 - A recipe reads only values of its own segment and `Input`s, so a replay never leaves its segment.
-- An `Input` is copied before a write that we see coming. After any other write, replay raises.
+- Recipes are made independent of an `Input` before it can change. After an unseen write, replay raises.
 - An operation is recorded only if running it again gives the same bits. When in doubt, its result is stored.
 - Replay has no side effects. It writes to copies, and puts generators and backend switches back.
 - Recipes are made and read on CUDA's default stream only, since no event orders a replay with other
@@ -24,31 +24,34 @@ Stored, and not recorded:
 - A tensor that NumPy or a raw pointer has touched, and a result that a custom `Function` saves after the
   scope or that a foreach or fused operator is given.
 
-An `Input` of up to 64 KiB, or of a sixteenth of what the scope dropped, is copied, so any write to it is
-safe. A write through a raw pointer is not seen if it is to a large `Input` on a GPU (the CPU compares
-checksums), or to a result that autograd has saved and that nothing reads again.
+Batches and buffers may be refilled by any means, so no recipe relies on one that autograd has not saved.
+A result that is no larger than such an `Input` is stored, and otherwise the `Input` is copied when the scope
+ends. Weights and other tensors that need gradients are watched instead, by a run's `InputGuard`. A write
+through a raw pointer is not seen if it is to one of those on a GPU (the CPU compares checksums), or to a
+result that autograd has saved and that nothing reads again.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, is_grad_enabled
+from torch import Tensor, UntypedStorage, get_num_threads, is_grad_enabled
 
 from torchdebug._torch_private.autograd import backward_id, is_forward_ad_enabled, top_hooks
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.cuda import is_on_side_stream
-from torchdebug._torch_private.dispatch import OperationMode, note_failure
+from torchdebug._torch_private.dispatch import OperationMode
 from torchdebug._torch_private.operators import (
+    PRODUCTS,
     Operator,
-    convolution_settings,
-    operator_for,
     varies_on_gpu,
     written_by,
 )
 from torchdebug._torch_private.sharing import NoDispatch, arm_write_detector, can_detect_writes, is_unwritten
-from torchdebug.recompute.costs import PRODUCTS
-from torchdebug.recompute.kept import geometry_of, protect
+from torchdebug._torch_private.switches import switches_for
+from torchdebug._torch_private.transforms import is_in_dual_level
+from torchdebug.recompute.kept import Input, geometry_of, protect
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recipes import Operation, RandomState, Read, Value, flatten
 from torchdebug.recompute.saved import Saved, Slot, pack_other, plain_storage
@@ -56,7 +59,6 @@ from torchdebug.recompute.sources import SourceTable
 
 # A result this much smaller than its operation's largest tensor, such as a norm's mean, is cheaper to store.
 _SLIGHT = 32
-_NO_KWARGS: dict[str, Any] = {}
 
 _Argument = tuple[Read, Tensor, UntypedStorage]
 
@@ -75,8 +77,6 @@ class Recorder(OperationMode):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy, self.sources = policy, SourceTable()
-        self.saved_storages: set[int] = set()
-        """The ids of those that autograd saved and the scope did not make."""
         self._below = top_hooks()
         self._backward_id = backward_id()
 
@@ -88,30 +88,25 @@ class Recorder(OperationMode):
         if storage is not None and (slot := self.sources.current(tensor, storage)) is not None:
             if not slot.is_saved:
                 slot.is_saved = True
+                self.sources.saved_slots.append(weakref.ref(slot))
                 self.sources.segmenter.saved(slot)
                 self.policy.saved(slot, storage)
             return Saved(tensor, slot)
-        self.saved_storages.add(id(storage))
+        self.sources.saved_inputs.add(id(storage))
         return pack_other(tensor, self._below)
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
-        try:
-            if operator.is_view:
-                result = operator.function(*args, **kwargs)
-            elif not self._can_replay(operator, args):
-                result = self._run_unrecorded(operator, args, kwargs)
-            elif operator.written:
-                result = self._record_write(operator, args, kwargs)
-            else:
-                if self.sources.segmenter.is_due():
-                    self.sources.segmenter.cut()
-                    self.policy.cut()
-                result = self._record(operator, args, kwargs, ())
-        except RuntimeError as error:
-            note_failure(error)
-            raise
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.is_view:
+            result = operator.function(*args, **kwargs)
+        elif not self._can_replay(operator, args):
+            result = self._run_unrecorded(operator, args, kwargs)
+        elif operator.written:
+            result = self._record_write(operator, args, kwargs)
+        else:
+            if self.sources.segmenter.is_due():
+                self.sources.segmenter.cut()
+                self.policy.cut()
+            result = self._record(operator, args, kwargs, ())
         self.policy.returned(result)
         return result
 
@@ -119,7 +114,9 @@ class Recorder(OperationMode):
         # With gradients off this may be a custom Function or compiled code, whose kernels reuse buffers.
         if not (operator.is_repeatable and is_grad_enabled() and backward_id() == self._backward_id):
             return False
-        return not (is_on_side_stream() or (operator.may_vary and varies_on_gpu(operator, args)))
+        if is_in_dual_level() or is_on_side_stream():
+            return False
+        return not (operator.may_vary and varies_on_gpu(operator, args))
 
     def _record_write(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         written = written_by(operator, args, kwargs)
@@ -155,8 +152,10 @@ class Recorder(OperationMode):
             generators = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
             device = kwargs.get("device") or (tensors[0][1].device if tensors else torch.device("cpu"))
             operation.random = RandomState(generators[0] if generators else None, device)
-        elif operator.name == "convolution":
-            operation.settings = convolution_settings()
+        elif operator.has_switches:
+            operation.settings = switches_for(operator, tensors[0][1])
+        if tensors and tensors[0][1].is_cpu:
+            operation.threads = get_num_threads()
         self.policy.before(operation)
         overwritten = self._prepare_writes(tensors, written) if written else ()
         result = operator.function(*args, **kwargs)
@@ -215,8 +214,11 @@ class Recorder(OperationMode):
         # A scalar gets no recipe, or a logged loss would pin its batch.
         if nbytes * _SLIGHT <= largest or nbytes <= result.itemsize:
             return nbytes
-        for _, tensor, other in tensors:
+        for read, tensor, other in tensors:
             if other is storage or ("device" in operation.kwargs and tensor.device != result.device):
+                return nbytes
+            if type(source := read.source) is Input and source.credit >= nbytes:
+                source.credit -= nbytes
                 return nbytes
         if _arm(result):
             slot = self.sources.follow(

@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from torchdebug._sizes import KIB
 from torchdebug._torch_private.sharing import disarm_write_detector, is_in_use
+from torchdebug.recompute.changes import SMALL_INPUT, ClosedScope
 from torchdebug.recompute.hooks import may_push, packing, why_unavailable
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.recorder import Recorder
+from torchdebug.recompute.sources import SourceTable
 from torchdebug.recompute.survivors import Survivors
 
-# Copies of inputs may take this much, or this share of what the scope dropped if that is more.
-_COPIES_AT_LEAST = 64 * KIB
+# Outside a run nothing guards the inputs that need gradients. Their copies may take this share of the saving.
 _COPIES_SHARE = 1 / 16
 
 
@@ -35,7 +35,8 @@ def gradient_checkpoint_scope() -> AbstractContextManager[None]:
     numbers, batch-norm statistics and in-place writes behave as without it. A scope inside another scope,
     inside `torch.utils.checkpoint` or inside a `torch.func` transform does nothing.
 
-    Backward raises `RuntimeError` if a tensor that the block read has been overwritten since.
+    Outside a run, backward raises `RuntimeError` if a weight, or a large tensor that needs a gradient, has
+    been overwritten since the block read it.
     """
     if reason := why_unavailable():
         warnings.warn(reason, stacklevel=2)
@@ -56,8 +57,7 @@ def open_scope(policy: Policy) -> Iterator[None]:
     finally:
         _thread.is_open = False
         outputs = _settle_results(recorder)
-    _settle_inputs(recorder)
-    policy.closed(outputs, max(0, recorder.sources.segmenter.spared))
+    policy.closed(outputs, _settle_inputs(recorder.sources))
 
 
 def _settle_results(recorder: Recorder) -> int:
@@ -77,17 +77,18 @@ def _settle_results(recorder: Recorder) -> int:
     return outputs
 
 
-def _settle_inputs(recorder: Recorder) -> None:
-    """Plain autograd lets a tensor that it did not save change before backward, so copy the cheap ones."""
+def _settle_inputs(sources: SourceTable) -> int:
+    """Let go of the inputs that may change before backward. Returns the bytes that the scope has spared."""
+    spared = max(0, sources.segmenter.spared)
+    scope = ClosedScope(sources.saved_slots, spared)
     changeable = []
-    for (key, _), reference in recorder.sources.inputs.items():
+    for (key, _), reference in sources.inputs.items():
         if (held := reference()) is not None and not held.is_copy:
-            held.is_saved = key in recorder.saved_storages
-            if not held.is_saved and not held.is_parameter and is_in_use(held.storage):
+            held.is_saved = key in sources.saved_inputs
+            held.detach = scope.detach_from
+            if not held.is_parameter and sources.may_change(held.storage) and is_in_use(held.storage):
                 changeable.append(held)
-    allowance = max(_COPIES_AT_LEAST, recorder.sources.segmenter.spared * _COPIES_SHARE)
-    for held in sorted(changeable, key=lambda held: held.span[1] - held.span[0]):
-        allowance -= held.span[1] - held.span[0]
-        if allowance < 0:
-            break
-        held.copy()
+    for held in sorted(changeable, key=lambda held: held.nbytes):
+        if held.is_data or scope.copied + held.nbytes <= max(SMALL_INPUT, spared * _COPIES_SHARE):
+            scope.detach_from(held)
+    return 0 if scope.is_stored else spared

@@ -13,7 +13,8 @@ from torchdebug._torch_private.sharing import (
     strong,
     version,
 )
-from torchdebug.recompute.kept import Input, Span, span_of
+from torchdebug.recompute.changes import SMALL_INPUT
+from torchdebug.recompute.kept import Input, Span, is_shared_with_numpy, span_of
 from torchdebug.recompute.recipes import Value
 from torchdebug.recompute.saved import Slot
 from torchdebug.recompute.segments import Segmenter
@@ -30,6 +31,9 @@ class SourceTable:
         self.slots: dict[int, Slot] = {}
         """By the id of their storage: those whose recipe tells what the storage holds."""
         self.inputs: dict[tuple[int, Span], weakref.ref[Input]] = {}
+        self.saved_inputs: set[int] = set()
+        """The ids of the storages that autograd saved and the scope did not make."""
+        self.saved_slots: list[weakref.ref[Slot]] = []
 
     def follow(self, value: Value, storage: UntypedStorage) -> Slot:
         key = id(storage)
@@ -72,7 +76,14 @@ class SourceTable:
         known = reference and reference()
         if known and known.storage is storage and known.version == version(tensor):
             return known
-        return self._new_input(tensor, storage, span)
+        held = self._new_input(tensor, storage, span)
+        if held.is_data and held.nbytes > SMALL_INPUT and self.may_change(storage):
+            held.credit = held.nbytes
+        return held
+
+    def may_change(self, storage: UntypedStorage) -> bool:
+        """Return whether plain autograd would let an input be written before backward."""
+        return id(storage) not in self.saved_inputs or is_shared_with_numpy(storage)
 
     def _new_input(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> Input:
         held = Input(tensor, storage, span)

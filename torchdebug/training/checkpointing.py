@@ -6,22 +6,24 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.compiler import is_compiled
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
 from torchdebug.logits import patches
 from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit
+from torchdebug.recompute.changes import InputGuard
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.planner import Planner
+from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage, unpack
 from torchdebug.recompute.scope import open_scope
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_plain_layer, parameters_of
 
@@ -65,7 +67,8 @@ class Checkpointing(Subscriber):
         if state.options.modules:
             self._all.settle()
         self._logits = patches.LogitsPatches(self._chunks_loss, unpack, self._note)
-        self._refusals = WeakIdKeyDictionary()
+        self._guard = InputGuard()
+        self._refusals = module_table()
         self._aside_after = 0
         self._was_cautious = False
         self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
@@ -83,6 +86,11 @@ class Checkpointing(Subscriber):
         return self.mode == "all" and not self._all.is_aside and self.spared > 0
 
     @property
+    def has_stepped_aside(self) -> bool:
+        """Whether scopes have turned out not to lower the peak."""
+        return self._all.is_aside
+
+    @property
     def spared_in_evaluation(self) -> int:
         """The most bytes that computing a loss by chunks has spared with gradients off."""
         return self._logits.spared_without_gradient
@@ -92,13 +100,16 @@ class Checkpointing(Subscriber):
         self.mode = "all"
         self._all.settle()
 
-    def around_run(self) -> Around:
-        if self.mode == "off" and not self._state.options.compare:
-            return None
-        if reason := patches.why_unavailable():
-            self._note(reason)
-            return None
-        return self._logits.installed()
+    @contextmanager
+    def around_run(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._guard.stop)
+            if self.mode != "off" or self._state.options.compare:
+                if reason := patches.why_unavailable():
+                    self._note(reason)
+                else:
+                    stack.enter_context(self._logits.installed())
+            yield
 
     def device_selected(self, *, has_changed: bool) -> None:
         if self.mode == "fit" and self._monitor.further:
@@ -115,6 +126,7 @@ class Checkpointing(Subscriber):
         with ExitStack() as stack:
             if call.is_outermost:
                 stack.callback(setattr, self, "_in_call", False)
+                stack.callback(self._guard_inputs)
                 self._in_call = True
             is_wanted = is_chosen or (call.is_outermost and not self.wants_submodules)
             if call.is_training and is_wanted and not self._in_scope:
@@ -124,11 +136,19 @@ class Checkpointing(Subscriber):
             yield
 
     def before_backward(self, backward: Backward) -> None:
+        self._guard.stop()
         self._logits.end_forward()
         self._all.before_backward()
         if backward.accumulates and not self._has_checked_globs:
             self._has_checked_globs = True
             self._state.models.check_globs()
+
+    @contextmanager
+    def around_backward(self, backward: Backward, *, is_nested: bool) -> Iterator[None]:
+        yield
+        if not is_nested:  # Another graph may be waiting for its backward, and the logits may live on.
+            self._guard_inputs()
+            self._logits.end_backward()
 
     def after_backward(self, backward: Backward) -> None:
         if self.mode == "fit" and self._monitor.is_exact:
@@ -148,18 +168,24 @@ class Checkpointing(Subscriber):
 
     def step_ended(self, record: StepRecord) -> None:
         was_aside = self._all.is_aside
-        self._all.step_ended(record.peak, self._monitor.obtainable)
+        self._all.step_ended(record.peak, record.allocated, self._monitor.obtainable)
         if self._all.is_aside and not was_aside:
             self._aside_after = record.step
 
     def update_started(self, optimizer: Optimizer) -> None:
-        for parameter in parameters_of(optimizer) if any_inputs() else ():
+        if self._guard.is_active or not any_inputs():
+            return
+        for parameter in parameters_of(optimizer):
             if (storage := plain_storage(parameter)) is not None:
                 protect(storage, unless_saved=True)
 
     def data_taken(self, tensor: Tensor, data: Tensor) -> None:
-        if any_inputs() and not self._in_call and (storage := plain_storage(tensor)) is not None:
+        is_watched = self._in_call or self._guard.is_active
+        if any_inputs() and not is_watched and (storage := plain_storage(tensor)) is not None:
             protect(storage)
+
+    def forked(self) -> None:
+        self._guard.stop()
 
     def rewound(self) -> None:
         self._logits.end_forward()
@@ -198,7 +224,7 @@ class Checkpointing(Subscriber):
                 return nullcontext()
             if self._all.is_measuring:
                 self._monitor.measure()
-            return open_scope(self._all)
+            return self._open(self._all)
         weights = (each for each in module.parameters() if each.requires_grad)
         has_gradients = getattr(next(weights, None), "grad", None) is not None
         kind = profiles.Call(
@@ -206,8 +232,23 @@ class Checkpointing(Subscriber):
         )
         if not self._planner.wants_scope(kind, lambda: _to_come(module)):
             return nullcontext()
-        self._monitor.keep_measuring()
-        return open_scope(self._planner)
+        self._monitor.keep_counting()
+        if self._planner.is_learning:
+            self._monitor.measure()
+        return self._open(self._planner)
+
+    @contextmanager
+    def _open(self, policy: Policy) -> Iterator[None]:
+        self._guard.stop()  # The scope sees writes itself.
+        with open_scope(policy):
+            yield
+        self._guard_inputs()
+
+    def _guard_inputs(self) -> None:
+        if self.could_open and any_inputs():
+            self._guard.start()
+        else:
+            self._guard.stop()
 
     def _suits(self, module: nn.Module, is_chosen: bool) -> bool:
         if not is_chosen and is_plain_layer(module):

@@ -1,9 +1,12 @@
 """Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running.
 
-A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data` and `GradScaler`, and adds
-two global optimizer hooks. Its other parts patch a `DataLoader`'s iterator, `cross_entropy` and
-`Tensor.float`, `torch.tensor` and `as_tensor` once memory is short, and under torch.distributed the
-collectives and SIGTERM. All are restored on an error or an interrupt too.
+A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data` and `GradScaler`, the
+entries to `torch.jit.trace` and four operators, and adds two global optimizer hooks. Its other parts patch a
+`DataLoader`'s iterator, `cross_entropy` and `Tensor.float`, the exports of a tensor's address, `torch.tensor`
+and `as_tensor` once memory is short, and under torch.distributed the collectives and SIGTERM.
+All are restored on an error or an interrupt too.
+
+No event is published while something else traces or transforms. See Note [Stepping aside].
 """
 
 import os
@@ -27,10 +30,11 @@ from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import COMPILED, never_compiled
 from torchdebug._torch_private.dispatch import last_failure, unobserved
+from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
 from torchdebug._torch_private.gradients import SHAPES, watching_clipping
-from torchdebug._torch_private.graph import with_plain_formulas
 from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
+from torchdebug._torch_private.transforms import aside_from_tracing, is_transformed
 from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
@@ -68,6 +72,8 @@ class Hooks:
         with ExitStack() as stack:
             stack.callback(self._deactivate)
             Hooks.active, self.wants_calls, self._thread = self, True, threading.get_ident()
+            stack.enter_context(aside_from_tracing())
+            stack.enter_context(with_plain_operators())
             stack.enter_context(fence.watching_calls(self))
             stack.enter_context(fence.watching_backward(self._around_backward))
             stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
@@ -91,6 +97,8 @@ class Hooks:
     def around_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> AbstractContextManager[_Returned] | None:
+        if is_transformed():
+            return None
         if not self._is_ours():
             if self._in_call and torch.is_grad_enabled() and next(module.children(), None) is not None:
                 self._models.runs_on_threads = True
@@ -109,6 +117,7 @@ class Hooks:
     def forked(self) -> None:
         subscribers = self._subscribers
         self._deactivate()
+        self._state.monitor.rest()
         if self._state.monitor.meter.name == "cpu":
             self._state.monitor.close()
         for each in subscribers:
@@ -150,7 +159,7 @@ class Hooks:
     @contextmanager
     def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
         is_nested, steps, wanted = self._in_backward, self._steps, self.wants_calls
-        if not (is_nested or self._is_ours()):
+        if is_transformed() or not (is_nested or self._is_ours()):
             yield
             return
         if not is_nested:
@@ -160,7 +169,7 @@ class Hooks:
                 if (context := each.around_backward(backward, is_nested=is_nested)) is not None:
                     stack.enter_context(context)
             if not is_nested:
-                stack.enter_context(with_plain_formulas(backward.roots))
+                stack.enter_context(with_plain_derivatives(backward.roots))
             try:
                 # A scope that opened in backward would break other libraries' recomputation.
                 self._in_backward, self.wants_calls = True, False
@@ -189,7 +198,7 @@ class Hooks:
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if torch.compiler.is_compiling() or not (self._is_ours() or self._in_backward):
+        if is_transformed() or not (self._is_ours() or self._in_backward):
             return None
         closure, update = kwargs.get("closure", args[1] if len(args) > 1 else None), self._steps.update
         # A subclass that calls super().step() fires the hooks twice.
@@ -265,7 +274,7 @@ class Hooks:
 
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
-        if not torch.compiler.is_compiling() and self._is_ours() and scaled is not outputs:
+        if not is_transformed() and self._is_ours() and scaled is not outputs:
             self._scaled = [pair for pair in self._scaled if pair[0]() is not None]
             for after, before in zip(tensors_in(scaled, 1), tensors_in(outputs, 1), strict=False):
                 with unobserved():
@@ -286,8 +295,9 @@ class Hooks:
     def _watched(self, original: Callable[..., None]) -> Callable[..., None]:
         @never_compiled
         def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            for each in self._subscribers if not torch.compiler.is_compiling() and self._is_ours() else ():
-                each.before_zero_grad(optimizer)
+            if not is_transformed() and self._is_ours():
+                for each in self._subscribers:
+                    each.before_zero_grad(optimizer)
             original(optimizer, *args, **kwargs)
 
         return wraps(original)(zero_grad)

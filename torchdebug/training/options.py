@@ -9,6 +9,8 @@ from typing import Literal
 from torchdebug._exceptions import OptionError
 from torchdebug._sizes import parse_size
 
+USUAL_RETRIES = 3
+
 
 @dataclass(frozen=True)
 class Options:
@@ -19,7 +21,8 @@ class Options:
     limit: str | int | None = None
     host_limit: str | int | None = None
     reset: Literal["never", "epoch"] | int = "epoch"
-    retries: int = 3
+    retries: int | None = None
+    """None resumes, and runs a step again only where another option or `run.step` asks for that."""
     split: bool = False
     snapshot: Literal["step", "epoch"] | None = None
     snapshot_dir: str | os.PathLike[str] | None = None
@@ -31,7 +34,8 @@ class Options:
 
     def __post_init__(self) -> None:
         _at_least("repeat", self.repeat, 1)
-        _at_least("retries", self.retries, 0)
+        if self.retries is not None:
+            _at_least("retries", self.retries, 0)
         if self.max_steps is not None:
             _at_least("max-steps", self.max_steps, 1)
         if self.checkpoint not in ("all", "fit", "off"):
@@ -54,6 +58,18 @@ class Options:
     @property
     def snapshots_epochs(self) -> bool:
         return self.snapshot == "epoch" or self.snapshot_dir is not None
+
+    @property
+    def recovers(self) -> bool:
+        """Whether anything is done about running out of memory."""
+        return self.retries != 0
+
+    def retries_for(self, *, is_run_step: bool) -> int:
+        """Return how often a unit of the user's code may be run again after it has run out of memory."""
+        if self.retries is not None:
+            return self.retries
+        is_asked = is_run_step or self.split or self.snapshot is not None or self.snapshot_dir is not None
+        return USUAL_RETRIES if is_asked else 0
 
 
 def _at_least(name: str, value: object, least: int) -> None:

@@ -48,7 +48,7 @@ class Run:
         self._subscribers: list[Subscriber] = []
         self.state = state = RunState(options, namespace, self._subscribers)
         state.monitor.release_tracebacks = release_tracebacks
-        self._ranks = ranks = Ranks(retries=options.retries > 0)
+        self._ranks = ranks = Ranks(retries=options.recovers)
         checkpointing, self.loaders = Checkpointing(state), LoaderPasses(state)
         resumer = Resumer(state, checkpointing, lambda: ranks.rank)
         guard = UpdateGuard(state, resumer, lambda: ranks.rank)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 
 from torchdebug._sizes import MIB
-from torchdebug._torch_private.optimizer_frames import group_in, has_step_hooks
+from torchdebug._torch_private.optimizer_frames import group_in
 from torchdebug.memory.limit import USABLE_SHARE
 from torchdebug.memory.meter import Meter
 from torchdebug.memory.moved import MOVED
@@ -87,7 +87,7 @@ class UpdateGuard(Subscriber):
             optimizer.param_groups = groups
 
     def _sets_peak(self, optimizer: Optimizer, meter: Meter) -> bool:
-        if self._state.options.checkpoint != "all" or not self._monitor.is_exact or has_step_hooks(optimizer):
+        if self._state.options.checkpoint != "all" or not self._monitor.is_exact:
             return False
         reading, temporaries = meter.read(), memory.temporaries(optimizer, meter.device, one_at_a_time=False)
         is_spread = sum(temporaries) > max(

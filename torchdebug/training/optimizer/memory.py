@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdebug._torch_private.optimizer_frames import has_step_hooks
 from torchdebug._torch_private.training import prefers_foreach
 
 
@@ -17,6 +18,7 @@ class _Needs(NamedTuple):
     temporaries: int
 
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NEEDS = {
     "SGD": _Needs(0, 0),
     "Adam": _Needs(2, 1),
@@ -59,12 +61,14 @@ def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bo
         copies = _NEEDS[type(optimizer).__name__].temporaries
         decays = bool(group.get("weight_decay")) and is_coupled
         sizes = [parameter.nbytes for parameter in parameters]
-        if not (prefers_foreach(parameters) if group.get("foreach") is None else group["foreach"]):
+        if not _uses_foreach(group):
             # Adam's denominator takes two steps, and the last parameter's is still there meanwhile.
             intermediates = type(optimizer).__name__ in ("Adam", "AdamW")
             sizes = [max(sizes)] * (copies + decays + intermediates * (1 if one_at_a_time else 2))
         else:
-            sizes = ([max(sizes)] if one_at_a_time else sizes) * (copies + decays)
+            sizes = ([max(sizes)] if one_at_a_time and can_be_cut(optimizer, group) else sizes) * (
+                copies + decays
+            )
         most = max(most, sizes, key=sum)
     return most
 
@@ -72,10 +76,13 @@ def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bo
 def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
     """Return its groups, cut into buckets of at most `size` bytes or else one parameter.
 
-    The kernels stay the same, and so do the bits.
+    The kernels stay the same, and so do the bits. A group for which that is not certain stays whole.
     """
     buckets: list[dict[str, Any]] = []
     for group in optimizer.param_groups:
+        if not can_be_cut(optimizer, group):
+            buckets.append(group)
+            continue
         room = -1
         for parameter in group["params"]:
             if (nbytes := parameter.numel() * parameter.itemsize) > room:
@@ -86,7 +93,29 @@ def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
     return buckets
 
 
+def can_be_cut(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Torch chooses kernels for a whole group, so one odd parameter changes how the others round.
+
+    A step hook would see the buckets in place of the groups, and what it set there would be lost.
+    """
+    trained = [each for each in group["params"] if each.grad is not None]
+    if has_step_hooks(optimizer) or not all(map(_is_ordinary, trained)):
+        return False
+    return group.get("foreach") is not None or len({each.device.type for each in trained}) == 1
+
+
+def _is_ordinary(parameter: Any) -> bool:
+    gradient = parameter.grad
+    if type(parameter) not in _PLAIN_TYPES or gradient.layout is not torch.strided:
+        return False
+    return bool(parameter.stride() == gradient.stride())
+
+
+def _uses_foreach(group: dict[str, Any]) -> bool:
+    if group.get("foreach") is not None:
+        return bool(group["foreach"])
+    return prefers_foreach([each for each in group["params"] if each.grad is not None])
+
+
 def _on(device: torch.device, parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [
-        each for each in parameters if each.device == device and type(each) in (Tensor, torch.nn.Parameter)
-    ]
+    return [each for each in parameters if each.device == device and type(each) in _PLAIN_TYPES]

@@ -13,9 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.autograd import backward_id
-from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import OperationMode, has_own_dispatch, note_failure, restore_versions
-from torchdebug._torch_private.operators import operator_for
+from torchdebug._torch_private.dispatch import OperationMode, has_own_dispatch
+from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sequence import number_of, running_node
 
 NEVER = 2**62
@@ -70,17 +69,9 @@ class AllocationLog(OperationMode):
     def close(self) -> None:
         self._live.clear()
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = operator_for(func)
-        try:
-            result = operator.function(*args, **kwargs or {})
-        except RuntimeError as error:
-            note_failure(error)
-            raise
-        if operator.forgets_versions:
-            restore_versions(args[0])
-        elif not operator.is_view and operator.name[-1] != "_" and self.time < MOST_OPERATORS:
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator.function(*args, **kwargs)
+        if not operator.is_view and operator.name[-1] != "_" and self.time < MOST_OPERATORS:
             self._log(result, (args, kwargs), may_alias=operator.is_foreign or bool(operator.written))
         return result
 

@@ -51,6 +51,8 @@ class Profiler(Subscriber):
         self._inputs: tuple[int, list[tuple[int, ...]]] = 0, []
         self._outputs: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
         self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
+        self._spared_peak = 0
+        """What the peak would be if scopes had spared nothing."""
         self._is_due = self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_in_pass = False
         self._batch = BatchEstimate(state, checkpointing, loaders)
@@ -99,8 +101,9 @@ class Profiler(Subscriber):
         if self._recording is not None and self._recording.landmarks is not None:
             stretch, ours = self._finish(), self._checkpointing
             start, end = stretch.phases.get("loss", (0, stretch.length))
-            plain = int(stretch.total[max(0, start - 1) : end + 1].max()) + ours.spared_by_scopes
-            self._plain_peak = max(self._plain_peak, plain + ours.spared_by_loss)
+            plain = int(stretch.total[max(0, start - 1) : end + 1].max()) + ours.spared_by_loss
+            self._plain_peak = max(self._plain_peak, plain)
+            self._spared_peak = max(self._spared_peak, plain + ours.spared_by_scopes)
             if stretch is self._step.forward:
                 self._step.whole_logits = ours.whole_logits
 
@@ -207,6 +210,8 @@ class Profiler(Subscriber):
                 self._largest_evaluated = size
                 stack.enter_context(self._monitor.measuring())
                 self._evaluation = self._at_rest(call.module)
+            else:
+                self._monitor.rest()
             yield
         self._has_failed_evaluating = False
 
@@ -292,6 +297,8 @@ class Profiler(Subscriber):
         plain_peak = max(
             self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
         )
+        if not self._checkpointing.has_stepped_aside:
+            plain_peak = max(plain_peak, self._spared_peak)
         return {
             "timeline": timeline,
             "peak_place": place,

@@ -20,9 +20,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchdebug._oom import out_of_memory
-from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.dispatch import OperationMode, note_failure, restore_versions
-from torchdebug._torch_private.operators import RUNNING_STATISTICS, Operator, operator_for
+from torchdebug._torch_private.dispatch import OperationMode
+from torchdebug._torch_private.operators import RUNNING_STATISTICS, Operator
 from torchdebug.memory.moved import MOVED
 from torchdebug.recompute.recipes import RandomState
 from torchdebug.reports.decision import Condition
@@ -32,7 +31,6 @@ from torchdebug.training.resume.storages import Storages, storages_in
 NOT_RESUMED = object()
 
 _REASONS = "_torchdebug_not_resumed"
-_NO_KWARGS: dict[str, Any] = {}
 
 
 def why_not_resumed(error: BaseException) -> tuple[Condition, ...]:
@@ -42,17 +40,14 @@ def why_not_resumed(error: BaseException) -> tuple[Condition, ...]:
 
 class ResumingMode(OperationMode):
     height = 1
+    # A DTensor comes back with plain operators, of which only some are collectives.
+    defers_to = "torch.distributed."
 
     def __init__(self, room: RoomMaker, storages: Storages, is_wanted: Callable[[], bool]) -> None:
         super().__init__()
         self._room, self._storages, self._is_wanted = room, storages, is_wanted
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A DTensor comes back with plain operators, of which only some are collectives.
-        if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
-            return NotImplemented
-        operator, kwargs = operator_for(func), kwargs or _NO_KWARGS
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # NumPy is given the address of a detached tensor, and keeps it.
         is_read = MOVED and (not operator.is_view or (operator.name == "detach" and args[0].is_cpu))
         if is_read or operator.is_foreign:
@@ -66,9 +61,7 @@ class ResumingMode(OperationMode):
             result = self.resume(error, call, in_use, _why_not_repeatable(operator, args, kwargs))
             if result is NOT_RESUMED:
                 raise
-        if operator.forgets_versions:
-            restore_versions(args[0])
-        elif not operator.is_view and self._storages.allowance:
+        if not operator.is_view and self._storages.allowance:
             self._storages.note_use(storages_in((result,)))
         return result
 
@@ -88,7 +81,6 @@ class ResumingMode(OperationMode):
                     result = call()
                 except RuntimeError as again:
                     if (memory := out_of_memory(again)) is None:
-                        note_failure(again)
                         raise
                     shortage.memory = memory
                 else:
@@ -96,7 +88,6 @@ class ResumingMode(OperationMode):
                     self._room.seconds += time.perf_counter() - started
                     return result
             vars(error)[_REASONS] = tuple(shortage.conditions.values())
-        note_failure(error)
         return NOT_RESUMED
 
     def _call(self, call: Callable[[], Any], in_use: Sequence[UntypedStorage]) -> Any:

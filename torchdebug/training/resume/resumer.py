@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.weak import module_table
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import wrapped_builtin
 from torchdebug._torch_private.dispatch import WATCHING, has_mode, put_at_bottom, take_out
+from torchdebug._torch_private.pointers import watching_exports
 from torchdebug.memory import moved
 from torchdebug.memory.limit import obtainable
 from torchdebug.memory.meter import Meter
@@ -55,7 +56,7 @@ class Resumer(Subscriber):
         self._mode = ResumingMode(self._room, self._storages, lambda: not self.is_suspended())
         self._is_on = self._is_armed = False
         self._steps_left = _STEPS_ARMED
-        self._safe_sizes = WeakIdKeyDictionary()
+        self._safe_sizes = module_table()
         """For each module, in training and not, the largest input of a step that had room."""
         self._untried: deque[tuple[dict[bool, _Size], bool, _Size]] = deque(maxlen=_MOST_UNTRIED)
         self._constructors: ExitStack | None = None
@@ -80,11 +81,12 @@ class Resumer(Subscriber):
 
     @contextmanager
     def around_run(self) -> Iterator[None]:
-        self._is_on = self._state.options.retries > 0 and not unavailable(WATCHING)
+        self._is_on = self._state.options.recovers and not unavailable(WATCHING)
         self._handlers.start()
         try:
             self._arm()
-            yield
+            with watching_exports(self._storages.before_export):
+                yield
         finally:
             self._switch_off()
             if moved.MOVED:

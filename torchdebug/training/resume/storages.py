@@ -13,7 +13,8 @@ from torch import Tensor, UntypedStorage
 from torchdebug._sizes import KIB, parse_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import without_overrides
-from torchdebug._torch_private.pointers import MOVING
+from torchdebug._torch_private.pointers import MOVING, is_held_outside_python
+from torchdebug._torch_private.sharing import base_of
 from torchdebug.memory import host, moved
 from torchdebug.memory.census import among, family
 from torchdebug.memory.tracker import TrackingMeter
@@ -36,6 +37,19 @@ def storages_in(values: Iterable[object]) -> Iterator[UntypedStorage]:
                 yield storage
         elif isinstance(value, list | tuple):
             yield from storages_in(value)
+
+
+def _possibly_exported(tensors: list[Tensor], known: list[Tensor]) -> Iterator[Tensor]:
+    """Yield those that DLPack may have exported before the run, which it does only without gradients.
+
+    The `known` tensors, which are the weights, gradients and optimizer state, have other reasons to be held.
+    """
+    exempt = set(map(id, known))
+    for tensor in tensors:
+        if plain_storage(tensor) is None or tensor.requires_grad or id(base_of(tensor)) in exempt:
+            continue
+        if is_held_outside_python(tensor):
+            yield tensor
 
 
 class Storages:
@@ -70,6 +84,13 @@ class Storages:
 
     def never_move(self, storages: Iterable[UntypedStorage]) -> None:
         self._fixed.update(storages)
+
+    def before_export(self, tensor: Tensor) -> None:
+        """Another library is about to keep the tensor's address."""
+        for storage in storages_in([tensor]):
+            if id(storage) in moved.MOVED:
+                self.move_back(storage)
+            self.never_move([storage])
 
     def forget(self) -> None:
         """Call this when operators stop being watched, as the table goes out of date."""
@@ -122,10 +143,12 @@ class Storages:
         """Enter the tensors from before operators were watched, as the oldest."""
         if not self._has_census:
             self._has_census, newer = True, list(self._by_use)
+            known = [each for tensors in self._tensors_by_kind().values() for each in tensors]
             with without_overrides():
-                self.note_use(storages_in(among(gc.get_objects(), family(Tensor))))
-            for tensors in self._tensors_by_kind().values():
-                self.note_use(storages_in(tensors))
+                everything = list(among(gc.get_objects(), family(Tensor)))
+                self.note_use(storages_in(everything))
+                self.never_move(storages_in(_possibly_exported(everything, known)))
+            self.note_use(storages_in(known))
             self._by_use.update({key: self._by_use.pop(key) for key in newer if key in self._by_use})
 
     def _kinds(self) -> dict[int, str]:

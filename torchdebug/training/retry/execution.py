@@ -9,6 +9,7 @@ from typing import NoReturn
 from torchdebug._introspect.tensors import rows_in
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed.ranks import Ranks
+from torchdebug.training.options import USUAL_RETRIES
 from torchdebug.training.retry.split import Split
 from torchdebug.training.retry.unit import RestartAttempt, RetryUnit, UnitRole
 from torchdebug.training.rollback.injected_faults import Triggers
@@ -18,7 +19,10 @@ from torchdebug.training.state import RunState
 
 
 class UnitExecution:
-    """For a loop's body, this is one iteration with all its attempts. Creating it takes the savepoint."""
+    """For a loop's body, this is one iteration with all its attempts.
+
+    Creating it takes the savepoint, if an option needs one.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,8 @@ class UnitExecution:
     ) -> None:
         self.unit, self.state, self.checkpointing, self.ranks = unit, state, checkpointing, ranks
         self.mark, self._epochs = state.steps.mark(), state.epochs.count
+        self.retries = state.options.retries_for(is_run_step=unit.is_function)
+        """How often it may be run again after running out of memory."""
         self.savepoint = savepoint or self._take_savepoint()
         self.start_allocated = state.monitor.allocated() if self.savepoint else 0
         self.rows = rows_in({name: unit.namespace.get(name) for name in unit.batch if state.options.split})
@@ -70,6 +76,13 @@ class UnitExecution:
         )
 
     @property
+    def wants_savepoint(self) -> bool:
+        """`--compare` runs the first step again, and `--check-finite` offers `%replay`."""
+        options = self.state.options
+        is_compared = options.compare and not self.mark.steps
+        return bool(self.retries) or is_compared or options.check_finite
+
+    @property
     def has_snapshot(self) -> bool:
         return self.savepoint is not None and self.savepoint.collector.snapshot
 
@@ -82,6 +95,8 @@ class UnitExecution:
             return (
                 f"weights have been updated since its start; --snapshot {option} keeps a copy to go back to"
             )
+        if self.savepoint is None and not self.wants_savepoint:
+            return f"no state was saved; --retries {USUAL_RETRIES} saves it before each step"
         if self.savepoint is None:
             return "no state was saved, as the loop had not trained before"
         self.savepoint.gradients.can_date_nodes = not self.state.models.runs_on_threads
@@ -130,7 +145,9 @@ class UnitExecution:
 
     def _take_savepoint(self) -> Savepoint | None:
         unit, options = self.unit, self.state.options
-        if unit.role is UnitRole.OUTER or (unit.role is UnitRole.EPOCH and not options.snapshots_epochs):
+        if not self.wants_savepoint or unit.role is UnitRole.OUTER:
+            return None
+        if unit.role is UnitRole.EPOCH and not options.snapshots_epochs:
             return None
         is_step = unit.role is not UnitRole.EPOCH and not unit.has_inner
         is_epoch = unit.role is UnitRole.EPOCH or (

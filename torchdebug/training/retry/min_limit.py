@@ -43,6 +43,7 @@ class MinLimitProbe:
         is_asked = state.options.checkpoint == "fit" and state.monitor.limit is not None and execution.is_step
         return (
             is_asked
+            and execution.retries > 0
             and execution.ranks.rank is None
             and state.monitor.is_device_usable()
             and execution.why_not_restorable(error) is None

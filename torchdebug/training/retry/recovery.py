@@ -13,11 +13,14 @@ from torchdebug.errors.losses import THE_LOSS
 from torchdebug.errors.module_stack import failed_in_loss, failing_module
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.options import USUAL_RETRIES
 from torchdebug.training.resume.mode import why_not_resumed
 from torchdebug.training.resume.room import RESET_IS_ENOUGH
+from torchdebug.training.retry.closed_loop import is_in_trainer
 from torchdebug.training.retry.execution import UnitExecution
 from torchdebug.training.retry.min_limit import MinLimitProbe, fixed_needs
 from torchdebug.training.retry.remedies import Remedies, SplitBatch
+from torchdebug.training.retry.unit import UnitRole
 from torchdebug.training.state import RunState
 
 RESTORABLE = "the state can be restored"
@@ -78,9 +81,8 @@ class Recovery:
         if all(condition.holds for condition in conditions):
             self._tries += 1
             return partial(self._retry, decision, [error])
-        self._state.log.decide(
-            replace(decision, conditions=(*decision.conditions, *self._remedies.ruled_out()))
-        )
+        ruled_out = [] if self._remedies.any_left() else self._remedies.obstacles()
+        self._state.log.decide(replace(decision, conditions=(*decision.conditions, *ruled_out)))
         if MinLimitProbe.is_wanted(self._execution, error):
             self._probe = MinLimitProbe(self._execution, self._raise)
             return self._probe.start
@@ -113,7 +115,10 @@ class Recovery:
         return self._raise
 
     def _conditions(self, error: BaseException) -> list[Condition]:
-        state, retries = self._state, self._state.options.retries
+        state = self._state
+        if state.options.retries is None and not self._execution.retries:
+            return self._conditions_without_retries(error)
+        retries = self._execution.retries
         if self._tries < retries:
             conditions = [Condition(True, f"attempt {self._tries + 1} of {retries}")]
         else:
@@ -121,22 +126,54 @@ class Recovery:
                 f"{counted(retries, 'attempt')} made; --retries allows more" if retries else "--retries is 0"
             )
             conditions = [Condition(False, "an attempt is left", spent)]
-        if any(map(is_sticky, chain(error))) or not state.monitor.is_device_usable():
-            return [*conditions, Condition(False, "the device is still usable", "restart the process")]
-        conditions += [Condition(True, "the device is still usable"), self._restorable(error)]
-        meter = _meter_for(state, error)
-        if (needs := fixed_needs(state.models, meter.device)) > state.monitor.ceiling(
-            meter
-        ) + self._host_room(meter):
-            reason = f"they take {format_size(needs)}; use a smaller model, LoRA or a leaner optimizer"
-            return [*conditions, Condition(False, "the weights, gradients and optimizer state fit", reason)]
+        conditions.append(self._usable(error))
+        if not conditions[-1].holds:
+            return conditions
+        if retries:
+            conditions.append(self._restorable(error))
+        if too_large := self._weights_do_not_fit(error):
+            return [*conditions, too_large]
         has_progressed, has_remedy = state.steps.count > self._furthest, self._remedies.any_left()
         self._furthest = max(self._furthest, state.steps.count)
-        if conditions[-1].holds and (self._execution.spans_steps or not has_remedy):
+        if retries and conditions[-1].holds and (self._execution.spans_steps or not has_remedy):
             reason = "another remedy is left" if has_remedy else "every remedy has been tried"
             reason = "progress was made" if has_progressed else reason
             conditions.append(Condition(has_progressed or has_remedy, "a retry could go differently", reason))
         return conditions
+
+    def _conditions_without_retries(self, error: BaseException) -> list[Condition]:
+        """No retry was asked for, so one of these fails. It names the option that could have helped."""
+        execution = self._execution
+        usable = self._usable(error)
+        if not usable.holds:
+            return [usable]
+        if too_large := self._weights_do_not_fit(error):
+            return [usable, too_large]
+        if execution.updates or not execution.is_step:
+            return [usable, self._restorable(error)]
+        if execution.unit.role is UnitRole.UNKNOWN and is_in_trainer(error):
+            return [usable, Condition(False, RESTORABLE, "a trainer runs its own loop")]
+        was_reset = any(each.statement == RESET_IS_ENOUGH for each in why_not_resumed(error))
+        meter = _meter_for(self._state, error)
+        is_oversized = (getattr(out_of_memory(error), "wanted", 0) or 0) > self._state.monitor.ceiling(meter)
+        if (was_reset or is_oversized) and not self._remedies.usable():
+            return [usable, *self._remedies.obstacles()]
+        option = f"--retries {USUAL_RETRIES} would roll the step back and run it again"
+        return [usable, Condition(False, "a retry was asked for", option)]
+
+    def _usable(self, error: BaseException) -> Condition:
+        is_broken = any(map(is_sticky, chain(error))) or not self._state.monitor.is_device_usable()
+        return Condition(
+            not is_broken, "the device is still usable", "restart the process" if is_broken else ""
+        )
+
+    def _weights_do_not_fit(self, error: BaseException) -> Condition | None:
+        meter = _meter_for(self._state, error)
+        needs = fixed_needs(self._state.models, meter.device)
+        if needs <= self._state.monitor.ceiling(meter) + self._host_room(meter):
+            return None
+        reason = f"they take {format_size(needs)}; use a smaller model, LoRA or a leaner optimizer"
+        return Condition(False, "the weights, gradients and optimizer state fit", reason)
 
     def _restorable(self, error: BaseException) -> Condition:
         execution = self._execution
@@ -164,7 +201,7 @@ class Recovery:
         )
         execution.rewind()
         if decision is not None:
-            is_last = self._tries == state.options.retries
+            is_last = self._tries == execution.retries
             was_reset = any(each.statement == RESET_IS_ENOUGH for each in decision.conditions)
             reset, remedy = self._remedies.apply_next(decision, meter, was_reset=was_reset, is_last=is_last)
             # That a reset was enough is known only once the retry has succeeded.

@@ -108,7 +108,7 @@ class Remedies:
 
     def any_left(self) -> bool:
         """This is always true before the first retry, because another process may have freed memory."""
-        return not self._has_retried or bool(self._usable())
+        return not self._has_retried or bool(self.usable())
 
     def apply_next(
         self, decision: Decision, meter: Meter, *, was_reset: bool, is_last: bool
@@ -119,18 +119,16 @@ class Remedies:
         self._has_retried = True
         if condition.holds:
             return condition, "after a cache reset"
-        usable = self._usable()
+        usable = self.usable()
         applied = [remedy.apply() for remedy in (usable if is_last else usable[:1])]
         return condition, applied[-1] if applied else "as it is, in case memory has been freed"
 
-    def ruled_out(self) -> list[Condition]:
-        """For a decision to give up, return the remedies that options could open."""
-        if self.any_left():
-            return []
-        return [Condition(False, each.condition, each.why_not()) for each in self._remedies]
-
-    def _usable(self) -> list[Remedy]:
+    def usable(self) -> list[Remedy]:
         return [remedy for remedy in self._remedies if not remedy.why_not()]
+
+    def obstacles(self) -> list[Condition]:
+        """When none is usable: why each is not, with the option that would allow it."""
+        return [Condition(False, each.condition, each.why_not()) for each in self._remedies]
 
     def _reset(self, decision: Decision, meter: Meter) -> Condition:
         monitor = self._execution.state.monitor

@@ -109,8 +109,7 @@ class RetryRunner(Subscriber):
         try:
             self._is_running = True
             self._ranks.start()
-            for model in self._state.models.known():
-                self._ranks.meet(model)
+            self._meet_known_models()
             yield
         finally:
             self._is_running = False
@@ -233,6 +232,11 @@ class RetryRunner(Subscriber):
         if isinstance(error, InexactRetry) and execution in self._recoveries:
             return self._recovery(execution).abandon(str(error))
         return None if isinstance(error, Stop) else self._fail(execution, error)
+
+    def _meet_known_models(self) -> None:
+        """Apart from `around_run`, whose variables would keep a model alive for the whole run."""
+        for model in self._state.models.known():
+            self._ranks.meet(model)
 
     def _begin(self, unit: RetryUnit, savepoint: Savepoint | None) -> UnitExecution:
         self.failed = None  # The user's own handler has dealt with it.

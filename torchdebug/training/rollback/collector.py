@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._interpreter import collector_paused
 from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.weak import module_table
 from torchdebug._sizes import KIB, MIB
 from torchdebug._torch_private.training import all_hooks_of
 from torchdebug.training.rollback import containers, kinds
@@ -35,8 +35,7 @@ _SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
 _NUMBERS = (int, float, Tensor, np.ndarray)
 
-Surveys: TypeAlias = WeakIdKeyDictionary
-"""A `ModuleSurvey` for each model."""
+Surveys: TypeAlias = dict[nn.Module, ModuleSurvey]
 
 
 class StateCollector:
@@ -47,8 +46,8 @@ class StateCollector:
     """
 
     def __init__(self, usage: Usage, *, snapshot: bool = False, earlier: Surveys | None = None) -> None:
-        self.surveys: Surveys = Surveys()
-        self._earlier = earlier or Surveys()
+        self.surveys: Surveys = module_table()
+        self._earlier = earlier or module_table()
         self.journal, self.snapshot = Journal(), snapshot
         self.generators: list[object] = []
         self.models: dict[str, nn.Module] = {}

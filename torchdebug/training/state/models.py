@@ -2,22 +2,23 @@
 
 import difflib
 import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._exceptions import OptionError
 from torchdebug._introspect.module_paths import ROOT, modules_in
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.weak import module_table
 from torchdebug._text import listed, printable
 from torchdebug._torch_private.graph import roots_of, walk
+from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug.memory.census import among, family
 from torchdebug.training.events import Subscriber
@@ -39,16 +40,17 @@ class Models:
         """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
         self.runs_on_threads = False
         """Whether forward has called modules on other threads, as DataParallel does."""
-        self.surveys = WeakIdKeyDictionary()
+        self.surveys = module_table()
         """What the latest savepoint found in each model, for the next to reuse."""
+        self.find_names: Callable[[], Mapping[str, nn.Module]] = dict
+        """Searches the user's variables again, for a model that was built after the run began."""
         self._globs, self._subscribers = globs, subscribers
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._first_leaves: set[int] = set()
         self._trained_names: set[str] = set()
         self._matched: set[str] = set()
-        # By identity, as the hash of a module from torchmetrics changes with its state.
-        self._places = cast(dict[nn.Module, ModulePath], WeakIdKeyDictionary())
-        self._trained = cast(dict[nn.Module, None], WeakIdKeyDictionary())
+        self._places: dict[nn.Module, ModulePath] = module_table()
+        self._trained: dict[nn.Module, None] = module_table()
 
     def register(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""
@@ -81,6 +83,8 @@ class Models:
         """Returns whether this is the first time."""
         if module in self._trained:
             return False
+        if module not in self._places and devices_of(module):
+            self.register(self.find_names())
         if module not in self._places:
             self._add(module)
         self._trained[module] = None
@@ -176,4 +180,4 @@ def is_plain_layer(module: nn.Module) -> bool:
 
 def is_stateless(module: nn.Module) -> bool:
     """Return whether it is one of torch's losses, activations or the like."""
-    return is_plain_layer(module) and not module.state_dict(keep_vars=True)
+    return is_plain_layer(module) and not tensors_of(module)

@@ -6,23 +6,19 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from torchdebug._sizes import KIB, MIB, parse_size
+from torchdebug._sizes import parse_size
+from torchdebug.memory.device_peak import DevicePeakMeter
 from torchdebug.memory.limit import expand_segments, impose, obtainable
-from torchdebug.memory.meter import CpuMeter, Meter, meter_for, meters
+from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meter_for, meters
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.tracker import TrackingMeter
 from torchdebug.reports.reading import Reading
 from torchdebug.reports.reset import DeviceReset
 from torchdebug.reports.run import ResetRecord
+from torchdebug.reports.timeline import EVALUATION
+from torchdebug.training.state.sampling import GROWTH_OF_TENSORS, CpuSampler, DeviceSampler
 
 _MOST_RESETS_KEPT = 1000
-# What tracking CPU tensors costs an operation. A large one leaves Python with cold caches, so between
-# these two bounds the cost is a share of the step.
-_SECONDS_WARM, _SECONDS_COLD, _SHARE_OF_STEP = 12e-6, 100e-6, 0.04
-# It may take this share of a run's time.
-_TRACKING_SHARE = 0.01
-_STEPS_ALWAYS_TRACKED = 4
-_GROWTH_OF_TENSORS, _GROWTH_OF_PROCESS = KIB, 32 * MIB
 # The share of a GPU that a plan leaves to gaps between blocks.
 _FRAGMENTATION = 0.05
 
@@ -47,7 +43,8 @@ class Monitor:
         self._limits: ExitStack | None = None
         self._fix_segments: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
-        self._sampler = _Sampler()
+        self._sampler = CpuSampler()
+        self._device_sampler = DeviceSampler()
         self._after_full_reset = 0
 
     @property
@@ -58,7 +55,7 @@ class Monitor:
         meter = meter_for(device)
         if meter.name != self.meter.name:
             self.close()
-            self.meter = TrackingMeter() if isinstance(meter, CpuMeter) else meter
+            self.meter = _with_peak(meter)
             self.peak = self.reserved = self.freed = self.reset_count = 0
             self.resets.clear()
             self.meter.reset_peak()
@@ -86,7 +83,8 @@ class Monitor:
             self.limit, self._limits = self._size.of(self.meter.capacity()), ExitStack()
             for meter in (self.meter, *self.further):
                 self._limits.callback(impose(meter, self.limit))
-            self.measure()
+            if isinstance(self.meter, TrackingMeter):
+                self.meter.start()
 
     def lift_limit(self) -> None:
         if self._limits is not None:
@@ -100,15 +98,16 @@ class Monitor:
             self._fix_segments = None
         if isinstance(self.meter, TrackingMeter):
             self.meter.close()
+        self.rest()
 
     def measure(self) -> None:
-        """Make readings exact from now on."""
-        if isinstance(self.meter, TrackingMeter):
+        """Make readings and their peak exact from now on."""
+        if isinstance(self.meter, TrackingMeter | DevicePeakMeter):
             self.meter.start()
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Make readings exact inside the block."""
+        """Make readings exact inside the block. A GPU's peak stays exact until `rest` or the step's end."""
         was_exact = self.is_exact
         self.measure()
         try:
@@ -117,10 +116,16 @@ class Monitor:
             if not was_exact and isinstance(self.meter, TrackingMeter):
                 self.meter.stop()
 
-    def keep_measuring(self) -> None:
-        """Make readings exact from now until the end of the next step."""
-        self.measure()
-        self._is_wanted_exact = True
+    def rest(self) -> None:
+        """Let a GPU's peak be estimated from now on."""
+        if isinstance(self.meter, DevicePeakMeter):
+            self.meter.stop()
+
+    def keep_counting(self) -> None:
+        """Keep `allocated` exact until the end of the next step. On a GPU it always is."""
+        if isinstance(self.meter, TrackingMeter):
+            self.meter.start()
+            self._is_wanted_exact = True
 
     def allocated(self, meter: Meter | None = None) -> int:
         meter = meter or self.meter
@@ -163,7 +168,13 @@ class Monitor:
     def begin_step(self, *, exactly: bool) -> None:
         if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):
             self._sampler.start(self.meter)
+        elif isinstance(self.meter, DevicePeakMeter) and (exactly or self._device_sampler.is_due(self.meter)):
+            self.meter.start()
         self.meter.reset_peak()
+
+    def end_phase(self, phase: str) -> None:
+        if isinstance(self.meter, DevicePeakMeter):
+            self.meter.end_phase(phase, is_one_batch=phase != EVALUATION)
 
     def read(self) -> Reading:
         """A reading that counts towards the run's peak."""
@@ -179,6 +190,9 @@ class Monitor:
             is_needed = self._sampler.is_still_needed(self.meter, seconds)
             if not (is_needed or keep_measuring or self._is_wanted_exact or self.limit):
                 self.meter.stop()
+        elif isinstance(self.meter, DevicePeakMeter) and self.meter.is_tracking:
+            self._device_sampler.note_tracked_step(self.meter)
+            self.meter.stop()
         self._is_wanted_exact = False
 
     def reset(self, step: int, *, after_failure: bool = False, is_quick: bool = False) -> DeviceReset:
@@ -188,9 +202,9 @@ class Monitor:
         """
         first = self.release_tracebacks if after_failure else None
         started, was_exact = time.perf_counter(), self.is_exact
-        is_full = not is_quick or self.allocated() >= self._after_full_reset + _GROWTH_OF_TENSORS
-        if is_full:
-            self.measure()
+        is_full = not is_quick or self.allocated() >= self._after_full_reset + GROWTH_OF_TENSORS
+        if is_full and isinstance(self.meter, TrackingMeter):
+            self.meter.start()
         reset = reset_devices([self.meter, *self._others()], first=first, is_full=is_full).devices[0]
         if is_full:
             self._after_full_reset = reset.after.allocated
@@ -213,28 +227,8 @@ class Monitor:
         return [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
 
 
-class _Sampler:
-    """Counting CPU tensors can double a step of small operations, so steady steps are sampled."""
-
-    def __init__(self) -> None:
-        self._steps = self._allocated = self._operations = self._resident = 0
-        self._census_seconds = self._wake_at = 0.0
-
-    def is_due(self, meter: TrackingMeter) -> bool:
-        has_grown = not meter.is_tracking and meter.resident_size() > self._resident + _GROWTH_OF_PROCESS
-        return meter.is_tracking or has_grown or time.monotonic() >= self._wake_at
-
-    def start(self, meter: TrackingMeter) -> None:
-        started = time.monotonic()
-        meter.start()
-        self._census_seconds = max(self._census_seconds, time.monotonic() - started)
-        self._operations = meter.operations
-
-    def is_still_needed(self, meter: TrackingMeter, seconds: float) -> bool:
-        operations = meter.operations - self._operations
-        cost = min(max(operations * _SECONDS_WARM, seconds * _SHARE_OF_STEP), operations * _SECONDS_COLD)
-        is_growing = meter.allocated >= self._allocated + _GROWTH_OF_TENSORS
-        self._steps += 1
-        self._allocated, self._resident = meter.allocated, max(self._resident, meter.resident_size())
-        self._wake_at = time.monotonic() + (cost + self._census_seconds) / _TRACKING_SHARE
-        return self._steps < _STEPS_ALWAYS_TRACKED or is_growing or cost <= _TRACKING_SHARE * seconds
+def _with_peak(meter: Meter) -> Meter:
+    """Return a meter of the same device that can tell the peak of one step."""
+    if isinstance(meter, CpuMeter):
+        return TrackingMeter()
+    return DevicePeakMeter(meter.device) if isinstance(meter, CachingMeter) else meter

@@ -134,7 +134,9 @@ class Steps:
 
     def end_evaluation(self) -> None:
         if self._is_evaluating:
-            self._is_evaluating, reading = False, self._monitor.read()
+            self._is_evaluating = False
+            self._monitor.end_phase(EVALUATION)
+            reading = self._monitor.read()
             # Otherwise the CPU was not being measured.
             if reading.peak > max(self._before_evaluation, reading.allocated):
                 self.evaluations.append(Evaluation(self.count, reading.peak))
@@ -222,7 +224,7 @@ class Steps:
         self._phases, self._peak, self._started = {}, 0, time.perf_counter()
 
     def _end_phase(self) -> None:
-        # The peak is not reset for each phase: users read it too, and should get at least the whole step's.
+        self._monitor.end_phase(self.phase)
         if self.phase in (FORWARD, BACKWARD, UPDATE) and self._monitor.is_exact:
             reading, earlier = self._monitor.meter.read(), self._phases.get(self.phase)
             peak = reading.peak if reading.peak > self._peak else earlier.peak if earlier else None

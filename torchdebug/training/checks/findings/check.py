@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from torchdebug._torch_private.training import is_batch_norm
 from torchdebug.reports.finding import Finding
@@ -12,6 +13,7 @@ from torchdebug.training.checks.findings.sample import Sample
 from torchdebug.training.checks.readback import Readback, is_readable
 from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.state import RunState
+from torchdebug.training.state.models import parameters_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -68,6 +70,12 @@ def fingerprint(tensor: Tensor | None) -> float | None:
     if not is_readable(tensor):
         return None
     return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def weight_with_id(optimizer: Optimizer | None, identity: int) -> Tensor | None:
+    """Checks know a weight by its id, since `swap_tensors` refuses a tensor that has a weak reference."""
+    weights = [] if optimizer is None else parameters_of(optimizer)
+    return next((each for each in reversed(weights) if id(each) == identity), None)
 
 
 def mode_effects(model: nn.Module, *, training: bool) -> list[str]:

@@ -4,13 +4,14 @@ A GAN clears gradients that it does not want too, but runs another backward befo
 """
 
 import weakref
+from itertools import islice
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from torchdebug._torch_private.graph import roots_of
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.checks.findings.check import Check, has_nonzero_gradient
-from torchdebug.training.checks.findings.sample import Sample
+from torchdebug.training.checks.findings.sample import behind, is_weight_node, weights_in
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -22,18 +23,14 @@ class ClearedGradients(Check):
     kind = "cleared_gradients"
 
     def start(self) -> None:
-        self._witnesses: list[weakref.ref[Tensor]] = []
         self._filled: set[int] = set()
-        """The ids of those that had a gradient after the latest backward."""
+        """The ids of the weights nearest to the loss that had a gradient after the latest backward."""
         self._wasted: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-
-    def after_sample(self, sample: Sample) -> None:
-        self._witnesses = [weakref.ref(each) for each in sample.weights[:_WITNESSES]]
 
     def after_backward(self, backward: Backward) -> None:
         self.is_done = self.steps.count > _FIRST_STEPS or self.steps.backwards > _FIRST_BACKWARDS
-        weights = (reference() for reference in self._witnesses)
-        self._filled = {id(each) for each in weights if each is not None and has_nonzero_gradient(each)}
+        nearest = islice(filter(is_weight_node, behind(roots_of(backward.roots))), _WITNESSES)
+        self._filled = {id(each) for each in weights_in(nearest) if has_nonzero_gradient(each)}
 
     def before_update(self, optimizer: Optimizer) -> None:
         weights = parameters_of(optimizer)

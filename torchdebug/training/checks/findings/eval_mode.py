@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
+from torchdebug._introspect.weak import module_table
 from torchdebug._text import listed
 from torchdebug.training.checks.findings.check import Check, mode_effects
 from torchdebug.training.events import Call
@@ -33,7 +33,7 @@ class EvalMode(Check):
     kind = "eval_mode"
 
     def start(self) -> None:
-        self._models = WeakIdKeyDictionary()
+        self._models = module_table()
         """A `_SinceTraining` for each model, by identity: the hash of a torchmetrics module changes."""
 
     def called(self, call: Call) -> None:

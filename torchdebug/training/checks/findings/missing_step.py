@@ -8,11 +8,10 @@ In eval mode, gradients are taken for their own sake, as for saliency maps or Fi
 import weakref
 from dataclasses import dataclass
 
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug.training.checks.findings.check import Check, fingerprint
+from torchdebug.training.checks.findings.check import Check, fingerprint, weight_with_id
 from torchdebug.training.checks.findings.sample import Sample
 from torchdebug.training.state.models import parameters_of
 
@@ -22,7 +21,8 @@ _AT_THE_END, _WHILE_RUNNING = 5, 20
 @dataclass
 class _Idle:
     name: str
-    weight: "weakref.ref[Tensor]"
+    optimizer: "weakref.ref[Optimizer]"
+    weight_id: int
     value: float | None
     wasted: int = 0
     """How often gradients were thrown away."""
@@ -36,14 +36,15 @@ class MissingStep(Check):
         """By the id of a weight, since a wrapper of the optimizer may be the one that clears."""
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: set[int] = set()
-        self._first: _Idle | None = None
+        self._first: tuple[int, float | None] | None = None
+        """The id and the fingerprint of a weight that the first backward reached."""
         self._has_scaler = False
 
     def after_sample(self, sample: Sample) -> None:
         if self._first is None and sample.weights:
             modules = [module for span in sample.spans if (module := span.module()) is not None]
             self.is_done = bool(modules) and not any(module.training for module in modules)
-            self._first = _Idle("", weakref.ref(sample.weights[0]), fingerprint(sample.weights[0]))
+            self._first = id(sample.weights[0]), fingerprint(sample.weights[0])
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         if optimizer in self._known:
@@ -56,7 +57,7 @@ class MissingStep(Check):
         ) is not None:
             if id(weight) not in self._idle:
                 self._idle[id(weight)] = _Idle(
-                    self.names.optimizer(optimizer), weakref.ref(weight), fingerprint(weight)
+                    self.names.optimizer(optimizer), weakref.ref(optimizer), id(weight), fingerprint(weight)
                 )
             idle = self._idle[id(weight)]
             idle.wasted += 1
@@ -80,14 +81,12 @@ class MissingStep(Check):
         # Nothing calls the optimizer at all. One that has state is left over from earlier training.
         if not (self._stepped or self._idle) and self._first and self.steps.backwards >= _WHILE_RUNNING:
             for optimizer in self.state.models.optimizers():
-                if not optimizer.state and any(
-                    each is self._first.weight() for each in parameters_of(optimizer)
-                ):
-                    self._first.name = self.names.optimizer(optimizer)
-                    self._judge(self._first)
+                if not optimizer.state:
+                    self._judge(_Idle(self.names.optimizer(optimizer), weakref.ref(optimizer), *self._first))
 
     def _judge(self, idle: _Idle) -> None:
-        if idle.value is not None and fingerprint(idle.weight()) == idle.value:
+        weight = weight_with_id(idle.optimizer(), idle.weight_id)
+        if idle.value is not None and fingerprint(weight) == idle.value:
             self.report(
                 f"`{idle.name}` never steps: its weights get gradients, but have not changed. "
                 f"Call `{idle.name}.step()` after `backward()`."

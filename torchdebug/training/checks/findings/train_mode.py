@@ -9,10 +9,10 @@ import ast
 import re
 
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.source import Function, place_of
+from torchdebug._introspect.weak import module_table
 from torchdebug._text import listed
 from torchdebug.training.checks.findings.check import Check, mode_effects
 from torchdebug.training.checks.findings.names import line_of, users_place
@@ -33,7 +33,7 @@ class TrainMode(Check):
     kind = "train_mode"
 
     def start(self) -> None:
-        self._trained = WeakIdKeyDictionary()  # The hash of a torchmetrics module changes.
+        self._trained = module_table()
         self._lines: set[tuple[str, int]] = set()
         self._has_updated = False
 

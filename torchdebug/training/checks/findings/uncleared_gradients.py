@@ -6,11 +6,10 @@ Accumulation and GANs also run backward onto old gradients, but clear them at so
 import weakref
 from dataclasses import dataclass
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.training import Backward
-from torchdebug.training.checks.findings.check import Check, fingerprint
+from torchdebug.training.checks.findings.check import Check, fingerprint, weight_with_id
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -21,13 +20,15 @@ _FIRST_STEPS, _MOST_BACKWARDS = 16, 1000
 class _Watch:
     """One weight's gradient, followed from update to update."""
 
-    weight: "weakref.ref[Tensor]"
+    optimizer: "weakref.ref[Optimizer]"
+    weight_id: int
     value: float | None
     updates: int = 0
     has_grown: bool = False
 
     def read(self) -> float | None:
-        return None if (weight := self.weight()) is None else fingerprint(weight.grad)
+        weight = weight_with_id(self.optimizer(), self.weight_id)
+        return None if weight is None else fingerprint(weight.grad)
 
 
 class UnclearedGradients(Check):
@@ -54,7 +55,9 @@ class UnclearedGradients(Check):
     def after_update(self, optimizer: Optimizer) -> None:
         if optimizer not in self._watches:
             if weights := [each for each in parameters_of(optimizer) if each.grad is not None]:
-                self._watches[optimizer] = _Watch(weakref.ref(weights[-1]), fingerprint(weights[-1].grad))
+                self._watches[optimizer] = _Watch(
+                    weakref.ref(optimizer), id(weights[-1]), fingerprint(weights[-1].grad)
+                )
         elif (watch := self._watches[optimizer]) is not None:
             watch.value, watch.updates, watch.has_grown = watch.read(), watch.updates + watch.has_grown, False
             if watch.updates == _UPDATES and watch.value:
