@@ -105,7 +105,7 @@ OPTIONAL = {
     *("_get_fp32_precision_getter", "_set_fp32_precision_setter"),
     *("_create_function_from_trace", "_create_function_from_trace_with_dict", "_create_graph_by_tracing"),
     *("_create_method_from_trace", "_create_method_from_trace_with_dict"),
-    # Only an instance of a tracing mode has it. The programs in test_unchanged.py fail without it.
+    # Only an instance of a tracing mode has it. The programs in tests/unchanged fail without it.
     "_mode_key",
     # Each has a fallback beside it that loses nothing.
     *("_op", "_forward_cls", "_timeout", "_cuda_getCurrentRawStream"),

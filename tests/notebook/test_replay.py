@@ -1,3 +1,5 @@
+import pytest
+
 from tests.notebook.test_train_step import both_ways
 from tests.training.faults import LOOPS, SETUP
 
@@ -51,3 +53,14 @@ def test_replay_says_why_it_cannot(notebook):
     notebook.run(SETUP)
     notebook.attempt(f"%%train_step\n{LOOPS['plain']}    1 / 0")
     assert "--snapshot step" in notebook.attempt("%replay").text
+
+
+@pytest.mark.parametrize("option", ["--retries 3", "--snapshot step"])
+def test_replay_without_a_savepoint_names_the_option_that_makes_one(notebook, option):
+    notebook.run(SETUP)
+    before, after = ("1 / 0", "") if option == "--retries 3" else ("", "1 / 0")
+    loop = f"for x, y in data:\n    model(x).sum().backward()\n    {before}\n    opt.step()\n    {after}"
+    notebook.attempt(f"%%train_step\n{loop}")
+    assert f"Run the cell again with {option}" in notebook.attempt("%replay").text
+    notebook.attempt(f"%%train_step {option}\n{loop}")
+    assert "Replaying step 1" in notebook.attempt("%replay").text

@@ -195,3 +195,13 @@ def test_epochs(notebook, name):
     notebook.run(PRELUDE + SETUP + LOADER + "valid = torch.utils.data.DataLoader(x[:8])")
     notebook.run(f"%%train_step -o report --reset never\n{cell}")
     assert notebook["report"].epochs == epochs
+
+
+@moves
+@pytest.mark.parametrize("is_in_run", [False, True])
+def test_a_tensor_that_dlpack_has_exported_stays_where_it_is(notebook, is_in_run):
+    export = "view = __import__('numpy').from_dlpack(bank)\n"
+    notebook.run("import torch; bank = torch.ones(2**18)\n" + ("" if is_in_run else export))
+    cell = "step()\n" + (export if is_in_run else "") + "for _ in range(3):\n    step()\n    bank += 1"
+    assert "to the host" in tight(notebook, cell, megabytes=7).text
+    assert notebook["view"].ctypes.data == notebook["bank"].data_ptr() and notebook["view"][9] == 4

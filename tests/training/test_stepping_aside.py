@@ -82,3 +82,19 @@ def test_short_epochs_get_quick_resets(notebook):
     finally:
         gc.callbacks.remove(count)
     assert notebook["report"].resets == 8 and sum(full) < 8 and gc.get_threshold() == thresholds
+
+
+def test_a_gain_of_a_few_kilobytes_is_not_worth_recomputing():
+    assert "by less than 512 KiB" in str(train([64] * 5, Model(32)))
+    assert in_scope == [True, True, False, False, False]
+
+
+def test_a_growing_replay_buffer_does_not_bring_scopes_back():
+    memory = []
+
+    def loss(model, x):
+        memory.append(torch.ones(2**20))
+        return model(x).square().mean()
+
+    report = train([4] * 8, loss=loss)
+    assert in_scope == [True, True] + [False] * 6 and report.plain_peak == report.peak

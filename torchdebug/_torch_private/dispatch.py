@@ -145,7 +145,7 @@ def has_our_modes() -> bool:
 
 
 def has_other_modes() -> bool:
-    if unavailable(WATCHING):
+    if unavailable(WATCHING) or not _mode_count():
         return False
     return any(not isinstance(_mode_at(at), OperationMode) for at in range(_mode_count()))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from torchdebug._torch_private import private
 from torchdebug._torch_private.compiler import wrapped_builtin
@@ -33,9 +34,9 @@ def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> AbstractContextMana
     return wrapped_builtin(_functions, "cross_entropy_loss", wrapper)
 
 
-def unwatched_gradient(output: Tensor, leaf: Tensor, weights: Tensor) -> Tensor:
+def unwatched_gradient(output: Tensor, source: Tensor | GradientEdge, weights: Tensor) -> Tensor:
     """`torch.autograd.grad`, which a run does not take for another backward of the user's."""
-    gradient: Tensor = _run_backward((output,), (weights,), False, False, (leaf,), False, False)[0]
+    gradient: Tensor = _run_backward((output,), (weights,), False, False, (source,), False, False)[0]
     return gradient
 
 

@@ -21,6 +21,8 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "
 _MOVES_STORAGE = {"resize_", "resize_as_", "set_", "record_stream"}
 # These keep their dropout state where no generator can restore it.
 _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"}
+# Its result has no memory behind it.
+_PLACEHOLDERS = {"_efficientzerotensor"}
 # A second run could differ, or would have to wait for the device.
 _UNREPEATABLE_TAGS = {"nondeterministic_bitwise", "dynamic_output_shape", "data_dependent_output"}
 # On a GPU these use atomics, or let threads race for an index that occurs twice. No tag says so.
@@ -101,7 +103,7 @@ def _describe(function: Any) -> Operator:
         has_switches=name in PRODUCTS or name == "convolution",
         may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
         is_repeatable=namespace == "aten"
-        and name not in _MOVES_STORAGE | _HIDDEN_STATE
+        and name not in _MOVES_STORAGE | _HIDDEN_STATE | _PLACEHOLDERS
         and not tags & _UNREPEATABLE_TAGS
         and not any(argument.is_out for argument in schema.arguments),
     )

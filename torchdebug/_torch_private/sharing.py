@@ -101,10 +101,16 @@ def drop_storage(detached: Tensor) -> Tensor:
     return detached
 
 
+def new_empty(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor to call `set_` on, with a version counter of its own, in a third of `torch.empty`'s time."""
+    empty: Tensor = DATA.__get__(_nothing_on(device, dtype))
+    return empty
+
+
 @cache
-def _nothing_on(device: torch.device) -> Tensor:
+def _nothing_on(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     with NoDispatch(), torch.inference_mode(False):
-        return torch.empty(0, device=device)
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 DATA: Any = Tensor.data

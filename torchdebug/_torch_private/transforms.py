@@ -75,6 +75,11 @@ def is_observed() -> bool:
     return is_transformed() or has_other_modes()
 
 
+def is_replay_observed() -> bool:
+    """Like `is_observed`, but only for what an operator on plain tensors would meet, and quicker."""
+    return bool(_included_keys().raw_repr() & _KEY_BITS) or has_other_modes()
+
+
 def is_in_dual_level() -> bool:
     """Return whether forward-mode AD is in use. A dispatch mode can see this, unlike other transforms."""
     return bool(forward_ad._current_level >= 0)

@@ -4,7 +4,6 @@ Until backward, a write or a hand-over to NumPy is preceded by a copy. After it,
 get memory of their own. A write through a raw pointer is not seen.
 """
 
-from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, UntypedStorage
@@ -57,13 +56,10 @@ class WriteGuard(WriteMode):
                 with without_other_modes():
                     held.replace(held.read().clone())
 
-    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        # NumPy is given a detached tensor, and later writes by it cannot be seen.
-        if operator.name == "detach" and args[0].is_cpu and not args[0].requires_grad:
-            self._announce(args[0], operator)
-        return super().run(operator, args, kwargs)
-
     def before_write(self, storage: UntypedStorage, tensor: Tensor, operator: Operator) -> None:
+        self.copy_what_lies_in(storage)
+
+    def copy_what_lies_in(self, storage: UntypedStorage) -> None:
         for held in list(self._held):
             if held.is_guarded and held.tensor.untyped_storage() is storage:
                 held.replace(held.read().clone())

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import Function
+from torch.autograd.graph import get_gradient_edge
 
 from torchdebug._torch_private.autograd import keeps_graph
 from torchdebug._torch_private.losses import (
@@ -24,6 +25,7 @@ from torchdebug._torch_private.losses import (
     nll_loss,
     unwatched_gradient,
 )
+from torchdebug._torch_private.sharing import alias
 from torchdebug._torch_private.transforms import is_transformed, privately
 from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.upcast import LazyFloat
@@ -159,9 +161,12 @@ def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tenso
 def _whole_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
     """For a batch of gradients, as from `is_grads_batched`, which cannot be written over the logits."""
     with privately():
-        leaf = ctx.held.read().to(ctx.logits.dtype).detach().requires_grad_()
-        losses = _row_losses(ctx, leaf, target)
-    return unwatched_gradient(losses, leaf, weights)
+        with torch.enable_grad():
+            logits = alias(ctx.held.read()).requires_grad_().to(ctx.logits.dtype)
+        losses = _row_losses(ctx, logits, target)
+        edge = get_gradient_edge(logits)
+        del logits
+    return unwatched_gradient(losses, edge, weights)
 
 
 def _differentiable_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:

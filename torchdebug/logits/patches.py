@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
 from torchdebug._patching import wrapped
@@ -83,6 +83,10 @@ class LogitsPatches:
     def end_forward(self) -> None:
         self._guard.stop()
         self._pending = 0
+
+    def protect(self, storage: UntypedStorage) -> None:
+        """`storage` may be written unseen from now on."""
+        self._guard.copy_what_lies_in(storage)
 
     def end_backward(self) -> None:
         self._guard.unshare()

@@ -8,8 +8,9 @@ these ways that applies:
 - The mark has moved, so that is the peak.
 - The phase was tracked: the allocator was read around each operator, which costs tens of microseconds. All
   that an operator allocates counts as held at once, which is too much only if it frees buffers as it goes.
-- Memory is taken to have risen as it did in the measured phase that allocated the most similar number of
-  bytes in all, scaled to this one's. A step of a shape that has been measured gets the same figure again.
+- Memory is taken to have risen as it did in the measured phase that allocated as many bytes in all. So a step
+  of a shape that has been measured gets the same figure again. For another shape the rise is interpolated,
+  and is never taken to make a new peak for the run.
 
 The mark caps the last two.
 """
@@ -18,6 +19,7 @@ import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchdebug._torch_private import unavailable
@@ -52,6 +54,7 @@ class DevicePeakMeter(CachingMeter):
         self._latest = _Counters()
         self._phase_start = _Counters()
         self._phase_peak = 0
+        self._highest_measured = 0
         self._is_phase_measured = False
         self._rises: dict[str, dict[int, int]] = defaultdict(dict)
         """For each kind of phase: by the bytes that it allocated in all, how far memory rose in it."""
@@ -83,10 +86,11 @@ class DevicePeakMeter(CachingMeter):
             rises = self._rises[kind]
             if self._is_phase_measured:
                 rises[total] = self._phase_peak - start.allocated
+                self._highest_measured = max(self._highest_measured, self._phase_peak)
                 if len(rises) > _MOST_MEASUREMENTS:
                     del rises[next(iter(rises))]
             else:
-                self._reach(start.allocated + self._estimate_rise(rises, total))
+                self._reach(self._estimate_peak(rises, total))
         self._begin_phase(now)
 
     def counters(self) -> _Counters:
@@ -115,12 +119,13 @@ class DevicePeakMeter(CachingMeter):
         self._phase_peak = now.allocated
         self._is_phase_measured = False
 
-    def _estimate_rise(self, rises: dict[int, int], total: int) -> int:
+    def _estimate_peak(self, rises: dict[int, int], total: int) -> int:
         if total in rises:
-            return rises[total]
-        nearest = min(rises, key=lambda measured: abs(measured - total), default=0)
-        self.has_guessed |= abs(nearest - total) > _TOLERANCE * total
-        return rises[nearest] * total // nearest if nearest else 0
+            return self._phase_start.allocated + rises[total]
+        totals = sorted(rises)
+        self.has_guessed |= all(abs(measured - total) > _TOLERANCE * total for measured in totals)
+        rise = np.interp(total, [0, *totals], [0, *(rises[measured] for measured in totals)])
+        return min(self._phase_start.allocated + int(rise), self._highest_measured)
 
 
 class _Tracking(OperationMode):

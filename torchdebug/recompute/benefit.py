@@ -6,11 +6,13 @@ from functools import partial
 
 from torch import UntypedStorage
 
+from torchdebug._sizes import KIB, format_size
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import Slot
 from torchdebug.reports.reading import Reading
 
-_LEAST_GAIN = 0.05
+# Recomputing has to lower the peak by this share, and by this many bytes.
+_LEAST_GAIN, _LEAST_BYTES = 0.05, 512 * KIB
 # The estimate can be this much too high, so a gain within that is checked by a step with no scopes.
 _MOST_ERROR = 0.08
 # The first step has no optimizer state yet.
@@ -29,6 +31,8 @@ class Benefit(Policy):
         self.is_aside = False
         self.is_settled = False
         """Whether scopes stay on for the rest of the run."""
+        self.least_gain = ""
+        """In words, what scopes fell short of when they stepped aside."""
         self._read = read
         self._steps = self._estimate = self._seen_peak = 0
         self._most_rise = 0.0
@@ -83,9 +87,13 @@ class Benefit(Policy):
         """A step has run with scopes. Keep them for good, or step aside."""
         plain = max(self._estimate * (1 - _MOST_ERROR), allocated + self._plain_rise)
         has_room = max(peak, self._estimate) * (1 + _MOST_ERROR) < ceiling
-        if plain * (1 - _LEAST_GAIN) < peak and has_room:
+        least_gain = max(peak * _LEAST_GAIN, _LEAST_BYTES)
+        if plain < peak + least_gain and has_room:
             self.is_aside = True
-            self._most_rise = peak / (1 - _LEAST_GAIN) - allocated
+            self.least_gain = (
+                format_size(_LEAST_BYTES) if least_gain == _LEAST_BYTES else f"{_LEAST_GAIN:.0%}"
+            )
+            self._most_rise = peak + least_gain - allocated
         else:
             self.settle()
 

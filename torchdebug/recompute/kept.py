@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from torchdebug._tensor_info import TensorInfo
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
-from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, drop_storage, version
+from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, drop_storage, new_empty, version
 
 Geometry: TypeAlias = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 Span: TypeAlias = tuple[int, int]
@@ -44,8 +44,9 @@ def view(storage: UntypedStorage, geometry: Geometry, start: int = 0) -> Tensor:
     """A tensor on `storage`, whose first byte was byte `start` of the storage that `geometry` describes."""
     dtype, shape, strides, offset = geometry
     with NoDispatch():
-        blank = torch.empty(0, dtype=dtype, device=storage.device)
-        return blank.set_(storage, offset - start // dtype.itemsize, shape, strides)
+        return new_empty(storage.device, dtype).set_(
+            storage, offset - start // dtype.itemsize, shape, strides
+        )
 
 
 def as_bytes(storage: UntypedStorage, span: Span | None = None) -> Tensor:

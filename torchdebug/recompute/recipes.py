@@ -7,7 +7,7 @@ reference counts alone prune a replay to what backward needs, and free each resu
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
@@ -27,6 +27,7 @@ from torchdebug._torch_private.switches import THREADS, Settings
 from torchdebug.recompute.kept import Geometry, Input, as_bytes, view
 
 _order = itertools.count()
+_SEQUENCES = tuple, list  # Building `tuple | list` takes longer than the test.
 _UNCHANGED = nullcontext()
 _replaying = threading.RLock()
 
@@ -114,7 +115,7 @@ def _default_generator(device: torch.device) -> torch.Generator | None:
 
 
 def flatten(result: Any) -> list[Any]:
-    if isinstance(result, tuple | list):
+    if isinstance(result, _SEQUENCES):
         return [leaf for item in result for leaf in (item if isinstance(item, list) else (item,))]
     return [result]
 
@@ -199,7 +200,9 @@ def _missing(target: Value) -> set[Operation]:
 def _run(operation: Operation, is_retained: bool) -> None:
     tensors = {read: _tensor(read) for read in operation.reads}
     args = _fill(operation.args, tensors)
-    kwargs = {name: _fill(argument, tensors) for name, argument in operation.kwargs.items()}
+    kwargs = operation.kwargs
+    if kwargs:
+        kwargs = dict(zip(kwargs, _fill(kwargs.values(), tensors), strict=True))
     changes = [(switch, value) for switch, value in operation.settings if switch.get() != value]
     if operation.threads and operation.threads != THREADS.get():
         changes.append((THREADS, operation.threads))
@@ -229,10 +232,15 @@ def _as_recorded(random: RandomState | None, changes: Settings) -> Iterator[None
         yield
 
 
-def _fill(argument: Any, tensors: dict[Read, Tensor]) -> Any:
-    if type(argument) is list:
-        return [_fill(item, tensors) for item in argument]
-    return tensors[argument] if type(argument) is Read else argument
+def _fill(arguments: Iterable[Any], tensors: dict[Read, Tensor]) -> list[Any]:
+    filled = []
+    for argument in arguments:
+        if type(argument) is Read:
+            argument = tensors[argument]
+        elif type(argument) is list:
+            argument = _fill(argument, tensors)
+        filled.append(argument)
+    return filled
 
 
 def _tensor(read: Read) -> Tensor:

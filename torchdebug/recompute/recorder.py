@@ -59,6 +59,8 @@ from torchdebug.recompute.sources import SourceTable
 
 # A result this much smaller than its operation's largest tensor, such as a norm's mean, is cheaper to store.
 _SLIGHT = 32
+# Asking whether something is a tensor is slow where it is not.
+_SCALARS = frozenset({int, float, bool, type(None), list})
 
 _Argument = tuple[Read, Tensor, UntypedStorage]
 
@@ -180,7 +182,7 @@ class Recorder(OperationMode):
     def _arguments(self, arguments: Iterable[Any], tensors: list[_Argument]) -> list[Any]:
         recorded = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if type(argument) not in _SCALARS and isinstance(argument, Tensor):
                 if (storage := plain_storage(argument)) is None:
                     raise _Unrecordable
                 read = Read(self.sources.source(argument, storage), geometry_of(argument))

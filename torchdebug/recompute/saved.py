@@ -13,7 +13,7 @@ from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import has_own_dispatch
 from torchdebug._torch_private.graph import Packed, yield_to_reader
 from torchdebug._torch_private.sharing import NoDispatch, base_of, drop_storage, strong, version
-from torchdebug._torch_private.transforms import is_observed, privately
+from torchdebug._torch_private.transforms import is_replay_observed, privately
 from torchdebug.recompute.kept import Geometry, Kept, as_bytes, geometry_of
 from torchdebug.recompute.kept import view as view_of
 from torchdebug.recompute.recipes import Value, compute, held_by
@@ -91,7 +91,7 @@ class Saved(Packed):
             raise RuntimeError(problem)
         if self.source is None or self.geometry is None:
             return self.version_source
-        if is_observed():
+        if is_replay_observed():
             with privately():
                 return self.source.read(self.geometry)
         return self.source.read(self.geometry)

@@ -1,6 +1,6 @@
 """Decides which module calls run inside a checkpoint scope, and when the loss is computed by chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
-from torchdebug._torch_private.compiler import is_compiled
+from torchdebug._patching import wrapped
+from torchdebug._torch_private.compiler import is_compiled, transparent
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
+from torchdebug._torch_private.transforms import is_transformed
 from torchdebug.logits import patches
 from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit
@@ -109,6 +111,7 @@ class Checkpointing(Subscriber):
                     self._note(reason)
                 else:
                     stack.enter_context(self._logits.installed())
+                    stack.enter_context(wrapped(Tensor, "numpy", self._numpy))
             yield
 
     def device_selected(self, *, has_changed: bool) -> None:
@@ -199,10 +202,18 @@ class Checkpointing(Subscriber):
         if is_expected and not (self.could_open or self._has_refused):
             self._note(_NO_SCOPE)
         if self._all.is_aside:
-            self._note(_stepped_aside(self._aside_after))
+            self._note(_stepped_aside(self._aside_after, self._all.least_gain))
 
     def report_fields(self) -> dict[str, Any]:
         return {"spared": self.spared}
+
+    @transparent
+    def _numpy(self, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """What NumPy writes cannot be seen, so nothing may rely on a tensor once it has the address."""
+        if not is_transformed() and tensor.is_cpu and (storage := plain_storage(tensor)) is not None:
+            protect(storage)
+            self._logits.protect(storage)
+        return original(tensor, *args, **kwargs)
 
     def _forget_pass(self) -> None:
         self._planner.forget_pass()
@@ -261,10 +272,10 @@ class Checkpointing(Subscriber):
         return self._refusals[module] is None
 
 
-def _stepped_aside(step: int) -> str:
+def _stepped_aside(step: int, least_gain: str) -> str:
     return (
-        f"Recomputing lowered the peak of step {step} by less than 5%, so it is off until the inputs grow; "
-        "--modules forces it."
+        f"Recomputing lowered the peak of step {step} by less than {least_gain}, so it is off until the "
+        "inputs grow; --modules forces it."
     )
 
 

@@ -2,7 +2,7 @@
 
 A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data` and `GradScaler`, the
 entries to `torch.jit.trace` and four operators, and adds two global optimizer hooks. Its other parts patch a
-`DataLoader`'s iterator, `cross_entropy` and `Tensor.float`, the exports of a tensor's address, `torch.tensor`
+`DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy` and the DLPack exports, `torch.tensor`
 and `as_tensor` once memory is short, and under torch.distributed the collectives and SIGTERM.
 All are restored on an error or an interrupt too.
 

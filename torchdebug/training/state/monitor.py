@@ -46,6 +46,8 @@ class Monitor:
         self._sampler = CpuSampler()
         self._device_sampler = DeviceSampler()
         self._after_full_reset = 0
+        self._resident = 0
+        """From the latest reading, as asking the system takes a noticeable share of a short step."""
 
     @property
     def is_exact(self) -> bool:
@@ -166,7 +168,9 @@ class Monitor:
         return self._fix_segments is not None
 
     def begin_step(self, *, exactly: bool) -> None:
-        if isinstance(self.meter, TrackingMeter) and (exactly or self._sampler.is_due(self.meter)):
+        if isinstance(self.meter, TrackingMeter) and (
+            exactly or self._sampler.is_due(self.meter, self._resident)
+        ):
             self._sampler.start(self.meter)
         elif isinstance(self.meter, DevicePeakMeter) and (exactly or self._device_sampler.is_due(self.meter)):
             self.meter.start()
@@ -179,10 +183,9 @@ class Monitor:
     def read(self) -> Reading:
         """A reading that counts towards the run's peak."""
         reading = self.meter.read()
-        self.peak, self.reserved = (
-            max(self.peak, reading.peak),
-            max(self.reserved, reading.reserved, reading.peak),
-        )
+        self.peak = max(self.peak, reading.peak)
+        self.reserved = max(self.reserved, reading.reserved, reading.peak)
+        self._resident = reading.reserved
         return reading
 
     def end_step(self, seconds: float, *, keep_measuring: bool) -> None:

@@ -24,8 +24,8 @@ class CpuSampler:
         self._steps = self._allocated = self._operations = self._resident = 0
         self._census_seconds = self._wake_at = 0.0
 
-    def is_due(self, meter: TrackingMeter) -> bool:
-        has_grown = not meter.is_tracking and meter.resident_size() > self._resident + _GROWTH_OF_PROCESS
+    def is_due(self, meter: TrackingMeter, resident: int) -> bool:
+        has_grown = resident > self._resident + _GROWTH_OF_PROCESS
         return meter.is_tracking or has_grown or time.monotonic() >= self._wake_at
 
     def start(self, meter: TrackingMeter) -> None:

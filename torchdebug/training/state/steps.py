@@ -114,7 +114,7 @@ class Steps:
     def open(self) -> None:
         if not self.is_open:
             self.end_evaluation()
-            if self.count:
+            if self.count and self._monitor.is_exact:
                 self._monitor.read()  # What ran since the last step counts towards the run's peak.
             self.is_open = True
             self._restart()
