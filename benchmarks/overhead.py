@@ -89,7 +89,7 @@ def small_workload() -> models.Workload:
 
 
 def watching() -> None:
-    """In a real shell, with the cell's loop as the retry unit."""
+    """In a real shell, with the loop in the cell."""
     from IPython.core.interactiveshell import InteractiveShell
 
     shell, workload = InteractiveShell.instance(), small_workload()
@@ -128,7 +128,7 @@ def short_step() -> None:
 
     rounds = [(mean_step(""), mean_step("%%train_step")) for _ in range(3)]
     print(f"300 steps of {statistics.median(plain for plain, _ in rounds) * 1000:.1f} ms")
-    verdict("default options, the mean step", statistics.median(ours / plain for plain, ours in rounds), 1.5)
+    verdict("default options, the mean step", statistics.median(ours / plain for plain, ours in rounds), 1.3)
 
 
 def long_run() -> None:

@@ -119,7 +119,7 @@ def compare(shell: Any, name: str, rounds: int, steps: int) -> None:
         print(f"  {variant:8}{table[-1][variant][1] / MIB:8,.0f} MiB{seconds * 1000:6.0f} ms")
     if name in PEAK_TARGETS:
         verdict("peak of all", table[-1]["all"][1] / MIB, PEAK_TARGETS[name], " MiB")
-    for ours, peer, target in (("all", "by hand", 2.0), ("off", "plain", 1.3)):
+    for ours, peer, target in (("all", "by hand", 1.75), ("off", "plain", 1.15)):
         ratio = statistics.mean(row[ours][0] / row[peer][0] for row in table)
         verdict(f"host time, {ours} over {peer}", ratio, target)
 
