@@ -35,6 +35,7 @@ test-slow: .venv/.test .venv/.browser
 
 test-stacks: test test-long
 	.ci/test-stack colab
+	.ci/test-stack oldest
 	.ci/test-stack newest
 
 benchmark: .venv/.test

@@ -7,7 +7,7 @@ import sys
 for name in ("checkpointing", "overhead", "distributed", "explain", "namespace", "memory_report"):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
 for memory, *words in (
-    ("24GiB", "benchmarks.real_sizes", "gpt2", "bert", "llama", "llama-8"),
+    ("80GiB", "benchmarks.real_sizes", "gpt2", "bert", "llama", "llama-8"),
     ("10GiB", "benchmarks.batch_finder"),
 ):
     simulated = ["tests/cudasim/run", "--memory", memory, sys.executable, "-m", *words]

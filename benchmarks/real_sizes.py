@@ -1,6 +1,6 @@
 """Peak memory and host time of a training step at real sizes, on the simulated card.
 
-    CUDASIM_SKIP_BULK=1 tests/cudasim/run --memory 24GiB python -m benchmarks.real_sizes gpt2 bert llama
+    CUDASIM_SKIP_BULK=1 tests/cudasim/run --memory 80GiB python -m benchmarks.real_sizes gpt2 bert llama
 
 Kernels do nothing there, so a step's CPU time is the time that the host needs to feed a card.
 """
@@ -110,18 +110,27 @@ def run(
     return statistics.mean(seconds[SETTLE:] or seconds), max(peaks)
 
 
+def one_round(shell: Any, steps: int) -> dict[str, tuple[float, int]]:
+    """Under a limit of 2.5 times its peak a step takes over a third of the device, and is armed to resume."""
+    row = {variant: run(shell, variant, steps) for variant in VARIANTS}
+    for variant in ("all", "off"):
+        row[f"{variant}, armed"] = run(shell, variant, steps, options=f"--limit {row[variant][1] * 5 // 2}")
+    return row
+
+
 def compare(shell: Any, name: str, rounds: int, steps: int) -> None:
-    table = [
-        {variant: run(shell, variant, SETTLE + steps + 1) for variant in VARIANTS} for _ in range(rounds)
-    ]
-    for variant in VARIANTS:
+    table = [one_round(shell, SETTLE + steps + 1) for _ in range(rounds)]
+    for variant in table[0]:
         seconds = statistics.mean(row[variant][0] for row in table)
-        print(f"  {variant:8}{table[-1][variant][1] / MIB:8,.0f} MiB{seconds * 1000:6.0f} ms")
+        print(f"  {variant:12}{table[-1][variant][1] / MIB:8,.0f} MiB{seconds * 1000:6.0f} ms")
     if name in PEAK_TARGETS:
         verdict("peak of all", table[-1]["all"][1] / MIB, PEAK_TARGETS[name], " MiB")
     for ours, peer, target in (("all", "by hand", 1.75), ("off", "plain", 1.15)):
         ratio = statistics.mean(row[ours][0] / row[peer][0] for row in table)
         verdict(f"host time, {ours} over {peer}", ratio, target)
+    for variant in ("all", "off"):
+        ratio = statistics.mean(row[f"{variant}, armed"][0] / row[variant][0] for row in table)
+        print(f"  host time, {variant} when armed over when not: {ratio:.2f}x")
 
 
 def on_a_t4(shell: Any) -> None:

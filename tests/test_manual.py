@@ -69,3 +69,29 @@ def test_links_lead_somewhere(page):
 def test_the_reference_lists_every_option():
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     assert [flag for flag in PARSER.flags if f"`{flag}" not in reference] == ["-h", "--help"]
+
+
+@pytest.mark.long
+@pytest.mark.cuda(memory="15GiB", devices=1, simulated=True)
+def test_a_3b_fine_tune_under_trainer(notebook, tmp_path, monkeypatch):
+    """With LoRA and the model's own gradient checkpointing, as a Colab notebook has it."""
+    monkeypatch.chdir(tmp_path)
+    notebook.run("""
+        import peft, torch, transformers as hf
+        config = hf.LlamaConfig(
+            vocab_size=128256, hidden_size=3072, intermediate_size=8192, num_hidden_layers=28,
+            num_attention_heads=24, num_key_value_heads=8, tie_word_embeddings=True, use_cache=False,
+        )
+        with torch.device("cuda"):
+            model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+        ids = torch.zeros(1024, dtype=torch.long)
+        arguments = hf.TrainingArguments(
+            "out", report_to=[], save_strategy="no", max_steps=3, per_device_train_batch_size=8,
+            gradient_checkpointing=True, remove_unused_columns=False,
+        )
+        trainer = hf.Trainer(model, arguments, train_dataset=[dict(input_ids=ids, labels=ids)] * 24)
+    """)
+    assert isinstance(notebook.attempt("trainer.train()").error, torch.OutOfMemoryError)
+    notebook.run("%%train_step -o report\ntrainer.train()")
+    assert notebook["report"].steps == 3 and not notebook["report"].moved

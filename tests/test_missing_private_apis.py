@@ -79,9 +79,8 @@ def test_without_the_fields_of_a_tensor_a_run_trains_and_refuses_to_retry():
     [
         ("_cuda_hasPrimaryContext", lambda: torchdebug.reset_caches()),
         ("_cuda_clearCublasWorkspaces", lambda: release(list, {})),
-        ("_accelerator_getAllocatorSettings", lambda: torchdebug.configure_allocator("max_split_size_mb:64")),
     ],
-    ids=["contexts", "workspaces", "settings"],
+    ids=["contexts", "workspaces"],
 )
 def test_a_feature_with_no_report_tells_the_log_once(name, use, monkeypatch, caplog):
     held = torch.ones(4, device="cuda")
@@ -101,7 +100,8 @@ def test_no_private_name_of_torch_is_outside_the_fence():
 ONLY_WITH_RANKS = {"Retrying under torch.distributed", "Agreeing between ranks on a failure or a debug shell"}
 OPTIONAL = {
     # Only some versions of torch have these, and the others need none.
-    *("_accelerator_setAllocatorSettings", "_fix_weakref", "_maybe_set_eval_frame"),
+    *("_accelerator_setAllocatorSettings", "_accelerator_getAllocatorSettings"),
+    *("_fix_weakref", "_maybe_set_eval_frame"),
     *("_get_fp32_precision_getter", "_set_fp32_precision_setter"),
     *("_create_function_from_trace", "_create_function_from_trace_with_dict", "_create_graph_by_tracing"),
     *("_create_method_from_trace", "_create_method_from_trace_with_dict"),
@@ -135,7 +135,7 @@ def test_every_private_name_in_the_fence_is_probed():
                         probed |= set(re.findall(r"\w+", f"{value!r} {getattr(part, 'value', '')}"))
                 case ast.Call(ast.Attribute(ast.Attribute(_, "f_locals")), [ast.Constant(variable), *_]):
                     used |= {variable} - {"self"}
-                case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
+                case ast.Attribute(owner, name) if ast.unparse(owner) not in ("self", "sys"):
                     used |= private_names_in(name)
                 case ast.Constant(str(text)) if " " not in text and not is_operator(text):
                     used |= private_names_in(text)
@@ -152,8 +152,6 @@ def test_every_feature_can_be_done_without():
     assert finished.returncode == 0, finished.stderr[-5000:]
     said = json.loads(finished.stdout)
     whole = said.pop("")
-    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
-        whole = whole.replace("Moving tensors to the host is off: ", "")
     assert " is off: " not in whole
     assert not [feature for feature, text in said.items() if "could not explain" in text]
     silent = {feature for feature, text in said.items() if f"{feature} is off: " not in text}

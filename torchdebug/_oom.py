@@ -16,6 +16,8 @@ _CERTAIN = re.compile(
     r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
     r"|(?:CUBLAS|CUSOLVER|CUSPARSE|CUDNN)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
     r"|CUDNN_STATUS_\w*(?:DEVICE|HOST)_ALLOCATION_FAILED"
+    # On a MIG slice or a Jetson, the allocator fails while it asks NVML for the figures of its own message.
+    r"|NVML_SUCCESS == .* INTERNAL ASSERT FAILED at .*CUDACachingAllocator"
 )
 _POSSIBLE = re.compile(
     r"CUDNN_STATUS_NOT_SUPPORTED|unable to find an engine|Unable to find a valid cuDNN algorithm"
@@ -101,6 +103,8 @@ def _wanted(message: str) -> int | None:
 def _device(message: str) -> str | None:
     if numbered := re.search(r"(CUDA|HIP|XPU) out of memory.*?\bGPU (\d+)", message):
         return f"{'xpu' if numbered[1] == 'XPU' else 'cuda'}:{numbered[2]}"
+    if "NVML_SUCCESS" in message and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        return f"cuda:{sys.modules['torch'].cuda.current_device()}"
     return "cpu" if "CPU" in message else None
 
 

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, .ci/test-stack colab, .ci/test-stack newest, make test-slow]
+        command: [.ci/run, .ci/test-stack colab, .ci/test-stack oldest, .ci/test-stack newest, make test-slow]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -338,12 +338,30 @@ def test_a_compiled_function_is_given_a_plain_tensor_from_its_first_call(notes):
     assert "Compiled" in compiled(low.float(), y).grad_fn.name()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_function_that_is_compiled_too_late_is_reported(notes):
+@pytest.mark.parametrize("route", ["argument", "dictionary", "closure", "attribute"])
+def test_logits_that_reach_compiled_code_become_a_plain_tensor(notes, route):
     low, y = logits_and_targets()
-    lazy = low.float()
-    torch.compile(lambda x, y: cross_entropy(x * 2, y), backend="aot_eager")(lazy, y).backward()
-    assert "ran eagerly" in notes[0]
+    [expected] = torch.autograd.grad(cross_entropy(low.to(torch.float32) * 2, y), low)
+    logits, holder = low.float().view(-1, V), nn.Identity()
+    holder.logits = logits
+    function, argument = {
+        "argument": (lambda x: cross_entropy(x * 2, y), logits),
+        "dictionary": (lambda x: cross_entropy(x["logits"] * 2, y), {"logits": logits}),
+        "closure": (lambda _: cross_entropy(logits * 2, y), None),
+        "attribute": (lambda x: cross_entropy(x.logits * 2, y), holder),
+    }[route]
+    assert type(logits) is LazyFloat
+    loss = torch.compile(function, backend="aot_eager", fullgraph=True)(argument)
+    assert type(logits) is torch.Tensor and torch.equal(torch.autograd.grad(loss, low)[0], expected)
+    assert "the float32 copy had to be made" in notes[0]
+
+
+def test_compiled_code_that_never_sees_the_logits_costs_nothing(notes):
+    low, y = logits_and_targets()
+    penalty, weight = torch.compile(lambda x: x.square().sum(), backend="eager"), torch.ones(2)
+    logits = low.float()
+    (penalty(weight) + cross_entropy(logits, y) + penalty(weight)).backward()
+    assert not logits.is_converted and not notes
 
 
 def test_a_write_that_was_not_seen_is_refused(notes):

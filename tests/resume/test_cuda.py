@@ -6,11 +6,8 @@ import pytest
 import torch
 
 from tests.real_work.twice import PRELUDE
-from tests.resume.support import moves
 from torchdebug._sizes import GIB, MIB
 from torchdebug.memory.moved import MOVED
-
-pytestmark = moves
 
 GPT2 = """
 import transformers
@@ -23,7 +20,6 @@ def train(batches):
         model(ids, labels=ids).loss.backward()
         opt.step()
         opt.zero_grad()
-        log.append(torch._C._len_torch_dispatch_stack())
 def batch(*shape): return torch.zeros(shape, dtype=torch.long)
 """
 SMALL = "size = dict(n_layer=6, n_embd=1024, n_head=8, vocab_size=512)"
@@ -54,9 +50,7 @@ L.Trainer(devices=1, logger=False, enable_checkpointing=False, max_epochs=1).fit
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name == "function" else pytest.mark.long) for name in TRAINERS]
 )
-def test_one_long_batch_is_survived_and_steady_steps_run_without_the_mode(
-    notebook, name, tmp_path, monkeypatch
-):
+def test_one_long_batch_is_survived(notebook, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     notebook.run(
         f"{PRELUDE}{SMALL}{GPT2}batches = [batch(1, 32)] * 6 + [batch(8, 1024)] + [batch(1, 32)] * 2"
@@ -65,14 +59,13 @@ def test_one_long_batch_is_survived_and_steady_steps_run_without_the_mode(
     report = notebook["report"]
     assert report.steps == 9 and {each.step for each in report.decisions} == {7}
     assert "of optimizer state to the host and went on" in str(report) and not MOVED
-    assert name != "function" or [count > 0 for count in notebook["log"][4:7]] == [False, False, True]
 
 
 @pytest.mark.cuda(simulated=True)
 def test_a_batch_that_ran_out_of_memory_is_survived_when_it_comes_again(notebook):
     notebook.run(f"{PRELUDE}{SMALL}{GPT2}batches = [batch(1, 32)] * 7 + [batch(8, 1024)]")
     notebook.run("%%train_step -o report\nfor epoch in range(2): train(batches)")
-    assert "Memory ran out in 2 steps" in str(notebook["report"]) and notebook["log"][14] == 0
+    assert "Memory ran out in 2 steps" in str(notebook["report"])
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ import pytest
 from tests import failalloc
 from tests.real_work import test_hugging_face, test_lightning
 from tests.real_work.twice import PRELUDE, load, outcome, twice
-from tests.resume.support import limit, moves
+from tests.resume.support import limit
 from torchdebug.memory.moved import MOVED
 from torchdebug.training.state.steps import Steps
 
@@ -98,14 +98,14 @@ def test_any_allocation_of_a_step_may_fail(notebook):
     assert phases >= {"forward", "backward"}
 
 
-@moves
 @pytest.mark.parametrize("options", ["", "--checkpoint off"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_limit_far_below_the_peak_is_met_by_moving(notebook, name, options):
     setup, cell, holders = LOOPS[name]
     expected = outcome(notebook, setup, f"%%train_step -o report --log {options}\n{cell}", holders)
     notebook.run(PRELUDE + setup + "\nloss = None")
-    most = (notebook["report"].peak + 3 * limit(0)) // 4 + 200_000
+    checkpointed_peak = notebook["report"].history[1].peak  # Later steps may find it not worth recomputing.
+    most = (checkpointed_peak + 3 * limit(0)) // 4 + 200_000
     assert (
         outcome(notebook, setup, f"%%train_step -o report --limit {most} {options}\n{cell}", holders)
         == expected

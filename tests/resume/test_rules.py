@@ -1,6 +1,8 @@
 """Who sees the error first, how much may move, and what an epoch is."""
 
 import io
+import textwrap
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,8 +10,11 @@ import torch
 import torchdebug
 from tests import failalloc
 from tests.real_work.twice import PRELUDE, load, twice
-from tests.resume.support import limit, moves
+from tests.resume.support import limit
+from torchdebug import _torch_private
 from torchdebug._sizes import MIB
+from torchdebug._torch_private import old_swap
+from torchdebug._torch_private.pointers import MOVING
 from torchdebug.memory import moved
 
 SETUP = """
@@ -37,20 +42,55 @@ def test_the_users_handler_sees_the_error_first(notebook, kind):
     assert cell.error is None and notebook["log"] == ["skipped"] * 2 and not notebook["report"].decisions
 
 
-@moves
-@pytest.mark.parametrize(
-    "ending", ["except KeyboardInterrupt: pass", "except Exception: log.clear(); raise", "finally: pass"]
-)
-def test_a_handler_for_something_else_does_not_count(notebook, ending):
-    assert tight(notebook, f"try:\n    {LOOP}\n{ending}").error is None and notebook["report"].moved
+GOING_ON = {
+    "a loop in the caller": """
+        def guarded():
+            try: step()
+            except Exception: return log.append("caught")
+        for _ in range(2): guarded()
+    """,
+    "the next epoch": """
+        for epoch in range(2):
+            for _ in range(2):
+                try: step()
+                except Exception: log.append("caught"); break
+    """,
+    "a smaller batch": """
+        try: step()
+        except RuntimeError: log.append("caught"); step(8)
+    """,
+    "words about memory": """
+        try: step()
+        except RuntimeError as error: log.append("caught" if "out of memory" in str(error) else error)
+    """,
+}
+ENDING = {
+    "an interrupt": f"try:\n    {LOOP}\nexcept KeyboardInterrupt: pass",
+    "cleaning up": f"try:\n    {LOOP}\nexcept Exception: log.clear(); raise",
+    "finally": f"try:\n    {LOOP}\nfinally: pass",
+    "a message": f"try:\n    {LOOP}\nexcept Exception as error: log.append(f'training failed: {{error}}')",
+    "in a function": f"def main():\n    try:\n        {LOOP}\n    except: log.append('failed')\nmain()",
+    "leaving the loop": "for _ in range(3):\n    try: step()\n    except RuntimeError: log.append(1); break",
+    "exiting": "import sys\nfor _ in range(3):\n    try: step()\n    except Exception: sys.exit(1)",
+}
+
+
+@pytest.mark.parametrize("name", GOING_ON)
+def test_a_handler_after_which_training_goes_on_sees_the_error_first(notebook, name):
+    tight(notebook, textwrap.dedent(GOING_ON[name]))
+    assert notebook["log"][0] == "caught"
+
+
+@pytest.mark.parametrize("name", ENDING)
+def test_a_handler_that_could_only_end_the_training_does_not_count(notebook, name):
+    assert tight(notebook, ENDING[name]).error is None and notebook["report"].moved and not notebook["log"]
 
 
 def test_a_handler_that_lets_the_error_through_is_named(notebook):
-    cell = tight(notebook, "try: step()\nexcept RuntimeError: raise")
+    cell = tight(notebook, "try: step()\nexcept torch.OutOfMemoryError: raise")
     assert "no   nothing is waiting to catch the error (your `except` on line 3 is;" in cell.text
 
 
-@moves
 def test_a_handler_around_the_whole_run_does_not_count(notebook):
     notebook.run(PRELUDE + SETUP)
     try:
@@ -92,8 +132,8 @@ def test_lightnings_tuner_sees_the_error_first(notebook, tmp_path, monkeypatch):
     ("options", "refusal"),
     [
         ("--retries 0", "no   an attempt is left (--retries is 0)"),
-        pytest.param("--host-limit 0", "no   tensors can move to the host (--host-limit is 0)", marks=moves),
-        pytest.param("--host-limit 2 MiB", "no   the host has room (2.00 MiB allowed;", marks=moves),
+        ("--host-limit 0", "no   tensors can move to the host (--host-limit is 0)"),
+        ("--host-limit 2 MiB", "no   the host has room (2.00 MiB allowed;"),
     ],
 )
 def test_the_error_is_raised_where_moving_is_not_allowed(notebook, options, refusal):
@@ -112,7 +152,6 @@ def test_an_operator_that_may_have_half_written_is_not_repeated(notebook):
     assert "(index_reduce_ may have written half of its result)" in cell.text
 
 
-@moves
 def test_a_leak_is_still_reported(notebook):
     cell = tight(
         notebook, "for _ in range(24):\n    step(64)\n    log.append(torch.ones(2**18))", megabytes=12
@@ -122,22 +161,19 @@ def test_a_leak_is_still_reported(notebook):
     assert all(each.sum() == 2**18 for each in notebook["log"])
 
 
-@moves
 def test_torch_tensor_is_resumed_too(notebook):
     cell = tight(notebook, "step(8)\nlog.append(torch.tensor([1.0] * 2**20).sum().item())", megabytes=7)
     assert cell.error is None and notebook["log"] == [2**20]
 
 
-@moves
 def test_numpy_is_never_given_the_address_of_a_moved_tensor(notebook):
-    cell = "kept = torch.arange(2.0**18)\nstep()\n"
+    cell = "kept = torch.arange(2.0**18)\nmove_to_host(kept.untyped_storage())\n"
     cell += "log += [id(kept.untyped_storage()) in MOVED, kept.numpy()]\nstep()"
-    notebook.run("from torchdebug.memory.moved import MOVED")
+    notebook.run("from torchdebug.memory.moved import MOVED, move_to_host")
     assert tight(notebook, cell, megabytes=7).error is None and notebook["log"][0]
     assert notebook["log"][1].ctypes.data == notebook["kept"].data_ptr() and notebook["log"][1][9] == 9
 
 
-@moves
 def test_a_moved_tensor_reads_writes_saves_and_prints():
     tensor = torch.arange(5000.0)
     view = tensor[10:]
@@ -197,7 +233,6 @@ def test_epochs(notebook, name):
     assert notebook["report"].epochs == epochs
 
 
-@moves
 @pytest.mark.parametrize("is_in_run", [False, True])
 def test_a_tensor_that_dlpack_has_exported_stays_where_it_is(notebook, is_in_run):
     export = "view = __import__('numpy').from_dlpack(bank)\n"
@@ -205,3 +240,38 @@ def test_a_tensor_that_dlpack_has_exported_stays_where_it_is(notebook, is_in_run
     cell = "step()\n" + (export if is_in_run else "") + "for _ in range(3):\n    step()\n    bank += 1"
     assert "to the host" in tight(notebook, cell, megabytes=7).text
     assert notebook["view"].ctypes.data == notebook["bank"].data_ptr() and notebook["view"][9] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "writes", "is_resumed"),
+    [("noisy", (), True), ("fill", ("x",), False), ("all_reduce", (), False)],
+)
+def test_a_registered_operator_is_repeated_if_it_writes_nothing(name, writes, is_resumed):
+    failalloc.library()
+
+    @torch.library.custom_op(f"torchdebug_tests::{name}", mutates_args=writes)
+    def operator(x: torch.Tensor, fails: bool) -> torch.Tensor:
+        noise = torch.rand(64)
+        if fails and not calls:
+            calls.append(failalloc.fail_after(0))
+        return x + noise
+
+    calls, x = [], torch.ones(64)
+    expected = operator(x, False)
+    torch.manual_seed(0)
+    with nullcontext() if is_resumed else pytest.raises(torch.OutOfMemoryError), torchdebug.TrainingRun():
+        assert torch.equal(operator(x, True), expected)
+    assert calls
+
+
+@pytest.mark.skipif(hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch has its own")
+def test_the_exchange_for_older_torch_refuses_another_layout(monkeypatch):
+    assert old_swap.is_proven()
+    monkeypatch.setattr(old_swap, "_SIZE_AT", 8)
+    assert not old_swap.is_proven()
+
+
+def test_a_feature_that_is_off_says_so_before_the_cell_runs(notebook, monkeypatch):
+    monkeypatch.setitem(_torch_private._missing, MOVING, "Moving tensors to the host is off.")
+    text = tight(notebook, "print('first line')").text
+    assert text.startswith("Moving tensors to the host is off. To have it, install")

@@ -79,8 +79,8 @@ def test_another_process_arrives_in_the_middle_of_a_step(notebook, simulator):
                 simulator.cudasim_set_foreign_mib(0, 1200)
         model[0].register_forward_hook(crowd)
     """)
-    notebook.run(f"%%train_step --retries 3 -o report --checkpoint fit\n{LOOP}")
-    assert actions(notebook) == [("retry with more checkpointing", "succeeded")]
+    notebook.run(f"%%train_step -o report --checkpoint fit\n{LOOP}")
+    assert notebook["report"].steps == 5 and actions(notebook)[0][0].endswith("and went on")
 
 
 @pytest.mark.cuda(simulated=True)

@@ -206,6 +206,14 @@ OBJECTS = {
             (table(y) * table(y + 1)).sum().backward()
         result = table.weight.grad[:8].clone()
     """,
+    "validating in inference mode": """
+        for _ in range(6):
+            output = model.train()(x)
+            update(model(x).square().mean())
+            with torch.inference_mode():
+                output = model.eval()(x)
+        result = output.clone()
+    """,
     "a running average": """
         result = [each.detach().clone() for each in model.parameters()]
         for _ in range(3):

@@ -1,5 +1,6 @@
 """What a program can read of the allocator, and the kernels that it gets, are the same inside a run."""
 
+import itertools
 from collections import Counter
 from contextlib import nullcontext
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.checkpoint import checkpoint
 
 from torchdebug import TrainingRun
 from torchdebug._sizes import GIB, MIB
@@ -44,24 +46,50 @@ def test_the_allocators_peak_is_the_users():
     assert torch.cuda.max_memory_allocated() == ours[-1]
 
 
-@pytest.mark.parametrize("checkpoint", ["off", "all"])
-def test_each_step_has_its_peak_beneath_an_older_and_higher_one(checkpoint):
-    _, true = train(TrainingRun(checkpoint=checkpoint), before_step=torch.cuda.reset_peak_memory_stats)
+@pytest.mark.parametrize("mode", ["off", "all"])
+def test_each_step_has_its_peak_beneath_an_older_and_higher_one(mode):
+    _, true = train(TrainingRun(checkpoint=mode), before_step=torch.cuda.reset_peak_memory_stats)
     torch.empty(GIB, dtype=torch.uint8, device="cuda")
-    run, _ = train(TrainingRun(checkpoint=checkpoint))
+    run, _ = train(TrainingRun(checkpoint=mode))
     assert torch.cuda.max_memory_allocated() >= GIB
     assert run.report.peak == pytest.approx(max(true), rel=0.01)
     assert [row["peak"] for row in run.report.records()] == pytest.approx(true, rel=0.1)
 
 
-def test_a_weight_that_is_used_twice_takes_no_more():
+def test_a_spike_beneath_an_older_peak_makes_the_peak_a_lower_bound():
+    def spike():
+        if next(steps) == 8:
+            torch.empty(GIB // 2, dtype=torch.uint8, device="cuda")
+
+    for headline in ("Peak 5", "Peak at least"):
+        steps = itertools.count()
+        assert headline in train(TrainingRun(), [64] * 10, spike)[0].report.headline()
+
+
+def test_the_step_after_validating_in_inference_mode_is_checkpointed():
+    model, x = deep(layers=24), torch.zeros(4096, 512, device="cuda")
+    with TrainingRun() as run:
+        for step in range(8):
+            model.train()(x).sum().backward()
+            if step == 5:
+                with torch.inference_mode():
+                    model.eval()(x)
+    assert torch.cuda.max_memory_allocated() < 0.7 * run.report.plain_peak
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_weight_that_is_used_twice_takes_no_more(is_nested):
+    def loss(scale):
+        return (table(ids) * table(ids)).sum() * scale
+
     table = nn.Embedding(100_000, 512, device="cuda")
     ids, peaks = torch.zeros(8, dtype=torch.long, device="cuda"), []
     for context in (nullcontext(), TrainingRun()):
         table.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         with context:
-            (table(ids) * table(ids)).sum().backward()
+            scale = torch.ones((), device="cuda", requires_grad=True)
+            (checkpoint(loss, scale, use_reentrant=True) if is_nested else loss(scale)).backward()
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] <= peaks[0] + MIB
 

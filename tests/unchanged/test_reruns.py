@@ -50,8 +50,8 @@ def test_retries_are_not_offered_where_they_could_not_help(notebook):
 
 
 def test_a_model_that_the_cell_builds_is_named_by_its_variable(notebook):
-    notebook.run(SETUP)
-    cell = "net = nn.Sequential(block(), block())\nfor _ in 'ab': net(torch.ones(4, 16)).sum().backward()"
+    notebook.run(SETUP + "import asyncio; no_dict = asyncio.Future.__new__(asyncio.Future)")
+    cell = "no_dict; net = nn.Sequential(block(), block())\nnet(torch.ones(4, 16)).sum().backward()"
     notebook.run(f"%%train_step -o report --modules 'net.1'\n{cell}")
     assert notebook["report"].activations[0].module.startswith("net.")
 

@@ -1,58 +1,65 @@
-"""Finds the models that a piece of code can reach through its variables, without running any of it."""
+"""Finds the objects of one kind that some variables lead to, without running any of the user's code."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.values import SCALAR_TYPE_IDS, brief, items_of
 from torchdebug._libraries import is_library_file
-from torchdebug._torch_private.module_calls import is_module
 
-# A model is a few steps from a variable, and not far down a list. One that is missed is named by its class.
+Wanted = TypeVar("Wanted")
+
+# What code works on is a few steps from a variable, and not far down a list.
 _DEEPEST = 4
 _MOST_ITEMS = 256
 _MOST_OBJECTS = 5000
 
 
-def models_reached(names: Iterable[str], namespace: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """Return the models that these variables lead to, each under its shortest name, such as `trainer.model`.
+def reached(variables: Mapping[str, object], kind: type[Wanted]) -> dict[str, Wanted]:
+    """Return what the variables lead to of this kind, each under its shortest name, such as `trainer.model`.
 
-    The search follows containers, attributes, and the global variables of the user's own functions.
+    The search follows containers, attributes, closures, and the global variables of the user's functions.
     """
-    models: dict[str, nn.Module] = {}
-    pending = deque((name, namespace[name], 0) for name in sorted(names) if name in namespace)
+    found: dict[str, Wanted] = {}
+    pending: deque[tuple[str, Any, int]] = deque((name, value, 0) for name, value in variables.items())
     seen: set[int] = set()
     while pending and len(seen) < _MOST_OBJECTS:
         label, value, depth = pending.popleft()
         if id(value) in seen or id(type(value)) in SCALAR_TYPE_IDS:
             continue
         seen.add(id(value))
-        if is_module(value):
-            models[label] = value
+        if is_a(value, kind):
+            found[label] = value
         elif depth < _DEEPEST:
             pending += [(inner, item, depth + 1) for inner, item in _parts_of(label, value)]
-    return models
+    return found
 
 
 def _parts_of(label: str, value: Any) -> Iterator[tuple[str, object]]:
     if type(value) is FunctionType:
-        yield from _globals_of(value)
+        yield from _variables_of(value)
+    elif type(value) is MethodType:
+        yield f"{label}.__self__", value.__self__
+        yield label, value.__func__
     elif is_a(value, dict, list, tuple):
         for key, item, is_field in islice(items_of(value), _MOST_ITEMS):
             yield f"{label}.{key}" if is_field else f"{label}[{brief(key)}]", item
-    elif type(value).__dictoffset__ and not is_a(value, Tensor, type, ModuleType):
-        for name, item in islice(object.__getattribute__(value, "__dict__").items(), _MOST_ITEMS):
-            yield f"{label}.{name}", item
+    elif not is_a(value, Tensor, type, ModuleType):
+        with suppress(AttributeError):
+            for name, item in islice(object.__getattribute__(value, "__dict__").items(), _MOST_ITEMS):
+                yield f"{label}.{name}", item
 
 
-def _globals_of(function: FunctionType) -> Iterator[tuple[str, object]]:
-    if "__wrapped__" in vars(function):
-        yield function.__name__, vars(function)["__wrapped__"]
+def _variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is not bound yet.
+            yield name, cell.cell_contents
     if not is_library_file(function.__code__.co_filename):
         for name in _names_in(function.__code__):
             if name in function.__globals__:

@@ -61,10 +61,15 @@ def set_state_quietly(generator: torch.Generator, state: torch.Tensor) -> None:
 
 
 def allocator_settings() -> str | None:
-    """The settings in force, or None on a torch that cannot say."""
-    read = private("torch._C:_accelerator_getAllocatorSettings", _READING_SETTINGS)
-    instead = "Those in PYTORCH_CUDA_ALLOC_CONF are kept; any given to torch's own setter may be lost."
-    return None if goes_without(_READING_SETTINGS, instead) else str(read())
+    """The settings in force, or None on a torch before 2.12 that has not started CUDA yet."""
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return str(torch._C._accelerator_getAllocatorSettings())
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return None
+    read = private("torch.cuda.memory:_snapshot", _READING_SETTINGS)
+    if goes_without(_READING_SETTINGS, "Those in the environment are kept; any others may be lost."):
+        return None
+    return str(read()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
 
 
 def set_allocator_settings(settings: str) -> None:

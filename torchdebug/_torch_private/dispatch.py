@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchdebug._patching import wrapped
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.operators import Operator, operator_for
@@ -28,6 +29,10 @@ _push_mode = private("torch._C:_push_on_torch_dispatch_stack", WATCHING)
 _pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
 _mode_at = private("torch._C:_get_dispatch_stack_at", WATCHING)
 _mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
+_parse_key = private("torch._C:_dispatch_key_parse", WATCHING)
+_include_key = private("torch._C:_dispatch_tls_set_dispatch_key_included", WATCHING)
+_lifts_only_cpu = private("torch._C:_only_lift_cpu_tensors", WATCHING)
+_lift_only_cpu = private("torch._C:_set_only_lift_cpu_tensors", WATCHING)
 _DYNAMO_IGNORES_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
 _NO_KWARGS: dict[str, Any] = {}
 
@@ -134,8 +139,31 @@ def put_on_top(mode: OperationMode) -> None:
     _push_mode(mode)
 
 
-def has_mode(mode: OperationMode) -> bool:
-    return any(_mode_at(at) is mode for at in range(_mode_count()))
+def outlasting_inference_mode() -> AbstractContextManager[None]:
+    """Let our modes start and stop inside `torch.inference_mode`.
+
+    On leaving, it puts back the dispatch keys as they were, and two of those say whether any mode is active.
+    """
+
+    @never_compiled
+    def leave(original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        if not torch.compiler.is_compiling():
+            for name in ("Python", "PythonTLSSnapshot"):
+                _include_key(_parse_key(name), _mode_count() > 0)
+
+    return nullcontext() if unavailable(WATCHING) else wrapped(torch.inference_mode, "__exit__", leave)
+
+
+@contextmanager
+def constructors_seen_by_modes() -> Iterator[None]:
+    """`torch.tensor(..., device=)` copies to the device with modes off, unless it is told otherwise."""
+    before = _lifts_only_cpu()
+    try:
+        _lift_only_cpu(True)
+        yield
+    finally:
+        _lift_only_cpu(before)
 
 
 def has_our_modes() -> bool:

@@ -3,14 +3,16 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from torchdebug._torch_private import private
-from torchdebug._torch_private.compiler import wrapped_builtin
+from torchdebug._patching import wrapped
+from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private.compiler import never_compiled, wrapped_builtin
 
 CHUNKING = "Cross-entropy by chunks"
 
@@ -18,6 +20,7 @@ _functions = private("torch._C:_nn", CHUNKING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
 _use_count = private("torch._C:_storage_Use_Count", CHUNKING)
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", CHUNKING)
+_swap_impl = private("torch._C:_swap_tensor_impl", CHUNKING)
 private("torch:UntypedStorage._cdata", CHUNKING)
 
 cross_entropy = private("torch._C:_nn.cross_entropy_loss", CHUNKING)
@@ -45,13 +48,29 @@ def inside_custom_function() -> bool:
     return not _is_forward_ad_enabled()
 
 
-def has_compiled_functions() -> bool:
-    """Whether `torch.compile` has been applied to anything, which need not have been called yet."""
-    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
-        return False
-    backends = getattr(frames, "cached_backends", None)
-    # `torch.compiler.disable`, which optimizers use, is listed too, as None.
-    return backends is None or any(map(callable, backends.values()))
+def why_not_chunkable() -> str | None:
+    """This imports dynamo, which takes seconds, so it waits for a run."""
+    private("torch._dynamo.eval_frame:_callback_from_stance", CHUNKING)
+    return unavailable(CHUNKING)
+
+
+def watching_compiled_calls(before: Callable[[FrameType], None]) -> AbstractContextManager[None]:
+    """Hear of each call into compiled code, before dynamo looks at it. The frame has the arguments."""
+
+    @never_compiled
+    def enter(original: Callable[[object], object], callback: object) -> object:
+        if callback is not None:  # `torch.compiler.disable`, which optimizers use, comes here too.
+            before(sys._getframe(2))
+        return original(callback)
+
+    return wrapped(private("torch._dynamo.eval_frame:", CHUNKING), "_callback_from_stance", enter)
+
+
+def swap_identities(tensor: Tensor, other: Tensor) -> None:
+    """Make each Python object be the other tensor. Unlike `swap_tensors`, this allows views of them."""
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__dict__, other.__dict__ = vars(other), vars(tensor)
+    _swap_impl(tensor, other)
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

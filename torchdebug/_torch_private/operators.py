@@ -1,5 +1,6 @@
 """What an operator's schema says that it reads, writes and returns."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,9 @@ _RACY_ON_GPU = {
     *("max_unpool2d", "max_unpool3d", "nll_loss2d_forward"),
 }
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_addmm_activation"}
+_COLLECTIVE = re.compile(
+    r"c10d|dtensor|symm_mem|fsdp|nccl|all_?(reduce|gather|to_?all)|reduce_?scatter|broadcast|barrier|send|recv"
+)
 _TRANSPOSED = 6  # The position of that argument of a convolution.
 
 
@@ -98,8 +102,7 @@ def _describe(function: Any) -> Operator:
         is_random="nondeterministic_seeded" in tags,
         is_foreign=is_foreign,
         forgets_versions=name.startswith("_foreach_") and name.endswith("_"),
-        survives_failure=not is_foreign
-        and (set(dict(written).values()) <= RUNNING_STATISTICS or name in _OVERWRITES or "pointwise" in tags),
+        survives_failure=_is_pure(schema) if is_foreign else _writes_last(name, written, tags),
         has_switches=name in PRODUCTS or name == "convolution",
         may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
         is_repeatable=namespace == "aten"
@@ -107,6 +110,18 @@ def _describe(function: Any) -> Operator:
         and not tags & _UNREPEATABLE_TAGS
         and not any(argument.is_out for argument in schema.arguments),
     )
+
+
+def _writes_last(name: str, written: tuple[tuple[int, str], ...], tags: set[str]) -> bool:
+    """Return whether one of torch's own operators writes nothing until it has all its memory."""
+    return set(dict(written).values()) <= RUNNING_STATISTICS or name in _OVERWRITES or "pointwise" in tags
+
+
+def _is_pure(schema: Any) -> bool:
+    """One that returns nothing is called for an effect, and a collective says nothing of what it sends."""
+    if schema.is_mutable or not schema.returns or schema.name.endswith("_"):
+        return False
+    return not _COLLECTIVE.search(schema.name)
 
 
 def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -9,14 +9,28 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torchdebug._patching import patched, wrapped
-from torchdebug._torch_private import private
+from torchdebug._torch_private import old_swap, private, unavailable
+from torchdebug._torch_private.dispatch import unobserved
 
 MOVING = "Moving tensors to the host"
 
-swap_memory = private("torch:UntypedStorage._swap_data_ptr_", MOVING)
+private("torch:UntypedStorage._cdata", MOVING)
 _from_pointer = private("torch._C:_construct_storage_from_data_pointer", MOVING)
 _use_count = private("torch:Tensor._use_count", MOVING)
 release_pinned_cache = private("torch._C:_host_emptyCache", MOVING) if torch.version.cuda else lambda: None
+
+
+def _find_swap() -> Callable[[UntypedStorage, UntypedStorage], None]:
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if release in old_swap.VERSIONS and not unavailable(MOVING):
+        with unobserved():
+            if old_swap.is_proven():
+                return old_swap.swap_memory
+    swap: Callable[..., None] = private("torch:UntypedStorage._swap_data_ptr_", MOVING)
+    return swap
+
+
+swap_memory = _find_swap()
 
 
 def seen_from(device: torch.device, pinned: UntypedStorage) -> UntypedStorage:

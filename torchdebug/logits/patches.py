@@ -1,28 +1,31 @@
 """Decides which calls of `cross_entropy` and `Tensor.float` are given the forms that save memory.
 
 A loss in compiled code or under `torch.utils.checkpoint` is left to torch. Compiled code cannot take a
-`LazyFloat`, so once `torch.compile` has been applied to anything, `.float()` copies. If it is first applied
-between a `.float()` and the call, that call runs eagerly, which the report says, or raises under `fullgraph`.
+`LazyFloat`, so one that a compiled function can reach becomes a plain tensor as the function is called.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
+from torchdebug._interpreter import read_locals
+from torchdebug._introspect.reachable import reached
 from torchdebug._patching import wrapped
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hooks_allowed, top_hooks
 from torchdebug._torch_private.compiler import inside_compiled_code, transparent
 from torchdebug._torch_private.dispatch import WATCHING
-from torchdebug._torch_private.losses import CHUNKING, has_compiled_functions, wrapped_cross_entropy
+from torchdebug._torch_private.losses import watching_compiled_calls, why_not_chunkable, wrapped_cross_entropy
 from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug._torch_private.transforms import is_observed
-from torchdebug.logits.held import WriteGuard
+from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.loss import (
     bytes_in_loss,
     bytes_spared,
@@ -36,6 +39,10 @@ _LEAST_CLASSES, _LEAST_CHUNKS = 2048, 4
 _HALF_PRECISION = torch.float16, torch.bfloat16
 # Each chunked loss holds its logits until backward. For more than these, a scope's recomputing takes less.
 _MOST_IN_SCOPES = 2
+_COPIED = (
+    "Compiled code was given the result of a large .float(), so the float32 copy had to be made. "
+    "Call .float() inside the compiled function, or leave the loss uncompiled."
+)
 _DOUBLE_BACKWARD = (
     "A cross-entropy that had been computed by chunks was differentiated twice, so that step's second "
     "derivatives may differ from plain torch's in their last bits. Later losses were left to torch."
@@ -43,7 +50,7 @@ _DOUBLE_BACKWARD = (
 
 
 def why_unavailable() -> str | None:
-    return unavailable(CHUNKING) or unavailable(CHECKPOINTING) or unavailable(WATCHING)
+    return why_not_chunkable() or unavailable(CHECKPOINTING) or unavailable(WATCHING)
 
 
 class LogitsPatches:
@@ -69,12 +76,18 @@ class LogitsPatches:
         self._vocabularies: set[int] = set()
         self._upcasts: dict[int, Uses] = {}
         """The latest lazy upcast of each width."""
+        self._buffers: WeakSet[Held] = WeakSet()
+        """Those of the lazy upcasts that are alive."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         self._thread = threading.get_ident()
         try:
-            with wrapped_cross_entropy(self._cross_entropy), wrapped(Tensor, "float", self._float):
+            with (
+                wrapped_cross_entropy(self._cross_entropy),
+                wrapped(Tensor, "float", self._float),
+                watching_compiled_calls(self._before_compiled_call),
+            ):
                 yield
             self.end_backward()
         finally:
@@ -122,15 +135,22 @@ class LogitsPatches:
             return original(tensor)
         if is_observed() or not self._suits(tensor):
             return original(tensor)
-        if has_compiled_functions():  # Dynamo cannot trace a LazyFloat, and would run the function eagerly.
-            return original(tensor)
         # A norm's input looks like logits until it is used. A scope can recompute only a plain result.
         width = tensor.shape[-1]
         if width not in self._vocabularies and width in self._upcasts and self._upcasts[width].has_others:
             return original(tensor)
         lazy: LazyFloat = Upcast.apply(tensor, self._guard, self._give_up_upcasts)
         self._upcasts[width] = lazy.uses
+        self._buffers.add(lazy.buffer)
         return lazy
+
+    def _before_compiled_call(self, frame: FrameType) -> None:
+        if not self._buffers:
+            return
+        for lazy in reached(read_locals(frame), LazyFloat).values():
+            if not (lazy.is_converted or lazy.uses.had_backward):
+                self._note(_COPIED)
+            lazy.become_plain()
 
     def _give_up_upcasts(self, why: str) -> None:
         self._thread = None

@@ -23,13 +23,13 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import Function
 
-from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled
 from torchdebug._torch_private.losses import (
     forbid_raw_pointer,
-    has_compiled_functions,
     inside_custom_function,
     make_wrapper,
     no_torch_function,
+    swap_identities,
 )
 from torchdebug._torch_private.operators import operator_for
 from torchdebug._torch_private.sharing import DATA, NoDispatch
@@ -44,8 +44,8 @@ _ROUNDED = (
     "left to torch."
 )
 _COMPILED = (
-    "torch.compile was first applied between a logits.float() and its backward. A function that was given "
-    "those logits ran eagerly in that step. Later losses were left to torch."
+    "Compiled code reached logits.float() through neither its arguments nor its variables, so a part of it "
+    "ran eagerly in that step. Later losses were left to torch."
 )
 
 
@@ -58,6 +58,7 @@ class Uses:
     is_rounded: bool = False
     """Whether a gradient in 16 bits is on its way to the `.float()`."""
     had_backward: bool = False
+    has_met_compiled_code: bool = False
 
 
 class LazyFloat(Tensor):
@@ -105,6 +106,8 @@ class LazyFloat(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, first, kwargs = operator_for(func), args[0], kwargs or {}
+        if type(first) is LazyFloat and inside_compiled_code():
+            first.uses.has_met_compiled_code = True
         if type(first) is LazyFloat and inside_custom_function():
             first.uses.has_others = True
         if type(first) is LazyFloat and operator.reshapes_in_place:
@@ -182,6 +185,11 @@ class LazyFloat(Tensor):
         self.converted()
         return self.view_as(self)
 
+    def become_plain(self) -> None:
+        """Turn this very object into a plain tensor, for compiled code, which cannot take a `LazyFloat`."""
+        with torch.inference_mode(False), torch.enable_grad():
+            swap_identities(self, _Converted.apply(self))
+
     def _as_leaf(self) -> Tensor:
         return self.converted().detach().requires_grad_(self.requires_grad)
 
@@ -200,10 +208,22 @@ class Upcast(Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if ctx.uses.is_rounded and type(gradient) is not LazyFloat:
             ctx.on_inexact(_ROUNDED)
-        elif not ctx.uses.had_backward and has_compiled_functions():
+        elif ctx.uses.has_met_compiled_code:
             ctx.on_inexact(_COMPILED)
         ctx.uses.is_rounded, ctx.uses.had_backward = False, True
         return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None, None
+
+
+class _Converted(Function):
+    """A plain tensor on a `LazyFloat`'s elements. Unlike a view, it has no base for a compiler to look at."""
+
+    @staticmethod
+    def forward(ctx: Any, lazy: LazyFloat) -> Tensor:
+        return lazy.converted().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def _is_called_by_torchdebug() -> bool:

@@ -83,6 +83,14 @@ def configure_allocator(settings: str) -> AllocatorChange:
     return AllocatorChange(_joined(wanted), _joined(kept), at_run_time=is_imported)
 
 
+def settings_in_force() -> str:
+    """For a process that has imported torch."""
+    from torchdebug._torch_private.cuda import allocator_settings
+
+    current = allocator_settings()
+    return _joined(_from_environment() if current is None else _split(current))
+
+
 def _check_before_import(wanted: dict[str, str]) -> dict[str, str]:
     if unknown := wanted.keys() - _KNOWN.keys():
         advice = "if it is new in your torch, import torch first so that it can check"
@@ -95,7 +103,7 @@ def _check_before_import(wanted: dict[str, str]) -> dict[str, str]:
 def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
     import torch
 
-    from torchdebug._torch_private.cuda import allocator_settings, set_allocator_settings
+    from torchdebug._torch_private.cuda import set_allocator_settings
 
     backend = torch.cuda.get_allocator_backend() if torch.backends.cuda.is_built() else "native"
     restart = "restart the process, and set it before `import torch` (for torchrun, in its environment)"
@@ -115,8 +123,7 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
         segments = (each for each in torch.cuda.memory_snapshot() if not each["is_expandable"])
         if any(each["total_size"] >= int(size) * MIB and len(each["blocks"]) > 1 for each in segments):
             raise OptionError(f"a larger block has been split already, so this could crash; {restart}")
-    current = allocator_settings()
-    previous = _from_environment() if current is None else _split(current)
+    previous = _split(settings_in_force())
     # Torch applies settings up to the first that it rejects, so those that we could not check go first.
     merged = {key: wanted[key] for key in wanted.keys() - _KNOWN.keys()} | previous | wanted
     try:

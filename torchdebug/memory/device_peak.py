@@ -12,7 +12,8 @@ these ways that applies:
   of a shape that has been measured gets the same figure again. For another shape the rise is interpolated,
   and is never taken to make a new peak for the run.
 
-The mark caps the last two.
+The mark caps the last two. If a phase that was far larger than any measured one may have been the run's peak,
+that peak is only a lower bound.
 """
 
 import weakref
@@ -31,6 +32,7 @@ from torchdebug.reports.reading import Reading
 _MOST_MEASUREMENTS = 64
 # A phase that allocates this share more or less than any measured one is worth measuring.
 _TOLERANCE = 0.05
+_FAR_LARGER = 1.15
 
 
 class _Counters(NamedTuple):
@@ -55,9 +57,18 @@ class DevicePeakMeter(CachingMeter):
         self._phase_start = _Counters()
         self._phase_peak = 0
         self._highest_measured = 0
+        self._unmeasured: dict[str, tuple[int, int]] = {}
+        """For each kind: the largest estimated phase's bytes in all, and the most that it could hold."""
         self._is_phase_measured = False
         self._rises: dict[str, dict[int, int]] = defaultdict(dict)
         """For each kind of phase: by the bytes that it allocated in all, how far memory rose in it."""
+
+    def is_peak_sampled(self) -> bool:
+        for kind, (total, bound) in self._unmeasured.items():
+            is_unlike_any = total > _FAR_LARGER * max(self._rises[kind], default=0)
+            if is_unlike_any and bound > (1 + _TOLERANCE) * self._highest_measured:
+                return True
+        return False
 
     def start(self) -> None:
         if not (self.is_tracking or unavailable(WATCHING)):
@@ -91,6 +102,8 @@ class DevicePeakMeter(CachingMeter):
                     del rises[next(iter(rises))]
             else:
                 self._reach(self._estimate_peak(rises, total))
+                bound = min(now.mark, start.allocated + total)
+                self._unmeasured[kind] = max(self._unmeasured.get(kind, (0, 0)), (total, bound))
         self._begin_phase(now)
 
     def counters(self) -> _Counters:

@@ -37,6 +37,10 @@ class Meter(ABC):
         """Cache that a reset cannot return, because it shares its segments with live tensors."""
         return 0
 
+    def is_peak_sampled(self) -> bool:
+        """Return whether the peak is only the most that has happened to be seen."""
+        return False
+
     def reset_peak(self) -> None:
         self._peak = 0
 
@@ -131,6 +135,9 @@ class MpsMeter(Meter):
 
     def read(self) -> Reading:
         return self._sampled(torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory())
+
+    def is_peak_sampled(self) -> bool:
+        return True
 
     def capacity(self) -> int:
         return torch.mps.recommended_max_memory()

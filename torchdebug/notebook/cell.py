@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 from torch import nn
 
-from torchdebug._introspect.reachable import models_reached
+from torchdebug._introspect.reachable import reached
 from torchdebug.notebook.cell_units import HANDLE, CellUnits, calls_backward_but_no_step, may_build_model
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
 from torchdebug.training.retry.unit import RestartAttempt
@@ -165,12 +165,12 @@ class _Handle:
 
 def _named_models(names: Iterable[str], namespace: Mapping[str, Any]) -> dict[str, nn.Module]:
     """Return the models that these names lead to. A variable that holds one comes first, as the best name."""
-    reached = models_reached(names, namespace)
-    identities = set(map(id, reached.values()))
+    models = reached({name: namespace[name] for name in sorted(names) if name in namespace}, nn.Module)
+    identities = set(map(id, models.values()))
     variables = {
         name: value for name, value in namespace.items() if id(value) in identities and name[0] != "_"
     }
-    return variables | reached
+    return variables | models
 
 
 def _ends_with_semicolon(source: str) -> bool:

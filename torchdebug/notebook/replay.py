@@ -43,7 +43,7 @@ def replay_failure(shell: InteractiveShell) -> object:
             "%replay: there is no failed step; it works right after a step fails under %%train_step"
         )
     execution, cell = failed.retries.failed[1], variables["self"]
-    if not (execution.savepoint or execution.wants_savepoint):
+    if not (execution.savepoint or execution.wants_savepoint or execution.spans_steps):
         option = "--snapshot step" if execution.updates else f"--retries {USUAL_RETRIES}"
         raise UsageError(
             f"%replay needs the state from before the step, and none was saved. Run the cell again with "

@@ -143,6 +143,8 @@ class RunReport(Report):
     could_be_faster: bool = False
     """Whether everything was recomputed, with room to spare."""
     is_scripts: bool = False
+    is_peak_sampled: bool = False
+    """Whether the true peak may be higher, as on a device that keeps none."""
 
     def __repr__(self) -> str:
         return str(self)

@@ -42,9 +42,10 @@ def headline(report: RunReport) -> str:
     if report.plain_peak is not None and (report.checkpoint != "off" or report.moved):
         is_lower = exceeds_peak(report.plain_peak, report)
         plain = f"; about {format_size(report.plain_peak) if is_lower else 'the same'} without torchdebug"
+    at_least = "at least " if report.is_peak_sampled else ""
     return (
         f"{counted(report.steps, 'step')}{epochs} on {report.device}, {report.seconds:.1f} s"
-        f"{_ENDINGS.get(report.ending, '')}. Peak {format_size(report.peak)}{of}{plain}."
+        f"{_ENDINGS.get(report.ending, '')}. Peak {at_least}{format_size(report.peak)}{of}{plain}."
     )
 
 

@@ -1,10 +1,10 @@
 """Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running.
 
-A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data` and `GradScaler`, the
-entries to `torch.jit.trace` and four operators, and adds two global optimizer hooks. Its other parts patch a
-`DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy` and the DLPack exports, `torch.tensor`
-and `as_tensor` once memory is short, and under torch.distributed the collectives and SIGTERM.
-All are restored on an error or an interrupt too.
+A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data`, `GradScaler`, the entries to
+`torch.jit.trace`, the exit from `inference_mode` and four operators, and adds two global optimizer hooks. Its
+other parts patch a `DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy`, the DLPack exports, the
+entry to compiled code, and under torch.distributed the collectives and SIGTERM. All are restored on an error
+or an interrupt too.
 
 No event is published while something else traces or transforms. See Note [Stepping aside].
 """
@@ -29,7 +29,7 @@ from torchdebug._patching import patched, wrapped
 from torchdebug._torch_private import training as fence
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import COMPILED, never_compiled
-from torchdebug._torch_private.dispatch import last_failure, unobserved
+from torchdebug._torch_private.dispatch import last_failure, outlasting_inference_mode, unobserved
 from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
 from torchdebug._torch_private.gradients import SHAPES, watching_clipping
 from torchdebug._torch_private.sequence import ORDER
@@ -73,6 +73,7 @@ class Hooks:
             stack.callback(self._deactivate)
             Hooks.active, self.wants_calls, self._thread = self, True, threading.get_ident()
             stack.enter_context(aside_from_tracing())
+            stack.enter_context(outlasting_inference_mode())
             stack.enter_context(with_plain_operators())
             stack.enter_context(fence.watching_calls(self))
             stack.enter_context(fence.watching_backward(self._around_backward))
@@ -168,8 +169,7 @@ class Hooks:
             for each in self._subscribers:
                 if (context := each.around_backward(backward, is_nested=is_nested)) is not None:
                     stack.enter_context(context)
-            if not is_nested:
-                stack.enter_context(with_plain_derivatives(backward.roots))
+            stack.enter_context(with_plain_derivatives(backward.roots))
             try:
                 # A scope that opened in backward would break other libraries' recomputation.
                 self._in_backward, self.wants_calls = True, False

@@ -9,6 +9,11 @@ import torch
 
 from torchdebug._exceptions import OptionError
 from torchdebug._oom import chain, is_sticky, out_of_memory
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._torch_private.losses import CHUNKING
+from torchdebug._torch_private.pointers import MOVING
+from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug.memory.meter import meters
 from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_context import RunContext
@@ -30,6 +35,9 @@ from torchdebug.training.retry.runner import RetryRunner
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of
 from torchdebug.training.state.steps import Stop
+
+_HEADLINE_FEATURES = (CHECKPOINTING, WATCHING, CHUNKING, MOVING)
+_WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2.16."
 
 
 class Run:
@@ -88,6 +96,7 @@ class Run:
                 if (context := each.around_run()) is not None:
                     stack.enter_context(context)
             self._listener.started(self)
+            self._say_what_is_off()
             self._undo = stack.pop_all()
         state.steps.start_clock()
         return self
@@ -138,12 +147,18 @@ class Run:
             evaluations=tuple(steps.evaluations),
             times=tuple(steps.clock.seconds.items()),
             is_scripts=self._listener.is_scripts,
+            is_peak_sampled=monitor.meter.is_peak_sampled(),
             reset_history=tuple(monitor.resets),
             decisions=tuple(state.log.decisions),
             other_peaks=(*self._ranks.peaks, *monitor.other_peaks()),
             notes=tuple(state.log.notes.values()),
             **self._subscribers_fields(),
         )
+
+    def _say_what_is_off(self) -> None:
+        """Now, as the report comes too late for someone who counts on surviving a lack of memory."""
+        if reasons := list(filter(None, map(unavailable, _HEADLINE_FEATURES))):
+            self._listener.logged(" ".join([*reasons, _WHAT_TO_INSTALL]))
 
     def _subscribers_fields(self) -> dict[str, Any]:
         return {name: value for each in self._subscribers for name, value in each.report_fields().items()}

@@ -13,8 +13,8 @@ def compare_modes(build):
         assert_same(plain, ours, mode)
         peaks[mode] = ours.peak
     assert peaks["all"] < plain.peak, peaks
-    # With a whole card to itself, fit recomputes nothing. The limit must also hold the allocator's gaps.
-    tight = train(build, checkpoint="fit", limit=(7 * plain.peak + peaks["all"]) // 8)
+    # With a whole card to itself, fit recomputes nothing, and the loss by chunks alone meets a loose limit.
+    tight = train(build, checkpoint="fit", limit=(3 * plain.peak + 2 * peaks["all"]) // 5)
     assert tight.report.spared, "nothing was recomputed"
     assert_same(plain, tight, "fit, under a limit")
     return {"peak bytes": peaks | {"fit, under a limit": tight.peak}, "retries": len(tight.report.decisions)}

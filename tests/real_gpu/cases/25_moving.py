@@ -5,12 +5,11 @@ import time
 
 import torch
 
-from tests.real_gpu.machine import IS_SIMULATED, Skipped
+from tests.real_gpu.machine import IS_SIMULATED
 from tests.real_gpu.support import assert_same, train
 from tests.real_gpu.workloads import gpt2
 from torchdebug.memory import moved
 
-CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 IDLE = 2**28
 
 
@@ -28,8 +27,6 @@ def timed(**options):
 
 
 def check_training_under_a_limit_that_checkpointing_cannot_meet():
-    if not CAN_MOVE:
-        raise Skipped("this torch cannot move a storage")
     plain, (least, usual) = train(with_idle_buffer), timed(checkpoint="all")
     ours, seconds = timed(checkpoint="all", limit=least.peak * 15 // 16 - IDLE * (not IS_SIMULATED))
     assert ours.report.moved and not moved.MOVED, ours.report
@@ -39,8 +36,6 @@ def check_training_under_a_limit_that_checkpointing_cannot_meet():
 
 def check_a_kernel_on_a_moved_storage():
     """This is what a tensor that stays on the host after the cell depends on."""
-    if not CAN_MOVE:
-        raise Skipped("this torch cannot move a storage")
     expected = torch.arange(2.0**24)
     tensor = expected.cuda()
     started = time.perf_counter()

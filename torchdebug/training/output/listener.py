@@ -43,7 +43,7 @@ class Listener(Subscriber):
         self.run = run
 
     def logged(self, line: str) -> None:
-        """Show a line of `--log`."""
+        """Show a line at once, such as one of `--log`."""
 
     def ended(self) -> None:
         """This comes however the run ended. Torch is unpatched by now."""

@@ -294,20 +294,24 @@ class Profiler(Subscriber):
         is_one_batch_size = self._largest_evaluated == self._largest_input
         # The peak of an evaluation leaves out what it moved to the host, so it says too little.
         has_no_basis = self._has_failed_evaluating or self._has_moved_evaluating or has_run_out
+        is_sampled = self._monitor.meter.is_peak_sampled()
         plain_peak = max(
             self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
         )
+        has_room = peak < _ROOMY_SHARE * budget and not is_sampled
         if not self._checkpointing.has_stepped_aside:
             plain_peak = max(plain_peak, self._spared_peak)
         return {
             "timeline": timeline,
             "peak_place": place,
             "breakdown": breakdown,
-            "plain_peak": None if has_run_out else plain_peak,
-            **({} if has_no_basis else self._batch.report_fields(evaluated * is_one_batch_size)),
+            "plain_peak": None if has_run_out or is_sampled else plain_peak,
+            **(
+                {} if has_no_basis or is_sampled else self._batch.report_fields(evaluated * is_one_batch_size)
+            ),
             "is_short": is_short,
             "advice": tuple(sorted(advice, key=lambda each: -each.nbytes)) if is_short else (),
-            "could_be_faster": self._checkpointing.always_recomputes and peak < _ROOMY_SHARE * budget,
+            "could_be_faster": self._checkpointing.always_recomputes and has_room,
         }
 
 

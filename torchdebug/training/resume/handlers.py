@@ -1,4 +1,8 @@
-"""Finds code that is waiting to catch an out-of-memory error. Resuming would hide the error from it."""
+"""Finds code that is waiting to catch an out-of-memory error. Resuming would hide the error from it.
+
+A handler sees the error first if it is about memory, or if training would go on after it, as when it skips a
+batch. One that could only end the training does not count.
+"""
 
 import ast
 import builtins
@@ -6,6 +10,8 @@ import re
 import sys
 import threading
 from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType, FrameType
 
@@ -13,10 +19,24 @@ import torch
 
 from torchdebug._introspect.frames import Frame, library_of
 from torchdebug._introspect.peek import peek, scope_of
-from torchdebug._introspect.source import place_of
+from torchdebug._introspect.source import called_name, place_of
 
 # Trainers catch everything in order to clean up. A batch-size finder is told from them by its words.
 _ABOUT_MEMORY = re.compile(r"(?<![a-z])oom|out.?of.?memory|reduce_batch_size", re.IGNORECASE)
+_TRAINING_CALL = re.compile(r"(^|_)(train|fit|backward|step)($|_)")
+_EXITS = ("exit", "quit", "_exit")
+_LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What the source says about the place where one frame is running."""
+
+    is_in_loop: bool
+    handler: str | None = None
+    """In words, the innermost one that would keep the error."""
+    wants_error: bool = False
+    """False if training would go on after the handler only where a caller has a loop."""
 
 
 class Handlers:
@@ -24,7 +44,7 @@ class Handlers:
 
     def __init__(self) -> None:
         self._thread = self._start = self._line = 0
-        self._known: dict[tuple[str, CodeType, int], str | None] = {}
+        self._known: dict[tuple[str, CodeType, int], _Place] = {}
 
     def start(self) -> None:
         self._thread = threading.get_ident()
@@ -45,42 +65,79 @@ class Handlers:
 
     def waiting(self) -> str | None:
         """Return who is waiting to catch the error, in words, if anyone is."""
+        keeper = None
         for frame in self.stack():
-            if frame.code.co_exceptiontable and frame.library != "torch":
-                if (key := (frame.code.co_filename, frame.code, frame.instruction)) not in self._known:
-                    self._known[key] = self._handler_in(frame)
-                if found := self._known[key]:
-                    return found
+            if frame.library == "torch" or not (keeper or frame.code.co_exceptiontable):
+                continue
+            place = self._place(frame)
+            if keeper and place.is_in_loop:
+                return keeper
+            if place.wants_error:
+                return place.handler
+            keeper = keeper or place.handler
         return None
 
-    def _handler_in(self, frame: Frame) -> str | None:
-        first_line = self._line if id(frame.live) == self._start else 0
+    def _place(self, frame: Frame) -> _Place:
+        key = frame.code.co_filename, frame.code, frame.instruction
+        if key not in self._known:
+            self._known[key] = self._read(frame)
+        return self._known[key]
+
+    def _read(self, frame: Frame) -> _Place:
         position = place_of(frame)
-        for block, inner in pairwise(position.nodes):
-            if isinstance(block, ast.Try) and inner in block.body and block in position.blocks:
-                for handler in block.handlers if block.lineno > first_line else ():
-                    is_about_memory = _ABOUT_MEMORY.search(ast.unparse(handler))
-                    if frame.library is not None:
-                        if is_about_memory and not _only_cleans_up(handler):
-                            return f"{frame.library}'s {frame.code.co_name}() is"
-                    elif kinds := _catching(handler, frame):
-                        is_broad = kinds <= {Exception, BaseException} and not is_about_memory
-                        if not (is_broad and _only_cleans_up(handler)):
-                            return f"your `except` on line {handler.lineno} is; remove or narrow it to resume"
-        return None
+        first_line = self._line if id(frame.live) == self._start else 0
+        in_scope = position.nodes[position.nodes.index(position.scope) :] if position.scope else ()
+        nodes = [node for node in in_scope if getattr(node, "lineno", 0) > first_line]
+        is_in_loop = any(isinstance(node, _LOOPS) for node in nodes)
+        keeper = None
+        for block, handler in _handlers_around(nodes):
+            is_about_memory = bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
+            if frame.library is not None:
+                if is_about_memory and not _only_cleans_up(handler):
+                    return _Place(is_in_loop, f"{frame.library}'s {frame.code.co_name}() is", True)
+            elif _catches(handler, frame):
+                words = f"your `except` on line {handler.lineno} is; remove or narrow it to resume"
+                if is_about_memory:
+                    return _Place(is_in_loop, words, True)
+                if not _only_cleans_up(handler):
+                    if _goes_on(handler, block, nodes):
+                        return _Place(is_in_loop, words, True)
+                    keeper = keeper or words
+        return _Place(is_in_loop, keeper)
 
 
-def _catching(handler: ast.ExceptHandler, frame: Frame) -> set[type]:
-    """Return the classes through which the handler would catch the error."""
+def _handlers_around(nodes: Sequence[ast.AST]) -> Iterator[tuple[ast.Try, ast.ExceptHandler]]:
+    """Yield those of each `try` whose body the nodes lead into, the innermost first."""
+    for block, inner in reversed(list(pairwise(nodes))):
+        if isinstance(block, ast.Try) and inner in block.body:
+            for handler in block.handlers:
+                yield block, handler
+
+
+def _catches(handler: ast.ExceptHandler, frame: Frame) -> bool:
     if handler.type is None:
-        return {BaseException}
+        return True
     named = peek(handler.type, ChainMap(scope_of(frame), vars(builtins)))  # type: ignore[arg-type]
     kinds = named if isinstance(named, tuple) else (named,)
-    return {kind for kind in kinds if isinstance(kind, type) and issubclass(torch.OutOfMemoryError, kind)}
+    return any(isinstance(kind, type) and issubclass(torch.OutOfMemoryError, kind) for kind in kinds)
+
+
+def _goes_on(handler: ast.ExceptHandler, block: ast.Try, nodes: Sequence[ast.AST]) -> bool:
+    """Return whether the handler trains by itself, or leads back into a loop of its own function."""
+    names = [called_name(node) or "" for node in ast.walk(handler)]
+    if any(name == called_name(nodes[-1]) or _TRAINING_CALL.search(name) for name in names):
+        return True
+    loops = sum(isinstance(node, _LOOPS) for node in nodes[: nodes.index(block)])
+    if any(isinstance(node, ast.Continue) for node in ast.walk(handler)):
+        return loops > 0
+    last = handler.body[-1]
+    if isinstance(last, ast.Break):
+        return loops > 1
+    return loops > 0 and not isinstance(last, ast.Return)
 
 
 def _only_cleans_up(handler: ast.ExceptHandler) -> bool:
-    """Return whether every way through the handler raises."""
+    """Return whether every way through the handler raises or exits."""
     leaves = any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler))
     return not leaves and _ends_by_raising(handler.body)
 
@@ -89,4 +146,6 @@ def _ends_by_raising(block: list[ast.stmt]) -> bool:
     match block:
         case [*_, ast.If(body=body, orelse=orelse)]:
             return _ends_by_raising(body) and _ends_by_raising(orelse)
+        case [*_, ast.Expr(value=call)]:
+            return called_name(call) in _EXITS
     return bool(block) and isinstance(block[-1], ast.Raise)

@@ -6,8 +6,8 @@ Note [Resuming]
   any running statistics are put back first, since a kernel may change those and then fail.
 - The mode lies beneath every other, apart from the CPU's limit. So they see each operator once.
 - A moved storage is fetched before an operator uses it, and that operator's other arguments do not move.
-- A storage that an operator from outside torch has been given never moves: a collective may still be using
-  it.
+- An operator from outside torch is taken at its schema's word if that says that it writes nothing. A storage
+  that any other has been given never moves: a collective may still be using it.
 - What cannot be resumed raises the allocator's own error, which carries the reasons for a later decision.
 """
 
@@ -28,8 +28,7 @@ from torchdebug.reports.decision import Condition
 from torchdebug.training.resume.room import RoomMaker, Shortage
 from torchdebug.training.resume.storages import Storages, storages_in
 
-NOT_RESUMED = object()
-
+_NOT_RESUMED = object()
 _REASONS = "_torchdebug_not_resumed"
 
 
@@ -50,29 +49,30 @@ class ResumingMode(OperationMode):
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # NumPy is given the address of a detached tensor, and keeps it.
         is_read = MOVED and (not operator.is_view or (operator.name == "detach" and args[0].is_cpu))
-        if is_read or operator.is_foreign:
+        if is_read or _is_opaque(operator):
             self._fetch_arguments(operator, args, kwargs)
-        restore = self._save_state(operator, args, kwargs) if operator.is_random or operator.written else None
+        has_state = operator.is_random or operator.written or operator.is_foreign
+        restore = self._save_state(operator, args, kwargs) if has_state else None
         try:
             result = operator.function(*args, **kwargs)
         except RuntimeError as error:
             in_use = list(storages_in((args, *kwargs.values())))
             call = partial(_call_again, operator, args, kwargs, restore)
-            result = self.resume(error, call, in_use, _why_not_repeatable(operator, args, kwargs))
-            if result is NOT_RESUMED:
+            result = self._resume(error, call, in_use, _why_not_repeatable(operator, args, kwargs))
+            if result is _NOT_RESUMED:
                 raise
         if not operator.is_view and self._storages.allowance:
             self._storages.note_use(storages_in((result,)))
         return result
 
-    def resume(
+    def _resume(
         self,
         error: RuntimeError,
         call: Callable[[], Any],
         in_use: Sequence[UntypedStorage] = (),
         why_not_repeatable: str = "",
     ) -> Any:
-        """`call` has failed with `error`. Make room and repeat it, and return its result or `NOT_RESUMED`."""
+        """`call` has failed. Make room and repeat it, and return the result or `_NOT_RESUMED`."""
         memory = out_of_memory(error)
         if memory is not None and memory.certain and self._is_wanted():
             shortage, started = Shortage(memory, why_not_repeatable, in_use), time.perf_counter()
@@ -88,13 +88,13 @@ class ResumingMode(OperationMode):
                     self._room.seconds += time.perf_counter() - started
                     return result
             vars(error)[_REASONS] = tuple(shortage.conditions.values())
-        return NOT_RESUMED
+        return _NOT_RESUMED
 
     def _call(self, call: Callable[[], Any], in_use: Sequence[UntypedStorage]) -> Any:
         try:
             return call()
         except RuntimeError as error:
-            if (result := self.resume(error, call, in_use)) is NOT_RESUMED:
+            if (result := self._resume(error, call, in_use)) is _NOT_RESUMED:
                 raise
             return result
 
@@ -106,7 +106,7 @@ class ResumingMode(OperationMode):
                 seconds, started = self._room.seconds, time.perf_counter()
                 self._call(partial(self._storages.move_back, storage), in_use)
                 self._room.seconds = seconds + time.perf_counter() - started
-        if operator.is_foreign:
+        if _is_opaque(operator):
             self._storages.never_move(in_use)
 
     def _save_state(
@@ -116,11 +116,11 @@ class ResumingMode(OperationMode):
         for position, name in operator.written:
             if name in RUNNING_STATISTICS and (tensor := args[position]) is not None:
                 restore.append(partial(tensor.copy_, self._call(tensor.clone, list(storages_in(args)))))
-        if operator.is_random:
+        if operator.is_random or operator.is_foreign:  # Few people tag their operators.
             values = (*args, *kwargs.values())
             generator = next((each for each in values if isinstance(each, torch.Generator)), None)
             first = next((each.device for each in values if isinstance(each, Tensor)), torch.device("cpu"))
-            device = kwargs.get("device") or first
+            device = named if isinstance(named := kwargs.get("device"), torch.device) else first
             if device.type != "meta" and not (
                 device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             ):
@@ -136,9 +136,13 @@ def _call_again(
     return operator.function(*args, **kwargs)
 
 
+def _is_opaque(operator: Operator) -> bool:
+    return operator.is_foreign and not operator.survives_failure
+
+
 def _why_not_repeatable(operator: Operator, args: Any, kwargs: dict[str, Any]) -> str:
-    if operator.is_foreign:
-        return f"{operator.name} is not one of torch's own"
+    if _is_opaque(operator):
+        return f"{operator.name} is not one of torch's own, and may write or communicate"
     # The CPU's limit fails an operator only after it has run, and `out=` may be one of the inputs.
     outputs = {id(storage) for storage in storages_in(kwargs.values())} if operator.written else set()
     if not operator.survives_failure or not outputs.isdisjoint(map(id, storages_in(args))):

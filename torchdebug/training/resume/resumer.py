@@ -1,20 +1,21 @@
 """Switches resuming on when a failure is plausible, and brings moved storages back when there is room."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.optim import Optimizer
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
 from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.compiler import wrapped_builtin
-from torchdebug._torch_private.dispatch import WATCHING, has_mode, put_at_bottom, take_out
+from torchdebug._torch_private.dispatch import WATCHING, constructors_seen_by_modes, put_at_bottom, take_out
 from torchdebug._torch_private.pointers import watching_exports
+from torchdebug._torch_private.sequence import running_node
 from torchdebug.memory import moved
 from torchdebug.memory.limit import obtainable
 from torchdebug.memory.meter import Meter
@@ -23,14 +24,17 @@ from torchdebug.reports.run import Resuming, StepRecord
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Call, Subscriber
 from torchdebug.training.resume.handlers import Handlers
-from torchdebug.training.resume.mode import NOT_RESUMED, ResumingMode, why_not_resumed
+from torchdebug.training.resume.mode import ResumingMode
 from torchdebug.training.resume.room import RoomMaker
 from torchdebug.training.resume.storages import KINDS, Storages, storages_in
 from torchdebug.training.state import RunState
 
 # The second step is the first that holds the optimizer's state.
 _STEPS_ARMED = 2
-_TIGHT_SHARE = 0.8
+# Of what the process can get: a step that takes the first is watched, as is a cache that takes the second.
+_LARGE_SHARE, _TIGHT_SHARE = 1 / 3, 0.8
+# Other processes always come and go a little.
+_NOTABLE_FALL = 0.02
 # At the end, the rest is left for printing and saving.
 _FULL_SHARE = 0.95
 _DEEPEST = 4
@@ -38,14 +42,16 @@ _MOST_UNTRIED = 1000
 
 _Size = tuple[int, int]
 """The elements of a call's inputs, and their longest dimension."""
+_Kind = tuple[Hashable, ...]
+"""What a call's memory depends on besides: gradients, the module's mode, and which arguments it has."""
 
 
 class Resumer(Subscriber):
     """Owns the resuming mode, which costs microseconds an operator. A steady step with room runs without it.
 
-    It is armed for the first steps, and for as many after an input larger than any that had room, a failure,
-    or a step that used most of the device. It stays armed while anything is on the host, and under a limit on
-    the CPU.
+    It is armed for the first steps, and for as many after any of these: a new kind of call or optimizer, an
+    input larger than any that had room, a failure, a cache reset, a fall in free memory, or a step that used
+    a third of the device. It stays armed while anything is on the host, and under a limit on the CPU.
     """
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, rank: Callable[[], int | None]) -> None:
@@ -57,9 +63,12 @@ class Resumer(Subscriber):
         self._is_on = self._is_armed = False
         self._steps_left = _STEPS_ARMED
         self._safe_sizes = module_table()
-        """For each module, in training and not, the largest input of a step that had room."""
-        self._untried: deque[tuple[dict[bool, _Size], bool, _Size]] = deque(maxlen=_MOST_UNTRIED)
-        self._constructors: ExitStack | None = None
+        """For each module and kind of call, the largest input of a step that had room."""
+        self._untried: deque[tuple[dict[_Kind, _Size], _Kind, _Size]] = deque(maxlen=_MOST_UNTRIED)
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._obtainable: dict[str, int] = {}
+        """For each GPU, as of the last time that it rose or fell notably."""
+        self._undo_arming = ExitStack()
 
     @property
     def is_armed(self) -> bool:
@@ -88,7 +97,8 @@ class Resumer(Subscriber):
             with watching_exports(self._storages.before_export):
                 yield
         finally:
-            self._switch_off()
+            self._is_on = False
+            self._disarm()
             if moved.MOVED:
                 self._move_all_back()
             if self._storages.most_moved:
@@ -102,10 +112,21 @@ class Resumer(Subscriber):
             max((max(each.shape, default=0) for each in sizes), default=0),
         )
         safe = self._safe_sizes.setdefault(call.module, {})
-        before = safe.get(call.is_training, (0, 0))
+        kind = call.is_training, call.module.training, len(call.args), *call.kwargs
+        before = safe.get(kind, (0, 0))
         if not sizes or size[0] > before[0] or size[1] > before[1]:  # A graph batch hides its tensors.
-            self._untried.append((safe, call.is_training, size))
+            self._untried.append((safe, kind, size))
             self._arm()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        # It is about to make its state. A mode that started inside backward would end with its node.
+        if optimizer not in self._optimizers and running_node() is None:
+            self._optimizers.add(optimizer)
+            self._arm()
+
+    def cache_reset(self) -> None:
+        """Another process may take what has been given back."""
+        self._arm()
 
     def decided(self, decision: Decision) -> None:
         self._steps_left = _STEPS_ARMED + 1
@@ -118,13 +139,12 @@ class Resumer(Subscriber):
             return
         monitor, has_failed = self._monitor, self._room.last_short_step >= record.step
         self._steps_left -= 1
-        if has_failed or self._is_tight(record):
+        if has_failed or self._may_run_out(record):
             self._arm()
-            self._watch_constructors()
         elif not moved.MOVED:
-            for safe, is_training, size in self._untried:
-                before = safe.get(is_training, size)
-                safe[is_training] = max(size[0], before[0]), max(size[1], before[1])
+            for safe, kind, size in self._untried:
+                before = safe.get(kind, size)
+                safe[kind] = max(size[0], before[0]), max(size[1], before[1])
             if self._steps_left <= 0 and not (monitor.limit and monitor.meter.name == "cpu"):
                 self._disarm()
         self._untried.clear()
@@ -145,55 +165,33 @@ class Resumer(Subscriber):
         resuming = Resuming(room.steps_short, room.seconds, kinds, tuple(room.short_steps))
         return {"moved": most, "resuming": resuming if room.seconds else None}
 
-    def _is_tight(self, record: StepRecord) -> bool:
+    def _may_run_out(self, record: StepRecord) -> bool:
         monitor = self._monitor
         if monitor.meter.name == "cpu":
-            return (record.peak or 0) > _TIGHT_SHARE * monitor.obtainable()
-        meters = (monitor.meter, *monitor.further)
-        return any(meter.read().reserved > _TIGHT_SHARE * obtainable(meter) for meter in meters)
+            return (record.peak or 0) > _LARGE_SHARE * monitor.obtainable()
+        return any(map(self._is_crowded, (monitor.meter, *monitor.further)))
+
+    def _is_crowded(self, meter: Meter) -> bool:
+        reading, room = meter.read(), obtainable(meter)
+        before = self._obtainable.get(meter.name, room)
+        has_fallen = room < before * (1 - _NOTABLE_FALL)
+        self._obtainable[meter.name] = room if has_fallen else max(room, before)
+        return has_fallen or reading.peak > _LARGE_SHARE * room or reading.reserved > _TIGHT_SHARE * room
 
     def _arm(self) -> None:
         self._steps_left = _STEPS_ARMED
         if self._is_on and not self._is_armed:
             self._is_armed = True
             put_at_bottom(self._mode)
+            self._undo_arming.enter_context(constructors_seen_by_modes())
 
     def _disarm(self) -> None:
         if self._is_armed:
             self._is_armed = False
             take_out(self._mode)
+            self._undo_arming.close()
             self._storages.forget()
             self._room.uncap()
-
-    def _switch_off(self) -> None:
-        self._is_on = False
-        self._disarm()
-        if self._constructors is not None:
-            self._constructors.close()
-
-    def _watch_constructors(self) -> None:
-        """These allocate with modes off. Wrapping them confuses compilers, so it waits for a need."""
-        if self._is_on and self._constructors is None:
-            self._constructors = ExitStack()
-            for name in ("tensor", "as_tensor"):
-                self._constructors.enter_context(wrapped_builtin(torch, name, self._construct))
-
-    def _construct(self, construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return construct(*args, **kwargs)
-        except RuntimeError as error:
-            if not has_mode(self._mode) or why_not_resumed(error):  # Another thread, or it has been tried.
-                raise
-            take_out(self._mode)
-            try:
-                result = self._mode.resume(
-                    error, partial(construct, *args, **kwargs), list(storages_in(args))
-                )
-            finally:
-                put_at_bottom(self._mode)
-            if result is NOT_RESUMED:
-                raise
-            return result
 
     def _move_all_back(self) -> None:
         monitor = self._monitor

@@ -8,9 +8,10 @@ import torch
 
 from torchdebug._sizes import parse_size
 from torchdebug.memory.device_peak import DevicePeakMeter
-from torchdebug.memory.limit import expand_segments, impose, obtainable
+from torchdebug.memory.limit import impose, obtainable
 from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meter_for, meters
 from torchdebug.memory.reset import reset_devices
+from torchdebug.memory.segments import expand_segments
 from torchdebug.memory.tracker import TrackingMeter
 from torchdebug.reports.reading import Reading
 from torchdebug.reports.reset import DeviceReset
