@@ -66,6 +66,13 @@ def update_badly():
     optimizer.step()
 
 
+def update_by_buckets():
+    weight = nn.Parameter(torch.ones(2))
+    with torchdebug.TrainingRun(reset="never"):
+        weight.sum().backward()
+        torch.optim.Adam([weight], foreach=True).step()
+
+
 def misfit(wrap=lambda model: model):
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(2, 2))
     model[1].register_forward_pre_hook(lambda *_: None)
@@ -83,6 +90,7 @@ def use_everything():
         lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(2, 2))(torch.ones(2)),
         lambda: list(DataLoader([torch.ones(1), torch.ones(2)], batch_size=2)),
         lambda: train(limit=1000),
+        update_by_buckets,
         lambda: train(fails_at=range(9), retries=4, split=True),
     )
     for use in uses:

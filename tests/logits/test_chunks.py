@@ -356,6 +356,25 @@ def test_logits_that_reach_compiled_code_become_a_plain_tensor(notes, route):
     assert "the float32 copy had to be made" in notes[0]
 
 
+def test_a_write_by_compiled_code_reaches_an_earlier_view(notes):
+    low, y = logits_and_targets()
+    halve, gradients = torch.compile(lambda x: x.div_(2), backend="aot_eager"), []
+    for upcast in (lambda x: x.to(torch.float32), torch.Tensor.float, torch.Tensor.float):
+        logits = upcast(low)
+        rows = logits[8:]
+        halve(logits)
+        gradients += torch.autograd.grad(cross_entropy(rows, y[8:]), low)
+    assert torch.equal(gradients[0], gradients[1]) and torch.equal(gradients[0], gradients[2])
+
+
+def test_logits_that_retain_their_gradient_can_be_given_to_compiled_code(notes):
+    low, y = logits_and_targets()
+    logits = low.float()
+    logits.retain_grad()
+    torch.compile(lambda x: cross_entropy(x * 2, y), backend="aot_eager", fullgraph=True)(logits).backward()
+    assert logits.grad.dtype is torch.float32
+
+
 def test_compiled_code_that_never_sees_the_logits_costs_nothing(notes):
     low, y = logits_and_targets()
     penalty, weight = torch.compile(lambda x: x.square().sum(), backend="eager"), torch.ones(2)

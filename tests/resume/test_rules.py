@@ -70,6 +70,7 @@ ENDING = {
     "finally": f"try:\n    {LOOP}\nfinally: pass",
     "a message": f"try:\n    {LOOP}\nexcept Exception as error: log.append(f'training failed: {{error}}')",
     "in a function": f"def main():\n    try:\n        {LOOP}\n    except: log.append('failed')\nmain()",
+    "saving": f"save_train_state = log.clear\ntry:\n    {LOOP}\nexcept Exception: save_train_state()",
     "leaving the loop": "for _ in range(3):\n    try: step()\n    except RuntimeError: log.append(1); break",
     "exiting": "import sys\nfor _ in range(3):\n    try: step()\n    except Exception: sys.exit(1)",
 }

@@ -1,8 +1,11 @@
 """Finds the objects of one kind that some variables lead to, without running any of the user's code."""
 
+import dis
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -47,7 +50,7 @@ def _parts_of(label: str, value: Any) -> Iterator[tuple[str, object]]:
     elif type(value) is MethodType:
         yield f"{label}.__self__", value.__self__
         yield label, value.__func__
-    elif is_a(value, dict, list, tuple):
+    elif is_a(value, dict, list, tuple) or is_dataclass(type(value)):
         for key, item, is_field in islice(items_of(value), _MOST_ITEMS):
             yield f"{label}.{key}" if is_field else f"{label}[{brief(key)}]", item
     elif not is_a(value, Tensor, type, ModuleType):
@@ -61,13 +64,16 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
         with suppress(ValueError):  # It is not bound yet.
             yield name, cell.cell_contents
     if not is_library_file(function.__code__.co_filename):
-        for name in _names_in(function.__code__):
+        for name in _globals_in(function.__code__):
             if name in function.__globals__:
                 yield name, function.__globals__[name]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+@lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> tuple[str, ...]:
+    """Not `co_names`, in which the attribute of `outputs.logits` would pass for a variable."""
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            names += _globals_in(constant)
+    return tuple(names)

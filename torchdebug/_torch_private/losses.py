@@ -68,9 +68,9 @@ def watching_compiled_calls(before: Callable[[FrameType], None]) -> AbstractCont
 
 def swap_identities(tensor: Tensor, other: Tensor) -> None:
     """Make each Python object be the other tensor. Unlike `swap_tensors`, this allows views of them."""
+    _swap_impl(tensor, other)
     tensor.__class__, other.__class__ = type(other), type(tensor)
     tensor.__dict__, other.__dict__ = vars(other), vars(tensor)
-    _swap_impl(tensor, other)
 
 
 def is_sole_owner(tensor: Tensor) -> bool:

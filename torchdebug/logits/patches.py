@@ -23,7 +23,7 @@ from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hoo
 from torchdebug._torch_private.compiler import inside_compiled_code, transparent
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import watching_compiled_calls, why_not_chunkable, wrapped_cross_entropy
-from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug._torch_private.sharing import CHECKPOINTING, base_of
 from torchdebug._torch_private.transforms import is_observed
 from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.loss import (
@@ -41,7 +41,7 @@ _HALF_PRECISION = torch.float16, torch.bfloat16
 _MOST_IN_SCOPES = 2
 _COPIED = (
     "Compiled code was given the result of a large .float(), so the float32 copy had to be made. "
-    "Call .float() inside the compiled function, or leave the loss uncompiled."
+    "To spare it, hand that code the 16-bit tensor."
 )
 _DOUBLE_BACKWARD = (
     "A cross-entropy that had been computed by chunks was differentiated twice, so that step's second "
@@ -76,6 +76,8 @@ class LogitsPatches:
         self._vocabularies: set[int] = set()
         self._upcasts: dict[int, Uses] = {}
         """The latest lazy upcast of each width."""
+        self._copied_widths: set[int] = set()
+        """Of the upcasts that compiled code has been given, and that there is no use in putting off."""
         self._buffers: WeakSet[Held] = WeakSet()
         """Those of the lazy upcasts that are alive."""
 
@@ -137,6 +139,8 @@ class LogitsPatches:
             return original(tensor)
         # A norm's input looks like logits until it is used. A scope can recompute only a plain result.
         width = tensor.shape[-1]
+        if width in self._copied_widths:
+            return original(tensor)
         if width not in self._vocabularies and width in self._upcasts and self._upcasts[width].has_others:
             return original(tensor)
         lazy: LazyFloat = Upcast.apply(tensor, self._guard, self._give_up_upcasts)
@@ -148,7 +152,10 @@ class LogitsPatches:
         if not self._buffers:
             return
         for lazy in reached(read_locals(frame), LazyFloat).values():
-            if not (lazy.is_converted or lazy.uses.had_backward):
+            if type(lazy) is not LazyFloat:  # It has gone with another view of its base.
+                continue
+            if not lazy.uses.had_backward:
+                self._copied_widths.add(base_of(lazy).shape[-1])
                 self._note(_COPIED)
             lazy.become_plain()
 

@@ -15,15 +15,16 @@ Function that never touches its input, is noticed in backward and reported.
 
 import copy
 import sys
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import Function
 
-from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled
+from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.losses import (
     forbid_raw_pointer,
     inside_custom_function,
@@ -32,7 +33,7 @@ from torchdebug._torch_private.losses import (
     swap_identities,
 )
 from torchdebug._torch_private.operators import operator_for
-from torchdebug._torch_private.sharing import DATA, NoDispatch
+from torchdebug._torch_private.sharing import DATA, NoDispatch, base_of
 from torchdebug._torch_private.storages import field_of
 from torchdebug.logits.held import Held, WriteGuard
 
@@ -43,22 +44,18 @@ _ROUNDED = (
     "16 bits, so that step's gradients may differ from plain torch's in their last bits. Later losses were "
     "left to torch."
 )
-_COMPILED = (
-    "Compiled code reached logits.float() through neither its arguments nor its variables, so a part of it "
-    "ran eagerly in that step. Later losses were left to torch."
-)
 
 
 @dataclass
 class Uses:
     """What has been done with the result of one `.float()`, and with its views and copies."""
 
+    tensors: "list[weakref.ref[LazyFloat]]" = field(default_factory=list)
     losses: int = 0
     has_others: bool = False
     is_rounded: bool = False
     """Whether a gradient in 16 bits is on its way to the `.float()`."""
     had_backward: bool = False
-    has_met_compiled_code: bool = False
 
 
 class LazyFloat(Tensor):
@@ -78,6 +75,7 @@ class LazyFloat(Tensor):
         )
         forbid_raw_pointer(lazy)  # C++ would be handed a null pointer.
         lazy.buffer, lazy.uses = buffer, uses
+        uses.tensors.append(weakref.ref(lazy))
         return lazy
 
     @staticmethod
@@ -106,8 +104,6 @@ class LazyFloat(Tensor):
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, first, kwargs = operator_for(func), args[0], kwargs or {}
-        if type(first) is LazyFloat and inside_compiled_code():
-            first.uses.has_met_compiled_code = True
         if type(first) is LazyFloat and inside_custom_function():
             first.uses.has_others = True
         if type(first) is LazyFloat and operator.reshapes_in_place:
@@ -133,8 +129,8 @@ class LazyFloat(Tensor):
         return super().register_hook(hook)
 
     def retain_grad(self) -> None:
-        self.uses.has_others = True
-        super().retain_grad()
+        self.become_plain()  # Afterwards torch could no longer swap it.
+        Tensor.retain_grad(self)
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
@@ -186,9 +182,19 @@ class LazyFloat(Tensor):
         return self.view_as(self)
 
     def become_plain(self) -> None:
-        """Turn this very object into a plain tensor, for compiled code, which cannot take a `LazyFloat`."""
+        """Turn this very object into a plain tensor, as compiled code needs.
+
+        Its base and the other views of that go with it, so that autograd sees a write to one in all.
+        """
+        base, tensors = base_of(self), [reference() for reference in self.uses.tensors]
+        views = [each for each in tensors if type(each) is LazyFloat and each is not base]
+        views = [each for each in views if base_of(each) is base and each.requires_grad == base.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
-            swap_identities(self, _Converted.apply(self))
+            plain = _Converted.apply(base)
+            for view in views:
+                offset = plain.storage_offset() + view.storage_offset() - base.storage_offset()
+                swap_identities(view, plain.as_strided(view.shape, view.stride(), offset))
+            swap_identities(base, plain)
 
     def _as_leaf(self) -> Tensor:
         return self.converted().detach().requires_grad_(self.requires_grad)
@@ -208,8 +214,6 @@ class Upcast(Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if ctx.uses.is_rounded and type(gradient) is not LazyFloat:
             ctx.on_inexact(_ROUNDED)
-        elif ctx.uses.has_met_compiled_code:
-            ctx.on_inexact(_COMPILED)
         ctx.uses.is_rounded, ctx.uses.had_backward = False, True
         return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None, None
 

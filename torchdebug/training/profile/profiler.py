@@ -298,6 +298,11 @@ class Profiler(Subscriber):
         plain_peak = max(
             self._plain_peak, step.peak, peak, evaluated + self._checkpointing.spared_in_evaluation
         )
+        for (
+            decision
+        ) in self._state.log.decisions:  # Plain torch would have needed what there was no room for.
+            if decision.retried and (decision.wanted or 0) <= decision.capacity:
+                plain_peak = max(plain_peak, decision.in_use + (decision.wanted or 0))
         has_room = peak < _ROOMY_SHARE * budget and not is_sampled
         if not self._checkpointing.has_stepped_aside:
             plain_peak = max(plain_peak, self._spared_peak)

@@ -23,7 +23,7 @@ from torchdebug._introspect.source import called_name, place_of
 
 # Trainers catch everything in order to clean up. A batch-size finder is told from them by its words.
 _ABOUT_MEMORY = re.compile(r"(?<![a-z])oom|out.?of.?memory|reduce_batch_size", re.IGNORECASE)
-_TRAINING_CALL = re.compile(r"(^|_)(train|fit|backward|step)($|_)")
+_TRAINING_CALL = re.compile(r"^(train|fit|backward|step)($|_)")
 _EXITS = ("exit", "quit", "_exit")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 

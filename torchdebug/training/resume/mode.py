@@ -29,6 +29,7 @@ from torchdebug.training.resume.room import RoomMaker, Shortage
 from torchdebug.training.resume.storages import Storages, storages_in
 
 _NOT_RESUMED = object()
+_WITH_STORAGES = Tensor, tuple, list
 _REASONS = "_torchdebug_not_resumed"
 
 
@@ -61,7 +62,7 @@ class ResumingMode(OperationMode):
             result = self._resume(error, call, in_use, _why_not_repeatable(operator, args, kwargs))
             if result is _NOT_RESUMED:
                 raise
-        if not operator.is_view and self._storages.allowance:
+        if not operator.is_view and isinstance(result, _WITH_STORAGES) and self._storages.allowance:
             self._storages.note_use(storages_in((result,)))
         return result
 
