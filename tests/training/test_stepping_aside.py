@@ -1,10 +1,12 @@
 """`all` recomputes only where that lowers the peak, and short epochs get cheap resets."""
 
 import gc
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from torchdebug import TrainingRun
 
@@ -98,3 +100,12 @@ def test_a_growing_replay_buffer_does_not_bring_scopes_back():
 
     report = train([4] * 8, loss=loss)
     assert in_scope == [True, True] + [False] * 6 and report.plain_peak == report.peak
+
+
+def test_counting_the_flops_of_the_first_steps_does_not_turn_scopes_off():
+    def loss(model, x):
+        with FlopCounterMode(display=False) if len(in_scope) < 2 else nullcontext():
+            return model(x).square().mean()
+
+    assert "were not checkpointed" in str(train([2048] * 5, loss=loss))
+    assert in_scope == [False, False, True, True, True]

@@ -13,7 +13,7 @@ from torchdebug._patching import wrapped
 from torchdebug._torch_private.compiler import is_compiled, transparent
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
-from torchdebug._torch_private.transforms import is_transformed
+from torchdebug._torch_private.transforms import is_observed, is_transformed
 from torchdebug.logits import patches
 from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit
@@ -35,6 +35,7 @@ _NO_SCOPE = (
     "Checkpointing needs a call of a module that has children or a forward of its own: "
     "call model(x), and not model.forward(x) or single layers."
 )
+_OBSERVED = "Steps under a dispatch mode of yours, such as FlopCounterMode, were not checkpointed."
 _THREADS = (
     "Forward ran on other threads, as under DataParallel, where nothing is checkpointed. "
     "Use DistributedDataParallel, or one GPU (CUDA_VISIBLE_DEVICES=0)."
@@ -229,6 +230,10 @@ class Checkpointing(Subscriber):
         if self.mode == "off" or not self._suits(module, is_chosen):
             return nullcontext()
         self.could_open = True
+        # No scope would open, and the step would pass for one in which scopes had gained nothing.
+        if is_observed():
+            self._note(_OBSERVED)
+            return nullcontext()
         inputs = list(tensors_in((call.args, call.kwargs), _DEEPEST))
         if self.mode == "all":
             if not self._all.wants_scope(id(module), sum(each.numel() for each in inputs)):
