@@ -29,7 +29,7 @@ _push_mode = private("torch._C:_push_on_torch_dispatch_stack", WATCHING)
 _pop_mode = private("torch._C:_pop_torch_dispatch_stack", WATCHING)
 _mode_at = private("torch._C:_get_dispatch_stack_at", WATCHING)
 _mode_count = private("torch._C:_len_torch_dispatch_stack", WATCHING)
-_parse_key = private("torch._C:_dispatch_key_parse", WATCHING)
+parse_key = private("torch._C:_dispatch_key_parse", WATCHING)
 _include_key = private("torch._C:_dispatch_tls_set_dispatch_key_included", WATCHING)
 _lifts_only_cpu = private("torch._C:_only_lift_cpu_tensors", WATCHING)
 _lift_only_cpu = private("torch._C:_set_only_lift_cpu_tensors", WATCHING)
@@ -150,7 +150,7 @@ def outlasting_inference_mode() -> AbstractContextManager[None]:
         original(*args)
         if not torch.compiler.is_compiling():
             for name in ("Python", "PythonTLSSnapshot"):
-                _include_key(_parse_key(name), _mode_count() > 0)
+                _include_key(parse_key(name), _mode_count() > 0)
 
     return nullcontext() if unavailable(WATCHING) else wrapped(torch.inference_mode, "__exit__", leave)
 

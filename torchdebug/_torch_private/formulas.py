@@ -23,6 +23,7 @@ from torchdebug._torch_private.dispatch import (
     OperationMode,
     has_other_modes,
     has_our_modes,
+    parse_key,
     put_on_top,
     take_out_ours,
     without_our_modes,
@@ -32,7 +33,6 @@ from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.transforms import privately
 
 _keys_below = private("torch._C:_dispatch_keyset_full_after", WATCHING)
-_parse_key = private("torch._C:_dispatch_key_parse", WATCHING)
 _storage_use_count = private("torch._C:_storage_Use_Count", WATCHING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", WATCHING)
 _use_count = private("torch:Tensor._use_count", WATCHING)
@@ -80,7 +80,7 @@ def with_plain_operators() -> Iterator[None]:
         yield
         return
     library = torch.library.Library("aten", "IMPL")
-    below = _keys_below(_parse_key(_UNDER_A_MODE))
+    below = _keys_below(parse_key(_UNDER_A_MODE))
     try:
         for name, is_sensitive in _SENSITIVE_OPERATORS.items():
             kernel = partial(_kernel, getattr(torch.ops.aten, name).default, is_sensitive, below)

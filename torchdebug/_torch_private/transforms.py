@@ -27,12 +27,12 @@ from torchdebug._torch_private.dispatch import (
     WATCHING,
     has_other_modes,
     has_tracing_mode,
+    parse_key,
     without_other_modes,
     without_our_modes,
 )
 
 _included_keys = private("torch._C:_dispatch_tls_local_include_set", WATCHING)
-_parse_key = private("torch._C:_dispatch_key_parse", WATCHING)
 _KeySet = private("torch._C:DispatchKeySet", WATCHING)
 _ExcludeKeys = private("torch._C:_ExcludeDispatchKeyGuard", WATCHING)
 _fx = private("torch.fx._symbolic_trace:", WATCHING)
@@ -55,7 +55,7 @@ _KEY_NAMES = (
     "PreDispatch",  # torch.export
 )
 if not unavailable(WATCHING):
-    _KEYS = reduce(operator.or_, (_KeySet(_parse_key(name)) for name in _KEY_NAMES))
+    _KEYS = reduce(operator.or_, (_KeySet(parse_key(name)) for name in _KEY_NAMES))
     _KEY_BITS = _KEYS.raw_repr()
 
 

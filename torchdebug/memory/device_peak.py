@@ -109,7 +109,8 @@ class DevicePeakMeter(CachingMeter):
     def counters(self) -> _Counters:
         if not (statistics := self._backend.memory_stats_as_nested_dict(self._index)):
             return _Counters()
-        allocated, reserved = statistics["allocated_bytes"]["all"], statistics["reserved_bytes"]["all"]
+        allocated = statistics["allocated_bytes"]["all"]
+        reserved = statistics["reserved_bytes"]["all"]
         now = _Counters(allocated["current"], reserved["current"], allocated["peak"], allocated["allocated"])
         has_moved = now.mark != self._latest.mark  # It falls when the user resets it.
         self._latest = now

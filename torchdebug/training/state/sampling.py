@@ -39,7 +39,8 @@ class CpuSampler:
         cost = min(max(operations * _SECONDS_WARM, seconds * _SHARE_OF_STEP), operations * _SECONDS_COLD)
         is_growing = meter.allocated >= self._allocated + GROWTH_OF_TENSORS
         self._steps += 1
-        self._allocated, self._resident = meter.allocated, max(self._resident, meter.resident_size())
+        self._allocated = meter.allocated
+        self._resident = max(self._resident, meter.resident_size())
         self._wake_at = time.monotonic() + (cost + self._census_seconds) / _TRACKING_SHARE
         return self._steps < _STEPS_ALWAYS_TRACKED or is_growing or cost <= _TRACKING_SHARE * seconds
 
