@@ -10,7 +10,7 @@ from accelerate.utils import find_executable_batch_size
 from IPython.core.interactiveshell import InteractiveShell
 
 from benchmarks.real_sizes import load, run
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 STEPS = 4
 

@@ -17,7 +17,7 @@ import torchdebug
 from benchmarks import models
 from benchmarks.peak import peak_of
 from benchmarks.timing import keep_freed_memory, seconds, verdict
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.reports.figures import BLUE, GREY, ORANGE, new_figure, to_png
 

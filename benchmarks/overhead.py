@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import torchdebug
 from benchmarks import models
 from benchmarks.timing import seconds, verdict
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 OPERATIONS = 500
 SMALL_STEP = 0.020

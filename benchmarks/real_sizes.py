@@ -23,7 +23,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.timing import verdict
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 # The first steps plan, and the eighth looks for leaks.
 SETTLE = 9

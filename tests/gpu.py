@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchdebug._sizes import parse_size
+from torchdebug._util.sizes import parse_size
 
 ROOT = Path(__file__).parent.parent
 INSIDE = "TORCHDEBUG_TEST_CARD"

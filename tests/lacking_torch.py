@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import torchdebug
 from torchdebug import _torch_private as fence
-from torchdebug._exceptions import OptionError, UnavailableError
+from torchdebug._util.exceptions import OptionError, UnavailableError
 
 PROBES = ("private", "private_fields", "private_module")
 

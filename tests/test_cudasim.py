@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from torchdebug._oom import is_sticky, out_of_memory
-from torchdebug._sizes import GIB
+from torchdebug._util.oom import is_sticky, out_of_memory
+from torchdebug._util.sizes import GIB
 
 
 @pytest.mark.cuda

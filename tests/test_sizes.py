@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchdebug._exceptions import OptionError
-from torchdebug._sizes import GIB, MIB, format_size, parse_size
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.sizes import GIB, MIB, format_size, parse_size
 
 
 @pytest.mark.parametrize(

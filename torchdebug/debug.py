@@ -5,8 +5,8 @@ Each returns a report, which shows itself as the last expression of a cell and c
 
 import inspect
 
-from torchdebug._interpreter import locals_of
 from torchdebug._introspect.frames import library_of
+from torchdebug._util.interpreter import locals_of
 from torchdebug.shell.helpers import Helpers
 
 __all__ = ["describe", "grad_norms", "nonfinite", "plot"]

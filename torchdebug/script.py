@@ -14,13 +14,13 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdebug._exceptions import OptionError
-from torchdebug._text import as_keywords
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.text import as_keywords
 from torchdebug.reports.run import RunReport
 from torchdebug.training.options import Options
 from torchdebug.training.output.progress import TextListener
-from torchdebug.training.retry.unit import RetryUnit, UnitRole
-from torchdebug.training.rollback.usage import Usage
+from torchdebug.training.recovery.rerun.rollback.usage import Usage
+from torchdebug.training.recovery.rerun.unit import RetryUnit, UnitRole
 from torchdebug.training.run import Run
 
 Arguments = ParamSpec("Arguments")

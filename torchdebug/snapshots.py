@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchdebug._exceptions import SnapshotError
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._text import listed
+from torchdebug._util.exceptions import SnapshotError
+from torchdebug._util.text import listed
 
 __all__ = ["average", "epoch_from_filename", "load"]
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from tests.errors.test_explain import error_of
 from torchdebug import explain
-from torchdebug._oom import OutOfMemory, is_sticky, out_of_memory
-from torchdebug._sizes import GIB, MIB
+from torchdebug._util.oom import OutOfMemory, is_sticky, out_of_memory
+from torchdebug._util.sizes import GIB, MIB
 from torchdebug.errors.module_stack import failing_module
 
 

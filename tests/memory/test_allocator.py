@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchdebug
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 BEFORE_IMPORT = """

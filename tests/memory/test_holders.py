@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchdebug
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.memory import report as report_module
 from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Attribution

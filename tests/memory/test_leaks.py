@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchdebug._sizes import GIB, KIB, MIB
+from torchdebug._util.sizes import GIB, KIB, MIB
 from torchdebug.memory import leaks
 from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Attribution

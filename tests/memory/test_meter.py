@@ -8,8 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchdebug
-from torchdebug._sizes import GIB, MIB
 from torchdebug._torch_private.sharing import strong
+from torchdebug._util.sizes import GIB, MIB
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.host import tightest_cgroup
 from torchdebug.memory.meter import meter_for, meters

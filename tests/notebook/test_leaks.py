@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 SETUP = """
 import random, torch

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.notebook.release import is_debugging
 
 SETUP = """

@@ -1,6 +1,6 @@
 import gc
 
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from torchdebug import TrainingRun
-from torchdebug._sizes import MIB
 from torchdebug._torch_private.cuda import set_allocator_settings
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import MpsMeter
 
 pytestmark = pytest.mark.cuda(simulated=True)

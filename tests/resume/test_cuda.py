@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.real_work.twice import PRELUDE
-from torchdebug._sizes import GIB, MIB
+from torchdebug._util.sizes import GIB, MIB
 from torchdebug.memory.moved import MOVED
 
 GPT2 = """

@@ -12,9 +12,9 @@ from tests import failalloc
 from tests.real_work.twice import PRELUDE, load, twice
 from tests.resume.support import limit
 from torchdebug import _torch_private
-from torchdebug._sizes import MIB
 from torchdebug._torch_private import old_swap
 from torchdebug._torch_private.pointers import MOVING
+from torchdebug._util.sizes import MIB
 from torchdebug.memory import moved
 
 SETUP = """

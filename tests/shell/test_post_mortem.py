@@ -11,7 +11,7 @@ from IPython.core.completer import provisionalcompleter
 
 import torchdebug
 from tests.shell.sample import MODEL
-from torchdebug._oom import chain
+from torchdebug._util.oom import chain
 from torchdebug.shell.released import remember_frames
 
 

@@ -22,7 +22,7 @@ START = f"""
 import datetime, sys, time
 import torch, torch.distributed as dist
 from torchdebug import debug_shell, post_mortem
-from torchdebug._exceptions import PeerFailedError
+from torchdebug._util.exceptions import PeerFailedError
 
 dist.init_process_group("gloo")
 rank, x = dist.get_rank(), torch.ones(2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.training.faults import SETUP
-from torchdebug._sizes import GIB, MIB
+from torchdebug._util.sizes import GIB, MIB
 
 MODEL = """
 import torch, torch.nn.functional as F

@@ -11,7 +11,7 @@ from torch import nn
 import torchdebug
 from tests.resume.support import limit as with_room
 from torchdebug import TrainingRun
-from torchdebug._sizes import MIB, format_size
+from torchdebug._util.sizes import MIB, format_size
 
 
 def mlp(depth=8):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.training.faults import LOOPS, SETUP, state_of
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 
 DEEP = """

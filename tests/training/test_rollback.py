@@ -3,7 +3,7 @@
 import pytest
 
 from tests.training.faults import SETUP, FailAt, state_of
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 
 FAULT = """
 class Fault:

@@ -13,7 +13,7 @@ from torch import nn
 
 import torchdebug
 from tests.training.faults import FailAt, frozen
-from torchdebug._sizes import MIB
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.reports.figures import to_png
 from torchdebug.training.state import steps

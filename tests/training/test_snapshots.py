@@ -14,7 +14,7 @@ from torch import nn
 from tests.training.faults import LOOPS, SETUP, frozen
 from tests.training.test_remedies import DEEP, with_drill
 from torchdebug import snapshots
-from torchdebug._sizes import format_size
+from torchdebug._util.sizes import format_size
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "snapshot-v1.002.pt"
 FIVE_EPOCHS = LOOPS["nested"].replace("range(2)", "range(5)")

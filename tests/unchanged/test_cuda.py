@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from torchdebug import TrainingRun
-from torchdebug._sizes import GIB, MIB
 from torchdebug._torch_private.dispatch import OperationMode
+from torchdebug._util.sizes import GIB, MIB
 
 pytestmark = pytest.mark.cuda(simulated=True)
 

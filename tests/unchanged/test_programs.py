@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from benchmarks.peak import peak_of
 from tests.training.faults import frozen
 from tests.unchanged.programs import PROGRAMS, SETUP
-from torchdebug._sizes import KIB
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.sizes import KIB
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

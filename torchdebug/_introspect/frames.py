@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 
-from torchdebug._interpreter import locals_of, short_name
-from torchdebug._libraries import PACKAGE, is_library_file
 from torchdebug._torch_private.module_names import OPERATORS
+from torchdebug._util.interpreter import locals_of, short_name
+from torchdebug._util.libraries import PACKAGE, is_library_file
 
 _RUNNERS = ("IPython", "runpy")
 # What torchdebug goes through to run an operator that it watches, or to enter a block of its own.

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.module_calls import children_of, is_module, registered_in
+from torchdebug._util.describe import is_tensor
 
 UNKNOWN: Any = object()
 

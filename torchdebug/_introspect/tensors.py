@@ -6,8 +6,8 @@ from itertools import islice
 
 from torch import Tensor
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.values import SCALAR_TYPE_IDS, brief, items_of
+from torchdebug._util.describe import is_tensor
 
 _DEEPEST_BATCH = 8
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.peek import UNKNOWN, attribute, is_a
-from torchdebug._text import counted
+from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.text import counted
 
 _LONGEST_TEXT = 60
 _COLLECTIONS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
-from torchdebug._exceptions import UnavailableError
+from torchdebug._util.exceptions import UnavailableError
 
 _missing: dict[str, str] = {}
 _told: set[str] = set()

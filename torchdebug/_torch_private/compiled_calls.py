@@ -9,10 +9,10 @@ from types import FrameType
 import torch
 from torch import fx, nn
 
-from torchdebug._describe import is_tensor
 from torchdebug._torch_private import goes_without, private_module
 from torchdebug._torch_private.module_calls import children_of
 from torchdebug._torch_private.module_names import COMPILER
+from torchdebug._util.describe import is_tensor
 
 _TRACING = "Reading torch.compile's frames"
 _INSTEAD = "An error in compiled code is placed at the compiled module."

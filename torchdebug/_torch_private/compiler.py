@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import goes_without, private, unavailable
+from torchdebug._util.patching import wrapped
 
 COMPILED = "Watching compiled code"
 _WRAPPERS = "Recognising compiled modules"

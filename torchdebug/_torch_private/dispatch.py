@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.operators import Operator, operator_for
+from torchdebug._util.patching import wrapped
 
 WATCHING = "Watching operations"
 

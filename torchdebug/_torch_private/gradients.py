@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.utils import clip_grad
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import goes_without, private, unavailable
+from torchdebug._util.patching import wrapped
 
 NORMS = "Recording gradient norms"
 SHAPES = "Reading the shapes in a graph"

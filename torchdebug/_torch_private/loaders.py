@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import goes_without, private
 from torchdebug._torch_private.compiler import never_compiled
+from torchdebug._util.patching import wrapped
 
 _LOADERS = "Watching data loaders"
 _Iterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import never_compiled, wrapped_builtin
+from torchdebug._util.patching import wrapped
 
 CHUNKING = "Cross-entropy by chunks"
 

@@ -8,9 +8,9 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from torchdebug._interpreter import short_name
 from torchdebug._torch_private import goes_without, private_fields, private_module
 from torchdebug._torch_private.module_names import DECORATORS, OPERATORS
+from torchdebug._util.interpreter import short_name
 
 PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps what is registered with it."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchdebug._patching import patched, wrapped
 from torchdebug._torch_private import old_swap, private, unavailable
 from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._util.patching import patched, wrapped
 
 MOVING = "Moving tensors to the host"
 

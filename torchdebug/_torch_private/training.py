@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchdebug._patching import patched
 from torchdebug._torch_private import goes_without, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
 from torchdebug._torch_private.module_calls import TABLES
 from torchdebug._torch_private.sharing import DATA, ROLLBACK
+from torchdebug._util.patching import patched
 
 MODULE_CALLS = "Watching module calls"
 BACKWARD = "Watching backward"

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.dispatch import (
     WATCHING,
@@ -31,6 +30,7 @@ from torchdebug._torch_private.dispatch import (
     without_other_modes,
     without_our_modes,
 )
+from torchdebug._util.patching import wrapped
 
 _included_keys = private("torch._C:_dispatch_tls_local_include_set", WATCHING)
 _KeySet = private("torch._C:DispatchKeySet", WATCHING)

@@ -9,13 +9,13 @@ import torch
 from torch.autograd.graph import Node
 from torch.utils.hooks import BackwardHook
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, is_a
-from torchdebug._oom import is_sticky, out_of_memory
-from torchdebug._text import plain_message
 from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
+from torchdebug._util.describe import is_tensor
+from torchdebug._util.oom import is_sticky, out_of_memory
+from torchdebug._util.text import plain_message
 from torchdebug.errors.findings import Findings, Location
 from torchdebug.errors.losses import comes_before_any_layer
 from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_name, node_of

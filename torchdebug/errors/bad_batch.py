@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
-from torchdebug._describe import describe_tensor
 from torchdebug._introspect.peek import peek, scope_of
 from torchdebug._introspect.source import last_binding, statements_of, targets_of
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.module_calls import is_module
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among

@@ -4,9 +4,9 @@ import ast
 
 import torch
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import is_a, peek, scope_of
 from torchdebug._introspect.source import quoted, statements_of
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.operands import shares_memory
 from torchdebug.errors.variables import tensors_among

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from torchdebug._describe import describe_tensor
-from torchdebug._interpreter import collector_paused
+from torchdebug._util.describe import describe_tensor
+from torchdebug._util.interpreter import collector_paused
 from torchdebug.errors.diagnoses import diagnose
 from torchdebug.errors.excerpts import exceptions_of
 from torchdebug.errors.failure import Failure

@@ -7,13 +7,13 @@ from itertools import islice
 
 import torch
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import class_name, in_words
 from torchdebug._introspect.peek import peek, scope_of
 from torchdebug._introspect.source import SourcePosition, called_name, is_raising, place_of, quoted
-from torchdebug._oom import chain, is_sticky, out_of_memory
-from torchdebug._tensor_info import TensorInfo, Values
+from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.oom import chain, is_sticky, out_of_memory
+from torchdebug._util.tensor_info import TensorInfo, Values
 from torchdebug.errors.backward import FailedBackward
 from torchdebug.errors.findings import Findings, Location, NonFinite
 from torchdebug.errors.host import current_host

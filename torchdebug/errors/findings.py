@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from torchdebug._tensor_info import TensorInfo
+from torchdebug._util.tensor_info import TensorInfo
 
 _ATTRIBUTE = "_torchdebug_findings"
 _Where = TypeVar("_Where")

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
-from torchdebug._describe import is_tensor, stored_values
-from torchdebug._text import listed
+from torchdebug._util.describe import is_tensor, stored_values
+from torchdebug._util.text import listed
 
 
 class FiniteCheck:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from torchdebug._introspect.frames import Frame
-from torchdebug._text import counted, listed
+from torchdebug._util.text import counted, listed
 from torchdebug.reports.error import Gap
 
 _Item = TypeVar("_Item")

@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 from torch import nn
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import attribute, is_a, peek, scope_of
@@ -23,6 +22,7 @@ from torchdebug._introspect.source import (
     statements_of,
 )
 from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.findings import Location
 from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import operands_of

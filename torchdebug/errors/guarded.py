@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from torchdebug._text import plain_message, printable
+from torchdebug._util.text import plain_message, printable
 
 if TYPE_CHECKING:
     from torchdebug.reports.error import ErrorReport

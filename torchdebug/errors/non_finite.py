@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from torchdebug._describe import describe_tensor
 from torchdebug._torch_private.graph import saved_values, walk
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.findings import Location, NonFinite
 from torchdebug.errors.nodes import age_of, nearest_module, node_name, node_of
 from torchdebug.errors.variables import Variables

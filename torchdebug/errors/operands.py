@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import UNKNOWN, peek, scope_of
 from torchdebug._introspect.source import SourcePosition, called_name, statements_of, targets_of
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.variables import is_hidden
 
 _LONGEST_STRING = 40

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.bindings import last_set_to, means_the_same
 from torchdebug._introspect.module_paths import Route, class_name, forward_code, in_words, routes_to
 from torchdebug._introspect.peek import is_a, peek, scope_of
@@ -18,6 +17,7 @@ from torchdebug._torch_private.module_calls import (
     plain_attributes_of,
 )
 from torchdebug._torch_private.storages import may_be_written
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of

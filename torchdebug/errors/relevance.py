@@ -6,14 +6,14 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 
 import torch
 
-from torchdebug._exceptions import OptionError
 from torchdebug._introspect.frames import Frame, frames_of, shown_chain
 from torchdebug._introspect.peek import is_a, scope_of
 from torchdebug._introspect.source import is_raising, place_of
-from torchdebug._oom import is_sticky, out_of_memory
-from torchdebug._text import plain_message
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._torch_private.module_names import DECORATORS
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.oom import is_sticky, out_of_memory
+from torchdebug._util.text import plain_message
 from torchdebug.errors.diagnoses import hugging_face, unpacked_keys
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among

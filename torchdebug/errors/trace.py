@@ -16,11 +16,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torchdebug._describe import describe_tensor, is_tensor
-from torchdebug._exceptions import UnavailableError
 from torchdebug._introspect.frames import Frame, is_top_level
 from torchdebug._introspect.scripted import restore_message
-from torchdebug._text import plain_message
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
 from torchdebug._torch_private.dispatch import (
@@ -34,6 +31,9 @@ from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
+from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.exceptions import UnavailableError
+from torchdebug._util.text import plain_message
 from torchdebug.errors.backward import OVERWRITTEN
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.findings import Findings, Refusal

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.errors.guarded import apology, report_if_relevant
 
 _installed = ExitStack()

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
-from torchdebug._interpreter import read_locals
 from torchdebug._introspect.reachable import reached
-from torchdebug._patching import wrapped
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hooks_allowed, top_hooks
 from torchdebug._torch_private.compiler import inside_compiled_code, transparent
@@ -25,6 +23,8 @@ from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import watching_compiled_calls, why_not_chunkable, wrapped_cross_entropy
 from torchdebug._torch_private.sharing import CHECKPOINTING, base_of
 from torchdebug._torch_private.transforms import is_observed
+from torchdebug._util.interpreter import read_locals
+from torchdebug._util.patching import wrapped
 from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.loss import (
     bytes_in_loss,

@@ -11,8 +11,8 @@ import re
 import sys
 from collections.abc import Callable
 
-from torchdebug._exceptions import OptionError, UnavailableError
-from torchdebug._sizes import MIB
+from torchdebug._util.exceptions import OptionError, UnavailableError
+from torchdebug._util.sizes import MIB
 from torchdebug.reports.allocator import AllocatorChange
 
 # Where both are set, the first wins outright. Torch 2.8 reads only the first.

@@ -16,11 +16,11 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._describe import is_tensor
-from torchdebug._interpreter import collector_paused
 from torchdebug._torch_private.dispatch import without_other_modes, without_overrides
 from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug._torch_private.storages import gradient_of, graph_of, has_memory, storages_of
+from torchdebug._util.describe import is_tensor
+from torchdebug._util.interpreter import collector_paused
 
 Address: TypeAlias = tuple[torch.device, int]
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
 
-from torchdebug._interpreter import LOCALS_ARE_A_COPY, is_function
-from torchdebug._oom import chain, out_of_memory
+from torchdebug._util.interpreter import LOCALS_ARE_A_COPY, is_function
+from torchdebug._util.oom import chain, out_of_memory
 from torchdebug.reports.run_context import RunContext
 
 _TRAINING_PACKAGES = ("torch.nn.", "torch.autograd.", "torch.optim.", "torch.utils.data.")

@@ -5,9 +5,9 @@ import pickle
 
 import torch
 
-from torchdebug._exceptions import OptionError
-from torchdebug._text import counted
 from torchdebug._torch_private.cuda import record_history, snapshot, stop_recording_history
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.text import counted
 
 _MOST_EVENTS = 100_000
 _NO_CUDA = "CUDA is not available, and PyTorch keeps allocation history only for CUDA: nothing was {}."

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._describe import is_tensor
 from torchdebug._torch_private.sequence import number_of
 from torchdebug._torch_private.storages import (
     field_of,
@@ -19,6 +18,7 @@ from torchdebug._torch_private.storages import (
     storages_of,
     viewed_bytes,
 )
+from torchdebug._util.describe import is_tensor
 from torchdebug.memory.census import Address, Deadline, enter, kept_by, undisturbed
 from torchdebug.memory.naming import Name, Namer
 from torchdebug.memory.reach import Search

@@ -14,13 +14,13 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from torchdebug._interpreter import read_locals
 from torchdebug._introspect.peek import is_a, peek
 from torchdebug._introspect.source import source_of
-from torchdebug._libraries import is_library_file
-from torchdebug._oom import out_of_memory
-from torchdebug._sizes import KIB
 from torchdebug._torch_private.sequence import next_number
+from torchdebug._util.interpreter import read_locals
+from torchdebug._util.libraries import is_library_file
+from torchdebug._util.oom import out_of_memory
+from torchdebug._util.sizes import KIB
 from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import CpuMeter, Meter

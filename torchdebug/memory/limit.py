@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from torchdebug._exceptions import OptionError
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import WATCHING
+from torchdebug._util.exceptions import OptionError
 from torchdebug.memory.meter import Meter
 from torchdebug.memory.tracker import TrackingMeter
 

@@ -14,10 +14,10 @@ from typing import Any, Literal
 import numpy
 import torch
 
-from torchdebug._describe import is_tensor
-from torchdebug._sizes import MIB
 from torchdebug._torch_private.module_calls import BUFFERS, CHILDREN, PARAMETERS, TABLES
 from torchdebug._torch_private.storages import storages_of
+from torchdebug._util.describe import is_tensor
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.reach import ReferenceChain, Root, Search
 
 _MOST_KEYS = 12

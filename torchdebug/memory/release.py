@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchdebug._sizes import MIB
 from torchdebug._torch_private.cuda import release_workspaces
+from torchdebug._util.sizes import MIB
 from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import meters

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from torchdebug._exceptions import UnavailableError
-from torchdebug._oom import out_of_memory
 from torchdebug._torch_private.cuda import set_allocator_settings
 from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._util.exceptions import UnavailableError
+from torchdebug._util.oom import out_of_memory
 from torchdebug.memory.allocator import settings_in_force
 from torchdebug.memory.limit import memory_fraction
 from torchdebug.memory.meter import Meter

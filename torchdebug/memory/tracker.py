@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from torchdebug._sizes import format_size
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import (
     WATCHING,
@@ -16,6 +15,7 @@ from torchdebug._torch_private.dispatch import (
     take_out,
 )
 from torchdebug._torch_private.operators import Operator
+from torchdebug._util.sizes import format_size
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.memory.moved import MOVED

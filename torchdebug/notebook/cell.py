@@ -19,9 +19,9 @@ from torch import nn
 from torchdebug._introspect.reachable import reached
 from torchdebug.notebook.cell_units import HANDLE, CellUnits, calls_backward_but_no_step, may_build_model
 from torchdebug.training.distributed.ranks import PeerOutOfMemory
-from torchdebug.training.retry.unit import RestartAttempt
-from torchdebug.training.rollback.gradients import InexactRetry
-from torchdebug.training.rollback.savepoint import Savepoint
+from torchdebug.training.recovery.rerun.rollback.gradients import InexactRetry
+from torchdebug.training.recovery.rerun.rollback.savepoint import Savepoint
+from torchdebug.training.recovery.rerun.unit import RestartAttempt
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import Stop
 

@@ -18,8 +18,8 @@ from dataclasses import replace
 from typing import Any
 
 from torchdebug._introspect.source import called_name
-from torchdebug.training.retry.unit import RetryUnit, UnitRole
-from torchdebug.training.rollback.usage import next_calls, usage_of_statements
+from torchdebug.training.recovery.rerun.rollback.usage import next_calls, usage_of_statements
+from torchdebug.training.recovery.rerun.unit import RetryUnit, UnitRole
 
 HANDLE = "_torchdebug"
 

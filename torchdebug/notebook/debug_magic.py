@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.settings import TorchDebug
 from torchdebug.shell.completion import completing_cells

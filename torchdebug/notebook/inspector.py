@@ -6,8 +6,8 @@ import ipywidgets
 import torch
 from IPython.display import display
 
-from torchdebug._describe import describe_tensor
-from torchdebug._text import printable
+from torchdebug._util.describe import describe_tensor
+from torchdebug._util.text import printable
 from torchdebug.reports.frames import FrameInfo
 from torchdebug.reports.html import to_html
 from torchdebug.reports.parts import Part, Picture, Text

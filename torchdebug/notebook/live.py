@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.painter import Painter

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._exceptions import OptionError
+from torchdebug._util.exceptions import OptionError
 from torchdebug.notebook.words import words_of
 
 

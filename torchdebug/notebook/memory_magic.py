@@ -10,8 +10,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import Image, display
 
-from torchdebug._exceptions import OptionError, UnavailableError
-from torchdebug._text import printable
+from torchdebug._util.exceptions import OptionError, UnavailableError
+from torchdebug._util.text import printable
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.release import release_now
 from torchdebug.notebook.settings import TorchDebug

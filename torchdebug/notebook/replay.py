@@ -7,12 +7,12 @@ from traceback import walk_tb
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._oom import chain, is_sticky, out_of_memory
+from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug.notebook.cell import Cell
 from torchdebug.reports.run_context import RunContext
 from torchdebug.training.options import USUAL_RETRIES
 from torchdebug.training.output.listener import Listener
-from torchdebug.training.rollback.gradients import InexactRetry
+from torchdebug.training.recovery.rerun.rollback.gradients import InexactRetry
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import BACKWARD
 

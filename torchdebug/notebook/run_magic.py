@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.notebook.cell import SIGNALS
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import Stop

@@ -14,7 +14,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._introspect.frames import Frame, frames_of, library_of, shown_chain, traceback_of
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.errors.guarded import apology, report_if_relevant
 from torchdebug.errors.host import Host, hosted_by
 from torchdebug.notebook.settings import TorchDebug
@@ -107,7 +107,7 @@ def _without_offset(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _not_retried() -> str:
-    hooks = sys.modules.get("torchdebug.training.hooks")
+    hooks = sys.modules.get("torchdebug.training.watch.hooks")
     is_in_run = hooks is not None and hooks.Hooks.active is not None
     return "a magic such as %run caught it" if is_in_run else "the cell is not under %%train_step"
 

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from torchdebug._exceptions import OptionError
+from torchdebug._util.exceptions import OptionError
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.settings import TorchDebug
 from torchdebug.notebook.train_options import PARSER

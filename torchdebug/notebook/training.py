@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdebug._exceptions import OptionError
+from torchdebug._util.exceptions import OptionError
 from torchdebug.notebook.cell import Cell
 from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error

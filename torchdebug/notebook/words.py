@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torchdebug._exceptions import OptionError
+from torchdebug._util.exceptions import OptionError
 
 # Word processors and chat programs change quotes and dashes in pasted text.
 _PUNCTUATION = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")

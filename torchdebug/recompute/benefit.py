@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import UntypedStorage
 
-from torchdebug._sizes import KIB, format_size
+from torchdebug._util.sizes import KIB, format_size
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import Slot
 from torchdebug.reports.reading import Reading

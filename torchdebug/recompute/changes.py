@@ -4,9 +4,9 @@ import weakref
 
 from torch import Tensor, UntypedStorage
 
-from torchdebug._sizes import KIB
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.writes import WriteMode
+from torchdebug._util.sizes import KIB
 from torchdebug.recompute.kept import Input, protect
 from torchdebug.recompute.recipes import materialise
 from torchdebug.recompute.saved import Slot, lies_in_parameter

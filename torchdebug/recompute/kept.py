@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from torchdebug._tensor_info import TensorInfo
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
 from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, drop_storage, new_empty, version
+from torchdebug._util.tensor_info import TensorInfo
 
 Geometry: TypeAlias = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 Span: TypeAlias = tuple[int, int]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from torchdebug._sizes import format_size
-from torchdebug._text import counted
+from torchdebug._util.sizes import format_size
+from torchdebug._util.text import counted
 from torchdebug.reports.timeline import EVALUATION
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from torchdebug._tensor_info import TensorInfo
+from torchdebug._util.tensor_info import TensorInfo
 from torchdebug.reports.parts import Part, Preformatted, Report
 from torchdebug.reports.run_context import RunContext
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from torchdebug._text import printable
+from torchdebug._util.text import printable
 from torchdebug.reports.decision import without_repeats
 from torchdebug.reports.error import ErrorReport, Gap, Raised, ShownCall, ShownFrame, Variable
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from torchdebug._text import counted
+from torchdebug._util.text import counted
 from torchdebug.reports.parts import Heading, Part, Preformatted, Report, Table, Text
 from torchdebug.reports.variables import VariablesReport
 

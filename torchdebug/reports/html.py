@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jinja2
 from markupsafe import Markup, escape
 
-from torchdebug._text import printable
+from torchdebug._util.text import printable
 from torchdebug.reports.parts import Part
 
 _CODE = re.compile(r"`([^`\n]+)`")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torchdebug._sizes import format_size
+from torchdebug._util.sizes import format_size
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from torchdebug._sizes import format_size
-from torchdebug._text import counted, listed
+from torchdebug._util.sizes import format_size
+from torchdebug._util.text import counted, listed
 from torchdebug.reports.parts import Heading, Part, Report, Table, Text
 
 _MOST_ROWS = 15

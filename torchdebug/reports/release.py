@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from torchdebug._sizes import format_size
-from torchdebug._text import listed, printable
+from torchdebug._util.sizes import format_size
+from torchdebug._util.text import listed, printable
 from torchdebug.reports.parts import Part, Report, Text
 from torchdebug.reports.reset import DeviceReset
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchdebug._sizes import format_size
+from torchdebug._util.sizes import format_size
 from torchdebug.reports.parts import Part, Report, Table, Text
 from torchdebug.reports.reading import Reading
 

@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from torchdebug._sizes import format_size, unit_for
+from torchdebug._util.sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, ORANGE, new_figure, to_png
 from torchdebug.reports.reset import DeviceReset, ResetReport
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from torchdebug._sizes import format_size, unit_for
+from torchdebug._util.sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, new_figure
 from torchdebug.reports.run import RunReport
 from torchdebug.reports.run_summary import exceeds_peak

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchdebug._sizes import format_size
-from torchdebug._text import as_keywords, counted
+from torchdebug._util.sizes import format_size
+from torchdebug._util.text import as_keywords, counted
 from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
 from torchdebug.reports.run import RunReport
 from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, in_words

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 from matplotlib.axes import Axes
 
-from torchdebug._sizes import format_size, unit_for
+from torchdebug._util.sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, GREEN, ORANGE, PURPLE, RED
 from torchdebug.reports.run import RunReport
 from torchdebug.reports.run_summary import includes_host

@@ -4,7 +4,7 @@ import io
 import shutil
 from collections.abc import Iterable
 
-from torchdebug._text import printable
+from torchdebug._util.text import printable
 from torchdebug.reports.parts import Heading, Part, Picture, Table, Text
 from torchdebug.reports.terminal import Console, Grid, Verbatim
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from torchdebug._text import listed
+from torchdebug._util.text import listed
 from torchdebug.reports.parts import Heading, Part, Report, Table, Text
 
 Kind: TypeAlias = Literal["Tensors", "Modules", "Optimizers", "Loaders", "Containers of tensors", "Other"]

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.values import brief, first_items, length_of, type_name
+from torchdebug._util.describe import is_tensor
 
 _MOST_ITEMS = 10_000
 _DEEPEST = 20

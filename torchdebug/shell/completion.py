@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 
 if TYPE_CHECKING:
     from torchdebug.shell.scope import Scope

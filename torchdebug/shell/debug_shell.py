@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from torchdebug._interpreter import is_function, own_variables, short_name
+from torchdebug._util.interpreter import is_function, own_variables, short_name
 from torchdebug.reports.parts import Heading, Part, Text
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.opening import open_prompt

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchdebug._describe import chunks, describe_tensor, is_tensor, stored_values
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._introspect.values import brief
-from torchdebug._text import counted, listed
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.describe import chunks, describe_tensor, is_tensor, stored_values
+from torchdebug._util.text import counted, listed
 from torchdebug.memory.report import memory_report
 from torchdebug.reports.parts import Part, Report, Table, Text
 from torchdebug.reports.variables import PlainReport

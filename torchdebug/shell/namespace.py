@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from torchdebug._introspect.values import brief
-from torchdebug._text import counted, listed
+from torchdebug._util.text import counted, listed
 from torchdebug.reports.parts import Part, Report
 from torchdebug.shell import annotations
 from torchdebug.shell.sources import read

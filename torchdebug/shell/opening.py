@@ -6,7 +6,7 @@ from torchdebug.reports.parts import Heading, Part, Text
 from torchdebug.shell import kernel_prompt, ranks
 from torchdebug.shell.last_error import SavedLastError
 from torchdebug.shell.prompt import Conversation, can_prompt, in_kernel, show
-from torchdebug.training.hooks import Hooks
+from torchdebug.training.watch.hooks import Hooks
 
 
 def open_prompt(conversation: Conversation, opening: list[Part], error: BaseException | None = None) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchdebug._describe import describe_tensor, sample_of, stored_values
 from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._util.describe import describe_tensor, sample_of, stored_values
 from torchdebug.reports.parts import Report, Text
 from torchdebug.reports.tensor_plot import TensorPlot
 from torchdebug.reports.variables import PlainReport

@@ -16,10 +16,10 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from torchdebug._exceptions import PeerFailedError
-from torchdebug._oom import chain
-from torchdebug._text import plain_message
 from torchdebug._torch_private.process_group import LOST_PEER, collectives_so_far, default_store
+from torchdebug._util.exceptions import PeerFailedError
+from torchdebug._util.oom import chain
+from torchdebug._util.text import plain_message
 
 _POLL = 0.05
 _HEARTBEAT = 1.0

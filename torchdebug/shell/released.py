@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakSet
 
-from torchdebug._oom import chain
+from torchdebug._util.oom import chain
 from torchdebug.reports.variables import VariablesReport
 from torchdebug.shell.last_error import remember, remembered_for
 from torchdebug.shell.sources import read

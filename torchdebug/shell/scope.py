@@ -10,7 +10,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug._interpreter import own_variables
+from torchdebug._util.interpreter import own_variables
 from torchdebug.shell import sources
 from torchdebug.shell.helpers import Helpers
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from types import FrameType
 
-from torchdebug._interpreter import own_variables
+from torchdebug._util.interpreter import own_variables
 from torchdebug.reports.frames import FrameReport, StackReport
 from torchdebug.reports.parts import Part
 from torchdebug.reports.variables import VariablesReport

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from torchdebug._interpreter import LOCALS_ARE_A_COPY, drop_copied_locals, own_variables, read_locals
 from torchdebug._introspect.values import fields_of, type_name
+from torchdebug._util.interpreter import LOCALS_ARE_A_COPY, drop_copied_locals, own_variables, read_locals
 
 _IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|open|get_ipython")
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from torchdebug._interpreter import short_name
 from torchdebug._introspect.frames import Frame, frames_of
 from torchdebug._introspect.module_paths import ROOT
 from torchdebug._introspect.values import type_name
-from torchdebug._text import listed
+from torchdebug._util.interpreter import short_name
+from torchdebug._util.text import listed
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in
 from torchdebug.reports.frames import FrameInfo

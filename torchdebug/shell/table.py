@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchdebug._describe import MOST_ELEMENTS_READ, describe_tensor, is_tensor
 from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._introspect.values import brief, length_of, type_name
-from torchdebug._sizes import format_size
-from torchdebug._tensor_info import TensorInfo
-from torchdebug._text import counted, listed
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.describe import MOST_ELEMENTS_READ, describe_tensor, is_tensor
+from torchdebug._util.sizes import format_size
+from torchdebug._util.tensor_info import TensorInfo
+from torchdebug._util.text import counted, listed
 from torchdebug.reports.parts import Text
 from torchdebug.reports.variables import Group, Kind, VariableRow, VariablesReport
 from torchdebug.shell.annotations import contradictions

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
-from torchdebug._patching import wrapped
 from torchdebug._torch_private.compiler import is_compiled, transparent
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.training import Backward
 from torchdebug._torch_private.transforms import is_observed, is_transformed
+from torchdebug._util.patching import wrapped
 from torchdebug.logits import patches
 from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit

@@ -6,8 +6,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from torchdebug._exceptions import OptionError
-from torchdebug._sizes import parse_size
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.sizes import parse_size
 
 USUAL_RETRIES = 3
 

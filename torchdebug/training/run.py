@@ -7,34 +7,34 @@ from typing import Any
 
 import torch
 
-from torchdebug._exceptions import OptionError
-from torchdebug._oom import chain, is_sticky, out_of_memory
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import CHUNKING
 from torchdebug._torch_private.pointers import MOVING
 from torchdebug._torch_private.sharing import CHECKPOINTING
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug.memory.meter import meters
 from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_context import RunContext
 from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
-from torchdebug.training.checks import checks_for
 from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.events import Subscriber
-from torchdebug.training.hooks import Hooks
-from torchdebug.training.loaders import LoaderPasses
-from torchdebug.training.optimizer.guard import UpdateGuard
+from torchdebug.training.observers import checks_for
+from torchdebug.training.observers.profile.profiler import Profiler
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import Listener, Progress, StepLog
 from torchdebug.training.output.snapshot_writer import EpochSnapshots
-from torchdebug.training.profile.profiler import Profiler
-from torchdebug.training.resume.resumer import Resumer
-from torchdebug.training.retry.runner import RetryRunner
+from torchdebug.training.recovery.optimizer.guard import UpdateGuard
+from torchdebug.training.recovery.rerun.runner import RetryRunner
+from torchdebug.training.recovery.resume.resumer import Resumer
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of
 from torchdebug.training.state.steps import Stop
+from torchdebug.training.watch.hooks import Hooks
+from torchdebug.training.watch.loaders import LoaderPasses
 
 _HEADLINE_FEATURES = (CHECKPOINTING, WATCHING, CHUNKING, MOVING)
 _WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2.16."

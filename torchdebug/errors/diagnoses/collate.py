@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import entries, is_a
 from torchdebug._torch_private.loader_frames import awaited_indices, collated_samples, fetched_indices
 from torchdebug._torch_private.module_names import COLLATION
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure, shape_of
 
 _UNEQUAL = re.compile(r"got (\[[\d, ]*\]) at entry 0 and (\[[\d, ]*\]) at entry (\d+)")

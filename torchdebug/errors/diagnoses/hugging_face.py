@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import attribute, entries, is_a
 from torchdebug._introspect.values import type_name
-from torchdebug._text import listed
+from torchdebug._util.describe import is_tensor
+from torchdebug._util.text import listed
 from torchdebug.errors.diagnoses import out_of_range
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import values_in

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.peek import attribute, entries, is_a
 from torchdebug._torch_private.optimizer_frames import is_creating_state, is_updating, parameter_in
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure
 
 

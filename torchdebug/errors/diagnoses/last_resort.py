@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from types import FunctionType
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import attribute
-from torchdebug._text import listed
+from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.provenance import source_of_input
 

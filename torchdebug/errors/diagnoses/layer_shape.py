@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._torch_private.graph import shape_before_view
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure, name_of, shape_of
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.nodes import last_with_parameters, node_of

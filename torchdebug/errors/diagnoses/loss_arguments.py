@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchdebug._describe import describe_tensor
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.discarded import discarded_conversion
 from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
 

@@ -10,11 +10,11 @@ from typing import Literal, TypeAlias
 import torch
 from torch import nn
 
-from torchdebug._describe import describe_tensor
 from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.source import called_name, last_binding, place_of, quoted
 from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.discarded import discarded_conversion
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.module_stack import ModuleCall

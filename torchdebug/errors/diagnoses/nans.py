@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from torchdebug._introspect.module_paths import in_words
-from torchdebug._text import listed
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.text import listed
 from torchdebug.errors.bad_batch import bad_batch
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure

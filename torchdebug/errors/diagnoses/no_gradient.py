@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from torchdebug._describe import describe_tensor
 from torchdebug._introspect.peek import attribute, entries
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into

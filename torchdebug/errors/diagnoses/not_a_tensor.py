@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy
 
-from torchdebug._describe import is_tensor
 from torchdebug._introspect.peek import is_a
 from torchdebug._torch_private.module_calls import is_module
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure, name_of
 from torchdebug.errors.provenance import source_of_input
 

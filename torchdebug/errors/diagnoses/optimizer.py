@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.module_paths import class_name, modules_in
 from torchdebug._introspect.peek import attribute, entries, is_a, peek
 from torchdebug._introspect.source import called_name
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure
 
 

@@ -8,12 +8,12 @@ from itertools import combinations, zip_longest
 
 import torch
 
-from torchdebug._describe import describe_tensor
 from torchdebug._introspect.module_paths import class_name, in_words
-from torchdebug._oom import out_of_memory
-from torchdebug._sizes import GIB, MIB, format_size, parse_size
-from torchdebug._text import listed
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
+from torchdebug._util.describe import describe_tensor
+from torchdebug._util.oom import out_of_memory
+from torchdebug._util.sizes import GIB, MIB, format_size, parse_size
+from torchdebug._util.text import listed
 from torchdebug.errors.diagnoses import in_backward, interrupted_update
 from torchdebug.errors.failure import Failure, shape_of, squeezed
 from torchdebug.errors.losses import is_in_loss_function

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from torchdebug._describe import describe_tensor
 from torchdebug._introspect.peek import attribute, is_a, peek
+from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.failure import Failure, name_of, shape_of
 
 _TARGET = re.compile(r"Target (-?\d+) is out of bounds")

@@ -10,8 +10,8 @@ import torch
 from torchdebug._introspect.module_paths import ROOT, class_name, forward_code, in_words
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.source import called_name, definition_of, quoted, statements_of
-from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import children_of, tensors_of
+from torchdebug._util.text import listed
 from torchdebug.errors.backward import OVERWRITTEN, FailedBackward
 from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of

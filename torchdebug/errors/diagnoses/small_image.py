@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchdebug._describe import is_tensor
+from torchdebug._util.describe import is_tensor
 from torchdebug.errors.diagnoses import layer_shape
 from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
 

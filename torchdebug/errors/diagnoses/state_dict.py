@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import MethodType
 
 from torchdebug._introspect.peek import entries
-from torchdebug._text import counted, listed
+from torchdebug._util.text import counted, listed
 from torchdebug.errors.failure import Failure
 
 _RESIZED = re.compile(

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from torchdebug._describe import describe_tensor, is_tensor
 from torchdebug._introspect.peek import scope_of
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.operands import shares_memory, values_in
 from torchdebug.errors.variables import tensors_among

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, entries, is_a, peek, scope_of
 from torchdebug._introspect.source import definition_of, place_of, statements_of
-from torchdebug._text import listed
 from torchdebug._torch_private.module_calls import is_module
+from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 
 _NOWHERE = -1
 

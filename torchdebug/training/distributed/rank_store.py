@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from torchdebug._exceptions import PeerFailedError
+from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.reports.decision import Condition, Decision
 
 _POLL_SECONDS = 0.01

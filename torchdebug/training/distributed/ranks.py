@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchdebug._exceptions import PeerFailedError
 from torchdebug._torch_private import distributed as fence
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.process_group import LOST_PEER, default_store
+from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
 from torchdebug.training.distributed.rank_store import RankStore

@@ -30,8 +30,8 @@ from typing import Any
 
 import psutil
 
-from torchdebug._exceptions import PeerFailedError
-from torchdebug._patching import wrapped
+from torchdebug._util.exceptions import PeerFailedError
+from torchdebug._util.patching import wrapped
 from torchdebug.training.distributed.arrival import on_arrival
 from torchdebug.training.distributed.forks import undone_in_forks
 from torchdebug.training.distributed.rank_store import RankStore, wait_for

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torchdebug._exceptions import PeerFailedError
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.distributed import COLLECTIVES, group_timeout
+from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.training.distributed.rank_store import RankStore
 
 OUT_OF_MEMORY, READY_TO_RETRY = "out of memory", "a retry"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from torchdebug._sizes import format_size
+from torchdebug._util.sizes import format_size
 from torchdebug.reports.run import RunReport, StepRecord
 from torchdebug.training.events import Subscriber
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from torchdebug._text import printable
+from torchdebug._util.text import printable
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord

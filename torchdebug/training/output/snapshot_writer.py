@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdebug._exceptions import OptionError, SnapshotError
+from torchdebug._util.exceptions import OptionError, SnapshotError
 from torchdebug.snapshots import VERSION
 from torchdebug.training.events import Subscriber
 from torchdebug.training.state import RunState

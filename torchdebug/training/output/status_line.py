@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from torchdebug._patching import wrapped
+from torchdebug._util.patching import wrapped
 from torchdebug.reports.terminal import Column, Console, Verbatim, progress
 
 _BAR_WIDTH = 20

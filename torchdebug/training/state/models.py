@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchdebug._exceptions import OptionError
 from torchdebug._introspect.module_paths import ROOT, modules_in
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
-from torchdebug._text import listed, printable
 from torchdebug._torch_private.graph import roots_of, walk
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.exceptions import OptionError
+from torchdebug._util.text import listed, printable
 from torchdebug.memory.census import among, family
 from torchdebug.training.events import Subscriber
 

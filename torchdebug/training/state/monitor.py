@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from torchdebug._sizes import parse_size
+from torchdebug._util.sizes import parse_size
 from torchdebug.memory.device_peak import DevicePeakMeter
 from torchdebug.memory.limit import impose, obtainable
 from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meter_for, meters

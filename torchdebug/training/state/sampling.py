@@ -2,7 +2,7 @@
 
 import time
 
-from torchdebug._sizes import KIB, MIB
+from torchdebug._util.sizes import KIB, MIB
 from torchdebug.memory.device_peak import DevicePeakMeter
 from torchdebug.memory.tracker import TrackingMeter
 

@@ -1,0 +1,152 @@
+"""Runs the checks that look for findings, and chooses the backwards that they look at closely."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from torchdebug._torch_private.sequence import next_number
+from torchdebug._torch_private.training import Backward
+from torchdebug.reports.finding import Finding
+from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.observers.findings.batch_first import BatchFirst
+from torchdebug.training.observers.findings.broadcast import Broadcast
+from torchdebug.training.observers.findings.check import Check
+from torchdebug.training.observers.findings.cleared_gradients import ClearedGradients
+from torchdebug.training.observers.findings.detached_loss import DetachedLoss
+from torchdebug.training.observers.findings.detached_part import DetachedPart
+from torchdebug.training.observers.findings.double_activation import DoubleActivation
+from torchdebug.training.observers.findings.eval_mode import EvalMode
+from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
+from torchdebug.training.observers.findings.missing_step import MissingStep
+from torchdebug.training.observers.findings.nonfinite_loss import NonfiniteLoss
+from torchdebug.training.observers.findings.raw_images import RawImages
+from torchdebug.training.observers.findings.sample import Sample, Span
+from torchdebug.training.observers.findings.scale_collapse import ScaleCollapse
+from torchdebug.training.observers.findings.train_mode import TrainMode
+from torchdebug.training.observers.findings.uncleared_gradients import UnclearedGradients
+from torchdebug.training.observers.findings.untrained_weights import UntrainedWeights
+from torchdebug.training.observers.findings.zero_gradients import ZeroGradients
+from torchdebug.training.observers.findings.zero_learning_rate import ZeroLearningRate
+from torchdebug.training.observers.guard import survives
+from torchdebug.training.observers.readback import Readback
+from torchdebug.training.state import RunState
+
+KINDS: tuple[type[Check], ...] = (
+    *(UnclearedGradients, ClearedGradients, MissingStep, UntrainedWeights, ZeroLearningRate),
+    *(DetachedLoss, DetachedPart, ZeroGradients),
+    *(DoubleActivation, Broadcast, IgnoredLabels),
+    *(EvalMode, TrainMode),
+    *(RawImages, BatchFirst),
+    *(NonfiniteLoss, ScaleCollapse),
+)
+
+_SAMPLED = frozenset({0, 1, 2, *(4**power for power in range(2, 16))})
+_MOST_SPANS = 20_000
+
+
+class Inspector(Subscriber):
+    """Passes events on to the checks. One that fails is dropped, and training goes on."""
+
+    wants_submodules = True
+
+    def __init__(self, state: RunState, readback: Readback) -> None:
+        self._steps, self._log, self._readback = state.steps, state.log, readback
+        self._findings: dict[str, Finding] = {}
+        self._checks = [kind(state, readback, self._findings) for kind in KINDS]
+        self._listeners: dict[str, list[Check]] = {}
+        self._spans: list[Span] = []
+        self._sample: Sample | None = None
+
+    @contextmanager
+    def around_run(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for check in self._checks:
+                check.close()
+
+    def around_call(self, call: Call) -> Around:
+        if call.is_outermost:
+            self._tell("called", call)
+        if not (self.wants_submodules and call.is_training and len(self._spans) < _MOST_SPANS):
+            return None
+        self._tell("layer_called", call)
+        return self._spanning(call)
+
+    def around_backward(self, backward: Backward, *, is_nested: bool) -> Around:
+        return self._inspecting(backward) if backward.accumulates and not is_nested else None
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        self._tell("before_zero_grad", optimizer)
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        self._tell("before_scaled_step", scaler)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._tell("before_update", optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._tell("after_update", optimizer)
+
+    def rewound(self) -> None:
+        self._tell("rewound")
+        self._plan(self._steps.backwards)
+
+    def run_ended(self, error: BaseException | None) -> None:
+        survives(self._log, "Reading the last figures", self._readback.finish)
+        self._tell("run_ended", error)
+
+    def report_fields(self) -> dict[str, Any]:
+        return {"findings": tuple(self._log.findings)}
+
+    @contextmanager
+    def _spanning(self, call: Call) -> Iterator[None]:
+        self._spans.append(span := Span(weakref.ref(call.module), next_number(), 0))
+        yield
+        span.stop = next_number()
+
+    @contextmanager
+    def _inspecting(self, backward: Backward) -> Iterator[None]:
+        try:
+            self._tell("before_backward", backward)
+            if self.wants_submodules:
+                survives(self._log, "Reading a graph", self._take_sample, backward)
+            if self._sample is not None:
+                self._tell("before_sample", self._sample)
+            yield
+            if self._sample is not None:
+                self._tell("after_sample", self._sample)
+            self._tell("after_backward", backward)
+            self._plan(self._steps.backwards + 1)
+        finally:
+            if self._sample is not None:
+                self._sample.hooks.close()
+                self._sample = None
+
+    def _take_sample(self, backward: Backward) -> None:
+        self._sample = Sample(backward, self._spans)
+
+    def _plan(self, number: int) -> None:
+        """Decide whether the coming backward, and the forward before it, are sampled."""
+        self._spans = []
+        self.wants_submodules = number in _SAMPLED or any(
+            check.wants_sample and not check.is_done for check in self._checks
+        )
+
+    def _tell(self, event: str, *args: object) -> None:
+        if event not in self._listeners:
+            self._listeners[event] = [
+                check for check in self._checks if getattr(type(check), event) is not getattr(Check, event)
+            ]
+        for check in self._listeners[event]:
+            if not (
+                check.is_done or survives(self._log, f"The check {check.kind}", getattr(check, event), *args)
+            ):
+                check.is_done = True
+            if check.finding is not None and check.kind not in self._findings:
+                self._findings[check.kind] = check.finding
+                self._log.find(check.finding)

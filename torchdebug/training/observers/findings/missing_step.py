@@ -1,0 +1,93 @@
+"""An optimizer whose weights get gradients, but that never steps.
+
+A loop may update the weights by hand and use the optimizer only to clear gradients, so the weights must not
+have changed. One of several optimizers may start late on purpose, so that is certain only when the run ends.
+In eval mode, gradients are taken for their own sake, as for saliency maps or Fisher information.
+"""
+
+import weakref
+from dataclasses import dataclass
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from torchdebug.training.observers.findings.check import Check, fingerprint, weight_with_id
+from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.state.models import parameters_of
+
+_AT_THE_END, _WHILE_RUNNING = 5, 20
+
+
+@dataclass
+class _Idle:
+    name: str
+    optimizer: "weakref.ref[Optimizer]"
+    weight_id: int
+    value: float | None
+    wasted: int = 0
+    """How often gradients were thrown away."""
+
+
+class MissingStep(Check):
+    kind = "missing_step"
+
+    def start(self) -> None:
+        self._idle: dict[int, _Idle] = {}
+        """By the id of a weight, since a wrapper of the optimizer may be the one that clears."""
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: set[int] = set()
+        self._first: tuple[int, float | None] | None = None
+        """The id and the fingerprint of a weight that the first backward reached."""
+        self._has_scaler = False
+
+    def after_sample(self, sample: Sample) -> None:
+        if self._first is None and sample.weights:
+            modules = [module for span in sample.spans if (module := span.module()) is not None]
+            self.is_done = bool(modules) and not any(module.training for module in modules)
+            self._first = id(sample.weights[0]), fingerprint(sample.weights[0])
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        if optimizer in self._known:
+            return
+        weights = parameters_of(optimizer)
+        if not self._stepped.isdisjoint(map(id, weights)):
+            self._known.add(optimizer)
+        elif (
+            weight := next((each for each in reversed(weights) if each.grad is not None), None)
+        ) is not None:
+            if id(weight) not in self._idle:
+                self._idle[id(weight)] = _Idle(
+                    self.names.optimizer(optimizer), weakref.ref(optimizer), id(weight), fingerprint(weight)
+                )
+            idle = self._idle[id(weight)]
+            idle.wasted += 1
+            if idle.wasted == _WHILE_RUNNING and not (self._stepped or self._has_scaler):
+                self._judge(idle)
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        self._has_scaler = True
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._known:
+            self._known.add(optimizer)
+            self._stepped.update(map(id, parameters_of(optimizer)))
+
+    def run_ended(self, error: BaseException | None) -> None:
+        if error is not None or self.steps.is_stopped or (self._has_scaler and not self._stepped):
+            return
+        for key, idle in self._idle.items():
+            if idle.wasted >= _AT_THE_END and key not in self._stepped and not self.is_done:
+                self._judge(idle)
+        # Nothing calls the optimizer at all. One that has state is left over from earlier training.
+        if not (self._stepped or self._idle) and self._first and self.steps.backwards >= _WHILE_RUNNING:
+            for optimizer in self.state.models.optimizers():
+                if not optimizer.state:
+                    self._judge(_Idle(self.names.optimizer(optimizer), weakref.ref(optimizer), *self._first))
+
+    def _judge(self, idle: _Idle) -> None:
+        weight = weight_with_id(idle.optimizer(), idle.weight_id)
+        if idle.value is not None and fingerprint(weight) == idle.value:
+            self.report(
+                f"`{idle.name}` never steps: its weights get gradients, but have not changed. "
+                f"Call `{idle.name}.step()` after `backward()`."
+            )

@@ -1,0 +1,75 @@
+"""The user's own names for the things that a finding speaks of."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import nn
+from torch.optim import Optimizer
+
+from torchdebug._introspect.frames import Frame, is_top_level, is_users
+from torchdebug._introspect.module_paths import modules_in, routes_to
+from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._torch_private.module_calls import is_module
+from torchdebug._util.interpreter import is_function, locals_of, short_name
+from torchdebug.training.state import RunState
+
+
+class Names:
+    """Searches the variables of the running code, which is slow: never call it in a steady step."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    def variables(self) -> list[tuple[str, object]]:
+        """Return those of the user's running functions, innermost first, and then the globals."""
+        scopes = [
+            *(locals_of(frame) for frame in users_frames() if is_function(frame.f_code)),
+            self._state.namespace,
+        ]
+        found = [pair for scope in scopes for pair in list(scope.items())]
+        return [(name, value) for name, value in found if name != "self" and not name.startswith("_")]
+
+    def module(self, module: nn.Module) -> str:
+        """Return a path such as `model.blocks[2]`, in backticks."""
+        return f"`{self.path(module)}`"
+
+    def path(self, module: nn.Module) -> str:
+        models = [(name, value) for name, value in self.variables() if is_module(value)]
+        models += [(type(model).__name__, model) for model in self._state.models.known()]
+        for name, model in sorted(models, key=lambda pair: -len(list(modules_in(pair[1])))):
+            if routes := routes_to(module, model):
+                return re.sub(r"\.(\d+)\b", r"[\1]", f"{name}.{routes[0].path}".rstrip("."))
+        return type(module).__name__
+
+    def optimizer(self, optimizer: Optimizer) -> str:
+        """Return the variable that holds it, or a wrapper of it such as accelerate's; or else `optimizer`."""
+        variables = self.variables()
+        names = [name for name, value in variables if value is optimizer]
+        names += [
+            name
+            for name, value in variables
+            if is_a(value, Optimizer) and attribute(value, "optimizer") is optimizer
+        ]
+        return next(iter(names), "optimizer")
+
+
+def users_frames() -> Iterator[FrameType]:
+    """Yield the user's running frames, from the innermost out to the cell or script."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if is_users(frame):
+            yield frame
+            if is_top_level(frame.f_code):
+                return
+        frame = frame.f_back
+
+
+def users_place() -> Frame | None:
+    return next((Frame(frame, frame.f_lineno, frame.f_lasti) for frame in users_frames()), None)
+
+
+def line_of(place: Frame) -> str:
+    """Return `line 7`, or `line 7, in train`."""
+    return f"line {place.line}" + f", in `{short_name(place.code)}`" * is_function(place.code)

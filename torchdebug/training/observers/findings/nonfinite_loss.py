@@ -1,0 +1,109 @@
+"""The first loss that is NaN or infinite, and whether the batch or the weights were so already.
+
+An accelerator tells of the loss some steps late, when the batch has gone. So each batch is summed as it comes
+in, and the sums travel with the loss. Under a GradScaler it is the unscaled loss that counts.
+"""
+
+import math
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private.graph import roots_of, saved_values
+from torchdebug._torch_private.training import Backward
+from torchdebug.training.events import Call
+from torchdebug.training.observers.findings.check import Check
+from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
+from torchdebug.training.observers.findings.sample import behind, operation
+from torchdebug.training.observers.readback import is_readable
+
+_MOST_TENSORS, _NEAREST_NODES = 4, 4
+_WITH_TARGETS = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits"})
+
+
+class NonfiniteLoss(Check):
+    kind = "nonfinite_loss"
+
+    def start(self) -> None:
+        self._bad: dict[int, str] = {}
+        """By the number of the backward: which part of its batch was not finite."""
+        self._first: tuple[int, int, float] | None = None
+        """The backward, the step and the loss."""
+
+    def called(self, call: Call) -> None:
+        if call.is_training:
+            inputs = list(islice(tensors_in((call.args, call.kwargs), 3), _MOST_TENSORS))
+            self._probe("the model's input", inputs[:1], allows_infinity=False)
+            self._probe("the model's input", inputs[1:], allows_infinity=True)  # Masks hold infinities.
+
+    def before_backward(self, backward: Backward) -> None:
+        for node in islice(behind(roots_of(backward.roots)), _NEAREST_NODES):
+            if operation(node) in _WITH_TARGETS:
+                targets = [
+                    each for value in saved_values(node) if value.name == "target" for each in value.held
+                ]
+                self._probe("the target", targets, allows_infinity=False)
+        if losses := [each for each in backward.losses if is_readable(each) and each.numel() == 1]:
+            number = self.steps.backwards
+            self.readback.request(losses, partial(self._loss_read, number, self.steps.count + 1), number + 1)
+
+    def after_backward(self, backward: Backward) -> None:
+        self._conclude()
+
+    def run_ended(self, error: BaseException | None) -> None:
+        self._conclude()
+
+    def rewound(self) -> None:
+        self._bad = {number: part for number, part in self._bad.items() if number < self.steps.backwards}
+
+    def _probe(self, part: str, tensors: list[Tensor], *, allows_infinity: bool) -> None:
+        number = self.steps.backwards
+
+        def read(sums: list[float]) -> None:
+            if any(math.isnan(each) or (math.isinf(each) and not allows_infinity) for each in sums):
+                self._bad.setdefault(number, part)
+
+        if data := [each for each in tensors if is_readable(each) and each.grad_fn is None]:
+            self.readback.request([each.sum(dtype=_wide(each)) for each in data], read, number + 1)
+
+    def _loss_read(self, number: int, step: int, losses: list[float]) -> None:
+        if self._first is None and not math.isfinite(loss := sum(losses)):
+            self._first = number, step, loss
+
+    def _conclude(self) -> None:
+        if self._first is None:
+            return
+        self.is_done = True
+        if IgnoredLabels.kind not in self.findings:
+            number, step, loss = self._first
+            word = "NaN" if math.isnan(loss) else "infinite"
+            self.report(f"The loss is {word} for the first time. {self._cause(number, step)}", step)
+
+    def _cause(self, number: int, step: int) -> str:
+        if number in self._bad:
+            return f"The batch already held a NaN or an infinity, in {self._bad[number]}: clean the data."
+        weights = ((name, each) for name, each in self.state.models.parameters() if is_readable(each))
+        name = next((name for name, each in weights if not each.sum(dtype=_wide(each)).isfinite()), None)
+        if name is not None and (number == self.steps.backwards or self._had_bad_gradients(step - 1)):
+            return (
+                f"The weights already held a NaN or an infinity, first in `{name}`. Lower the learning rate "
+                "or clip the gradients; `--check-finite` stops at the update that spoils them."
+            )
+        if name is not None and step == 1:  # An update has been made since, so there is no telling.
+            return "The model's input was finite. `--trace --check-finite` finds the operation that made it."
+        return (
+            "Neither the model's input nor the weights held a NaN or an infinity. Look for `log(0)`, a "
+            "division by zero, a bad target or a learning rate so high that values overflow; `--trace "
+            "--check-finite` finds the operation."
+        )
+
+    def _had_bad_gradients(self, step: int) -> bool:
+        norm = next((each.grad_norm for each in reversed(self.steps.history) if each.step == step), None)
+        return norm is not None and not math.isfinite(norm)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

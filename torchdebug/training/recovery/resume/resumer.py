@@ -1,0 +1,210 @@
+"""Switches resuming on when a failure is plausible, and brings moved storages back when there is room."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim import Optimizer
+
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.weak import module_table
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.dispatch import WATCHING, constructors_seen_by_modes, put_at_bottom, take_out
+from torchdebug._torch_private.pointers import watching_exports
+from torchdebug._torch_private.sequence import running_node
+from torchdebug._util.sizes import format_size
+from torchdebug.memory import moved
+from torchdebug.memory.limit import obtainable
+from torchdebug.memory.meter import Meter
+from torchdebug.reports.decision import Decision
+from torchdebug.reports.run import Resuming, StepRecord
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.recovery.resume.handlers import Handlers
+from torchdebug.training.recovery.resume.mode import ResumingMode
+from torchdebug.training.recovery.resume.room import RoomMaker
+from torchdebug.training.recovery.resume.storages import KINDS, Storages, storages_in
+from torchdebug.training.state import RunState
+
+# The second step is the first that holds the optimizer's state.
+_STEPS_ARMED = 2
+# Of what the process can get: a step that takes the first is watched, as is a cache that takes the second.
+_LARGE_SHARE, _TIGHT_SHARE = 1 / 3, 0.8
+# Other processes always come and go a little.
+_NOTABLE_FALL = 0.02
+# At the end, the rest is left for printing and saving.
+_FULL_SHARE = 0.95
+_DEEPEST = 4
+_MOST_UNTRIED = 1000
+
+_Size = tuple[int, int]
+"""The elements of a call's inputs, and their longest dimension."""
+_Kind = tuple[Hashable, ...]
+"""What a call's memory depends on besides: gradients, the module's mode, and which arguments it has."""
+
+
+class Resumer(Subscriber):
+    """Owns the resuming mode, which costs microseconds an operator. A steady step with room runs without it.
+
+    It is armed for the first steps, and for as many after any of these: a new kind of call or optimizer, an
+    input larger than any that had room, a failure, a cache reset, a fall in free memory, or a step that used
+    a third of the device. It stays armed while anything is on the host, and under a limit on the CPU.
+    """
+
+    def __init__(self, state: RunState, checkpointing: Checkpointing, rank: Callable[[], int | None]) -> None:
+        self.is_suspended: Callable[[], bool] = lambda: False
+        self._state, self._monitor = state, state.monitor
+        self._storages, self._handlers = Storages(state), Handlers()
+        self._room = RoomMaker(state, checkpointing, self._storages, self._handlers, rank)
+        self._mode = ResumingMode(self._room, self._storages, lambda: not self.is_suspended())
+        self._is_on = self._is_armed = False
+        self._steps_left = _STEPS_ARMED
+        self._safe_sizes = module_table()
+        """For each module and kind of call, the largest input of a step that had room."""
+        self._untried: deque[tuple[dict[_Kind, _Size], _Kind, _Size]] = deque(maxlen=_MOST_UNTRIED)
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._obtainable: dict[str, int] = {}
+        """For each GPU, as of the last time that it rose or fell notably."""
+        self._undo_arming = ExitStack()
+
+    @property
+    def is_armed(self) -> bool:
+        return self._is_armed
+
+    def host_room(self, meter: Meter) -> int:
+        """Return how much could be moved off the device if memory ran out here."""
+        return self._room.host_room(meter) if self._is_armed else 0
+
+    def try_allocating(self, sizes: Iterable[int], device: torch.device) -> None:
+        """Raise the allocator's own error unless these can all be on the device at once."""
+        held = []
+        try:
+            for size in sizes:
+                held.append(torch.empty(size, dtype=torch.uint8, device=device))
+                self._storages.never_move(storages_in(held[-1:]))
+        finally:
+            held.clear()
+
+    @contextmanager
+    def around_run(self) -> Iterator[None]:
+        self._is_on = self._state.options.recovers and not unavailable(WATCHING)
+        self._handlers.start()
+        try:
+            self._arm()
+            with watching_exports(self._storages.before_export):
+                yield
+        finally:
+            self._is_on = False
+            self._disarm()
+            if moved.MOVED:
+                self._move_all_back()
+            if self._storages.most_moved:
+                moved.release_host_cache()
+
+    def around_call(self, call: Call) -> None:
+        sizes = [each for each in tensors_in((call.args, call.kwargs), _DEEPEST) if not each.is_nested]
+        # Attention grows with the square of a length, so a longer batch may need more though it is no larger.
+        size = (
+            sum(each.numel() for each in sizes),
+            max((max(each.shape, default=0) for each in sizes), default=0),
+        )
+        safe = self._safe_sizes.setdefault(call.module, {})
+        kind = call.is_training, call.module.training, len(call.args), *call.kwargs
+        before = safe.get(kind, (0, 0))
+        if not sizes or size[0] > before[0] or size[1] > before[1]:  # A graph batch hides its tensors.
+            self._untried.append((safe, kind, size))
+            self._arm()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        # It is about to make its state. A mode that started inside backward would end with its node.
+        if optimizer not in self._optimizers and running_node() is None:
+            self._optimizers.add(optimizer)
+            self._arm()
+
+    def cache_reset(self) -> None:
+        """Another process may take what has been given back."""
+        self._arm()
+
+    def decided(self, decision: Decision) -> None:
+        self._steps_left = _STEPS_ARMED + 1
+
+    def rewound(self) -> None:
+        self._arm()
+
+    def step_ended(self, record: StepRecord) -> None:
+        if not self._is_on:
+            return
+        monitor, has_failed = self._monitor, self._room.last_short_step >= record.step
+        self._steps_left -= 1
+        if has_failed or self._may_run_out(record):
+            self._arm()
+        elif not moved.MOVED:
+            for safe, kind, size in self._untried:
+                before = safe.get(kind, size)
+                safe[kind] = max(size[0], before[0]), max(size[1], before[1])
+            if self._steps_left <= 0 and not (monitor.limit and monitor.meter.name == "cpu"):
+                self._disarm()
+        self._untried.clear()
+        if moved.MOVED and not has_failed and record.peak is not None:
+            take_out(self._mode)  # It would move other storages to make room.
+            try:
+                self._storages.move_back_within(int(obtainable(monitor.meter) * _TIGHT_SHARE) - record.peak)
+            finally:
+                put_at_bottom(self._mode)
+
+    def forked(self) -> None:
+        self._is_on = self._is_armed = False
+        take_out(self._mode)
+
+    def report_fields(self) -> dict[str, Any]:
+        room, most = self._room, self._storages.most_moved
+        kinds = tuple(kind for kind in KINDS if kind in room.kinds_moved)
+        resuming = Resuming(room.steps_short, room.seconds, kinds, tuple(room.short_steps))
+        return {"moved": most, "resuming": resuming if room.seconds else None}
+
+    def _may_run_out(self, record: StepRecord) -> bool:
+        monitor = self._monitor
+        if monitor.meter.name == "cpu":
+            return (record.peak or 0) > _LARGE_SHARE * monitor.obtainable()
+        return any(map(self._is_crowded, (monitor.meter, *monitor.further)))
+
+    def _is_crowded(self, meter: Meter) -> bool:
+        reading, room = meter.read(), obtainable(meter)
+        before = self._obtainable.get(meter.name, room)
+        has_fallen = room < before * (1 - _NOTABLE_FALL)
+        self._obtainable[meter.name] = room if has_fallen else max(room, before)
+        return has_fallen or reading.peak > _LARGE_SHARE * room or reading.reserved > _TIGHT_SHARE * room
+
+    def _arm(self) -> None:
+        self._steps_left = _STEPS_ARMED
+        if self._is_on and not self._is_armed:
+            self._is_armed = True
+            put_at_bottom(self._mode)
+            self._undo_arming.enter_context(constructors_seen_by_modes())
+
+    def _disarm(self) -> None:
+        if self._is_armed:
+            self._is_armed = False
+            take_out(self._mode)
+            self._undo_arming.close()
+            self._storages.forget()
+            self._room.uncap()
+
+    def _move_all_back(self) -> None:
+        monitor = self._monitor
+        monitor.lift_limit()
+        if monitor.is_device_usable():
+            monitor.meter.release_cache()
+            for meter in (monitor.meter, *monitor.further):
+                self._storages.move_back_within(
+                    int(obtainable(meter) * _FULL_SHARE) - monitor.allocated(meter)
+                )
+        if left := moved.moved_bytes():
+            self._state.log.note(
+                f"{format_size(left)} of tensors are still on the host, as {monitor.meter.name} has no "
+                "room for them. They work as usual, but slowly. The next run fetches them as they are used.",
+                in_error=True,
+            )

@@ -1,0 +1,251 @@
+"""Frees memory for an operator that has run out of it, the cheapest way first, and records the decision."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import UntypedStorage
+
+from torchdebug._introspect.frames import traceback_of
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.cuda import has_captured_graphs
+from torchdebug._torch_private.pointers import MOVING
+from torchdebug._torch_private.sequence import running_node
+from torchdebug._util.oom import OutOfMemory
+from torchdebug._util.sizes import MIB, format_size
+from torchdebug._util.text import listed
+from torchdebug.errors.losses import THE_LOSS, is_in_loss_function, is_loss_node
+from torchdebug.errors.module_stack import calls_in, origin_of, path_at_fault
+from torchdebug.memory import moved
+from torchdebug.memory.limit import impose, obtainable
+from torchdebug.memory.meter import Meter, meter_for
+from torchdebug.memory.reset import reset_devices
+from torchdebug.reports.decision import Condition, Decision
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.recovery.resume.handlers import Handlers
+from torchdebug.training.recovery.resume.storages import Storages
+from torchdebug.training.state import RunState
+
+# Each failure makes a GPU wait, so move this share of its memory more than is needed now.
+_SPARE_SHARE = 1 / 16
+# More than one page of an expandable segment.
+_MARGIN = 24 * MIB
+_MOST_STEPS_KEPT = 1000
+_REPEATABLE, _HOST = "the operator can be repeated", "the host has room"
+RESET_IS_ENOUGH = "a cache reset is enough"
+
+
+@dataclass
+class Shortage:
+    """One operator's want of memory, from its first failure until it succeeds or is given up."""
+
+    memory: OutOfMemory
+    """What the latest failure said."""
+    why_not_repeatable: str
+    in_use: Sequence[UntypedStorage]
+    """The operator's own arguments."""
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    moved: Counter[str] = field(default_factory=Counter)
+    remedy: str = ""
+    allocated: int = 0
+
+    def check(self, holds: object, statement: str, reason: str = "") -> bool:
+        self.conditions[statement] = Condition(bool(holds), statement, reason)
+        return bool(holds)
+
+
+class RoomMaker:
+    """Tries a cache reset, then expandable segments, and then moves idle storages to the host."""
+
+    def __init__(
+        self,
+        state: RunState,
+        checkpointing: Checkpointing,
+        storages: Storages,
+        handlers: Handlers,
+        rank: Callable[[], int | None],
+    ) -> None:
+        self.steps_short = self.last_short_step = 0
+        self.short_steps: deque[int] = deque(maxlen=_MOST_STEPS_KEPT)
+        self.seconds = 0.0
+        """Spent on freeing memory and on fetching storages."""
+        self.kinds_moved: Counter[str] = Counter()
+        self._state, self._monitor, self._checkpointing = state, state.monitor, checkpointing
+        self._storages, self._handlers, self._rank = storages, handlers, rank
+        self._decisions: dict[tuple[str, str], Decision] = {}
+        self._useless_reset: Condition | None = None
+        self._has_expanded = False
+        self._uncap: Callable[[], None] | None = None
+
+    def remedies(self, shortage: Shortage) -> Iterator[None]:
+        """Free some more memory each time that this is advanced. It ends when nothing more can be done."""
+        if (step := self._state.steps.count + 1) != self.last_short_step:
+            self.steps_short, self.last_short_step = self.steps_short + 1, step
+            self.short_steps.append(step)
+        meter = self._meter(shortage)
+        shortage.allocated = self._monitor.allocated(meter)
+        if handler := self._handlers.waiting():
+            shortage.check(False, "nothing is waiting to catch the error", handler)
+            return
+        if not shortage.check(not (reason := self._why_not(shortage, meter)), _REPEATABLE, reason):
+            return
+        self._cap(meter)
+        # A reset takes a tenth of a second, so one that did not help is not tried first again.
+        if (earlier := self._useless_reset) is None:
+            yield from self._reset(shortage, meter)
+        else:
+            shortage.conditions[RESET_IS_ENOUGH] = earlier
+        if meter.device.type == "cuda" and meter is self._monitor.meter and not self._has_expanded:
+            self._has_expanded = True
+            if self._monitor.expand_segments():
+                shortage.remedy = "switched to expandable segments"
+                yield
+        yield from self._move(shortage, meter)
+        if earlier is not None or self._uncap is not None:
+            self.uncap()
+            yield from self._reset(shortage, meter)
+
+    def succeeded(self, shortage: Shortage) -> None:
+        state = self._state
+        if (earlier := self._decisions.get(key := (shortage.remedy, state.steps.phase))) is not None:
+            self._decisions[key] = state.log.count_repeat(earlier)
+            return
+        action = shortage.remedy
+        if shortage.moved:
+            what = listed([f"{format_size(size)} of {kind}" for kind, size in shortage.moved.items()])
+            action = f"moved {what} to the host"
+        decision = self._decisions[key] = Decision(
+            step=state.steps.count + 1,
+            phase=state.steps.phase,
+            module=self._running_module(),
+            wanted=shortage.memory.wanted,
+            in_use=shortage.allocated,
+            capacity=self._monitor.ceiling(self._meter(shortage)),
+            conditions=(Condition(True, "the device is still usable"), *shortage.conditions.values()),
+            action=f"{action} and went on",
+            retried=True,
+            rank=self._rank(),
+        )
+        state.log.decide(decision)
+
+    def host_room(self, meter: Meter) -> int:
+        """Return how much more could be moved off the device if memory ran out here."""
+        if self._why_not_move(meter) or self._handlers.waiting():
+            return 0
+        return max(0, self._storages.allowance - moved.host_bytes())
+
+    def uncap(self) -> None:
+        if self._uncap is not None:
+            self._uncap()
+            self._uncap = None
+
+    def _why_not(self, shortage: Shortage, meter: Meter) -> str:
+        if shortage.why_not_repeatable:
+            return shortage.why_not_repeatable
+        if meter.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph is being captured"
+        if (shortage.memory.wanted or 0) > self._monitor.ceiling(meter):
+            return "it wants more than there is in all"
+        return "" if self._monitor.is_device_usable() else "the device is broken"
+
+    def _reset(self, shortage: Shortage, meter: Meter) -> Iterator[None]:
+        [reset] = reset_devices([meter], first=self._monitor.release_tracebacks).devices
+        freed = reset.before.allocated - reset.after.allocated if meter.name == "cpu" else reset.freed
+        reason = f"it freed {format_size(max(0, freed))}"
+        if not shortage.moved:
+            self._useless_reset, shortage.remedy = None, "reset the caches"
+            shortage.check(True, RESET_IS_ENOUGH, reason)
+        yield
+        shortage.check(False, RESET_IS_ENOUGH, reason)
+        self._useless_reset = Condition(False, RESET_IS_ENOUGH, "it has been tried")
+
+    def _move(self, shortage: Shortage, meter: Meter) -> Iterator[None]:
+        storages, device = self._storages, meter.device
+        if reason := self._why_not_move(meter) or self._why_addresses_are_kept(meter):
+            shortage.check(False, "tensors can move to the host", reason)
+            return
+        storages.take_census()
+        spare = int(self._monitor.ceiling(meter) * _SPARE_SHARE)
+        while True:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # Other streams may still be using what moves.
+            wanted = shortage.memory.wanted or 0
+            lacking = self._monitor.allocated(meter) + wanted - obtainable(meter)
+            idle = storages.idle(device, shortage.in_use)
+            if (in_all := sum(storage.nbytes() for _, storage in idle)) < max(1, lacking):
+                shortage.check(
+                    False, "moving tensors to the host is enough", f"{format_size(in_all)} could move"
+                )
+                return
+            chosen = self._within_allowance(idle, max(lacking, wanted * (device.type != "cpu")) + spare)
+            allowed = f"{format_size(storages.allowance)} allowed"
+            if sum(storage.nbytes() for _, storage in chosen) < max(1, lacking):
+                shortage.check(False, _HOST, f"{allowed}; --host-limit allows more")
+                return
+            try:
+                for kind, storage in chosen:
+                    storages.move_to_host(storage)
+                    shortage.moved[kind] += storage.nbytes()
+                    self.kinds_moved[kind] += storage.nbytes()
+            except (OSError, RuntimeError) as error:
+                shortage.check(False, _HOST, str(error).partition("\n")[0])
+                return
+            del idle, chosen, storage
+            self._after_moving(shortage, meter)
+            shortage.check(True, _HOST, allowed)
+            yield
+            spare *= 2
+
+    def _after_moving(self, shortage: Shortage, meter: Meter) -> None:
+        shortage.remedy = "moved tensors"
+        self._storages.most_moved = max(self._storages.most_moved, moved.moved_bytes())
+        moved.release_host_cache(above=self._storages.allowance)
+        if shortage.memory.wanted is None:  # Such as cuBLAS, which does not ask torch's allocator.
+            meter.release_cache()
+        if not self._checkpointing.why_not_more():  # Recomputing is cheaper than moving.
+            self._checkpointing.checkpoint_everything()
+            self._state.log.note(f"After step {self.last_short_step}, everything was checkpointed.")
+
+    def _within_allowance(
+        self, idle: list[tuple[str, UntypedStorage]], goal: int
+    ) -> list[tuple[str, UntypedStorage]]:
+        chosen, room = [], self._storages.allowance - moved.host_bytes()
+        for kind, storage in idle:
+            if goal > 0 and (size := moved.size_on_host(storage.nbytes(), storage.device)) <= room:
+                chosen.append((kind, storage))
+                goal, room = goal - storage.nbytes(), room - size
+        return chosen
+
+    def _why_not_move(self, meter: Meter) -> str:
+        if reason := unavailable(MOVING):
+            return reason
+        if not self._storages.allowance:
+            return "--host-limit is 0"
+        if meter.device.type != "cuda" and not (meter.name == "cpu" and meter is self._monitor.meter):
+            return f"not from {meter.name}"
+        return "forward runs on other threads" if self._state.models.runs_on_threads else ""
+
+    def _why_addresses_are_kept(self, meter: Meter) -> str:
+        is_kept = meter.device.type == "cuda" and has_captured_graphs()
+        return "a CUDA graph holds their addresses" if is_kept else ""
+
+    def _cap(self, meter: Meter) -> None:
+        """Make the allocator fail just short of a full device, as torch logs each refusal by the driver."""
+        if meter.device.type == "cuda" and self._monitor.limit is None:
+            self.uncap()
+            self._uncap = impose(meter, obtainable(meter) - _MARGIN)
+
+    def _meter(self, shortage: Shortage) -> Meter:
+        own, named = self._monitor.meter, shortage.memory.device
+        return own if named in (None, own.name) else meter_for(str(named))
+
+    def _running_module(self) -> str | None:
+        frames = self._handlers.stack()[::-1]
+        if is_loss_node(running_node()) or is_in_loss_function(frames):
+            return THE_LOSS
+        error = RuntimeError().with_traceback(traceback_of(frames))
+        with suppress(Exception):  # A name is not worth a failure.
+            return path_at_fault(calls_in(*origin_of(error)))
+        return None

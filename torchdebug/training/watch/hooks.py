@@ -1,0 +1,360 @@
+"""Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running.
+
+A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data`, `GradScaler`, the entries to
+`torch.jit.trace`, the exit from `inference_mode` and four operators, and adds two global optimizer hooks. Its
+other parts patch a `DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy`, the DLPack exports, the
+entry to compiled code, and under torch.distributed the collectives and SIGTERM. All are restored on an error
+or an interrupt too.
+
+No event is published while something else traces or transforms. See Note [Stepping aside].
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from torchdebug._introspect.scripted import restore_message
+from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private import training as fence
+from torchdebug._torch_private import unavailable
+from torchdebug._torch_private.compiler import COMPILED, never_compiled
+from torchdebug._torch_private.dispatch import last_failure, outlasting_inference_mode, unobserved
+from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
+from torchdebug._torch_private.gradients import SHAPES, watching_clipping
+from torchdebug._torch_private.sequence import ORDER
+from torchdebug._torch_private.storages import SPARSE
+from torchdebug._torch_private.transforms import aside_from_tracing, is_transformed
+from torchdebug._util.patching import patched, wrapped
+from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.state import RunState
+from torchdebug.training.state.models import devices_of, is_stateless
+from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
+
+_Returned = Callable[[Any], Any]
+
+_DEEPEST = 3
+_FEATURES = (fence.MODULE_CALLS, fence.BACKWARD, COMPILED, ORDER, SHAPES, SPARSE)
+
+
+class Hooks:
+    """Sees module calls, backward and updates on the thread that installed it.
+
+    For each it first moves the run's `Steps` on, and then tells the subscribers.
+    """
+
+    active: "Hooks | None" = None
+
+    def __init__(self, state: RunState, subscribers: Sequence[Subscriber]) -> None:
+        self.wants_calls = False
+        """Read at every module call, so that those which no one wants cost next to nothing."""
+        self._state, self._steps, self._models = state, state.steps, state.models
+        self._subscribers = subscribers
+        self._of_submodules: list[Subscriber] = []
+        self._thread: int | None = None
+        self._in_call = self._in_backward = False
+        self._scaled: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        """Each loss that a GradScaler has scaled and backward has not had yet, with its value before."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        for reason in filter(None, map(unavailable, _FEATURES)):
+            self._state.log.note(reason)
+        with ExitStack() as stack:
+            stack.callback(self._deactivate)
+            Hooks.active, self.wants_calls, self._thread = self, True, threading.get_ident()
+            stack.enter_context(aside_from_tracing())
+            stack.enter_context(outlasting_inference_mode())
+            stack.enter_context(with_plain_operators())
+            stack.enter_context(fence.watching_calls(self))
+            stack.enter_context(fence.watching_backward(self._around_backward))
+            stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(wrapped(GradScaler, "step", self._scaled_step))
+            stack.enter_context(wrapped(GradScaler, "unscale_", self._unscale))
+            stack.enter_context(wrapped(GradScaler, "scale", self._scale))
+            stack.enter_context(watching_clipping(self._gradients_measured))
+            stack.enter_context(patched(Optimizer, "zero_grad", self._watched(Optimizer.zero_grad)))
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        thread, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = thread
+
+    def around_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[_Returned] | None:
+        if is_transformed():
+            return None
+        if not self._is_ours():
+            if self._in_call and torch.is_grad_enabled() and next(module.children(), None) is not None:
+                self._models.runs_on_threads = True
+            return None
+        if not self._in_call:
+            # After --max-steps the rest of the cell may evaluate. A backward would end it.
+            return None if self._steps.is_stopped else self._outermost(module, args, kwargs)
+        if not torch.is_grad_enabled():
+            return None
+        return _entered(self._of_submodules, Call(module, args, kwargs, is_outermost=False, is_training=True))
+
+    def prompt_opened(self) -> None:
+        for each in self._subscribers:
+            each.prompt_opened()
+
+    def forked(self) -> None:
+        subscribers = self._subscribers
+        self._deactivate()
+        self._state.monitor.rest()
+        if self._state.monitor.meter.name == "cpu":
+            self._state.monitor.close()
+        for each in subscribers:
+            each.forked()
+
+    @contextmanager
+    def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[_Returned]:
+        steps, is_training = self._steps, _is_training(module, (args, kwargs))
+        if is_training:
+            if self._models.note_training(module):
+                self._select_devices(devices_of(module))
+            steps.activity += 1
+            steps.begin()
+            if not steps.is_around_loop:
+                steps.enter(FORWARD)
+        elif not torch.is_grad_enabled() and self._models.has_trained(module):
+            steps.evaluate(is_certain=not module.training)
+        elif not (torch.is_grad_enabled() or module.training) and self._models.awaits_training(module):
+            self._evaluate_untrained(devices_of(module)[0])
+        try:
+            self._in_call, self.wants_calls = True, False
+            with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):
+                self._of_submodules = [
+                    each for each in self._subscribers if is_training and each.wants_submodules
+                ]
+                self.wants_calls = bool(self._of_submodules)
+                yield self._returned
+        except RuntimeError as error:
+            restore_message(error, last_failure())
+            raise
+        finally:
+            self._in_call, self.wants_calls = False, self._is_ours()
+
+    def _returned(self, result: Any) -> Any:
+        for each in self._subscribers:
+            each.call_returned(result)
+        return result
+
+    @contextmanager
+    def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
+        is_nested, steps, wanted = self._in_backward, self._steps, self.wants_calls
+        if is_transformed() or not (is_nested or self._is_ours()):
+            yield
+            return
+        if not is_nested:
+            self._before_backward(backward)
+        with ExitStack() as stack:
+            for each in self._subscribers:
+                if (context := each.around_backward(backward, is_nested=is_nested)) is not None:
+                    stack.enter_context(context)
+            stack.enter_context(with_plain_derivatives(backward.roots))
+            try:
+                # A scope that opened in backward would break other libraries' recomputation.
+                self._in_backward, self.wants_calls = True, False
+                yield
+            finally:
+                self._in_backward, self.wants_calls = is_nested, wanted
+        if not is_nested:
+            steps.enter(REST if backward.accumulates else FORWARD)
+            for each in self._subscribers if backward.accumulates else ():
+                each.after_backward(backward)
+            steps.has_backward |= backward.accumulates
+            steps.backwards += backward.accumulates
+
+    def _before_backward(self, backward: fence.Backward) -> None:
+        self._steps.activity += 1
+        self._select_devices([root.device for root in backward.roots if isinstance(root, Tensor)][:1])
+        if not self._in_call:
+            self._steps.begin()
+        if backward.accumulates:
+            self._models.note_backward(backward.roots)
+        if self._scaled:
+            self._undo_scaling(backward)
+        for each in self._subscribers:
+            each.before_backward(backward)
+        self._steps.enter(BACKWARD)
+
+    @never_compiled
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if is_transformed() or not (self._is_ours() or self._in_backward):
+            return None
+        closure, update = kwargs.get("closure", args[1] if len(args) > 1 else None), self._steps.update
+        # A subclass that calls super().step() fires the hooks twice.
+        if (
+            update is not None
+            and update.optimizer is optimizer
+            and (update.is_writing or closure is not None)
+        ):
+            return None
+        update = self._steps.update = Update(optimizer)
+        if not callable(closure):
+            self._start_update(update)
+            return None
+        closure = self._followed_by_update(closure, update)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure}
+        return (args[0], closure, *args[2:]), kwargs
+
+    def _followed_by_update(self, closure: Callable[[], Any], update: Update) -> Callable[[], Any]:
+        """Lightning and L-BFGS run forward and backward inside `step`: the update begins only afterwards."""
+
+        def run_closure() -> Any:
+            try:
+                update.in_closure = True
+                loss = closure()
+            except BaseException:
+                self._steps.update = update if update.is_writing else None
+                raise
+            finally:
+                update.in_closure = False
+            self._start_update(update)
+            return loss
+
+        return run_closure
+
+    def _start_update(self, update: Update) -> None:
+        steps, optimizer = self._steps, update.optimizer
+        steps.activity += 1
+        steps.enter(UPDATE)
+        if update.is_writing:  # L-BFGS comes here after each evaluation.
+            return
+        self._models.note_update(optimizer)
+        steps.open()
+        steps.update = None  # A subscriber may yet prevent it.
+        for each in self._subscribers:
+            each.before_update(optimizer)
+        steps.update, update.is_writing = update, True
+        for each in self._subscribers:
+            each.update_started(optimizer)
+
+    @never_compiled
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        steps = self._steps
+        if not torch.compiler.is_compiling() and steps.update and steps.update.optimizer is optimizer:
+            steps.update, steps.is_complete = None, steps.is_open
+            steps.enter(REST)
+            for each in self._subscribers:
+                each.after_update(optimizer)
+
+    def _scaled_step(self, step: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_ours() and scaler.is_enabled()):
+            return step(scaler, *args, **kwargs)
+        for each in self._subscribers:
+            each.before_scaled_step(scaler)
+        result = step(scaler, *args, **kwargs)
+        self._steps.is_complete = self._steps.is_open  # A step that the scaler skips is a step all the same.
+        return result
+
+    def _unscale(self, unscale: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        for each in self._subscribers if self._is_ours() and scaler.is_enabled() else ():
+            each.gradients_unscaled(scaler)
+        unscale(scaler, *args, **kwargs)
+
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not is_transformed() and self._is_ours() and scaled is not outputs:
+            self._scaled = [pair for pair in self._scaled if pair[0]() is not None]
+            for after, before in zip(tensors_in(scaled, 1), tensors_in(outputs, 1), strict=False):
+                with unobserved():
+                    self._scaled.append((weakref.ref(after), before.detach()))
+        return scaled
+
+    def _undo_scaling(self, backward: fence.Backward) -> None:
+        roots = set(map(id, backward.roots))
+        # None is a root if the scaled loss was worked on further, as in `scaler.scale(loss) / 4`.
+        own = [pair for pair in self._scaled if id(pair[0]()) in roots] or self._scaled
+        backward.losses = [loss for _, loss in own]
+        self._scaled = [pair for pair in self._scaled if not any(pair is each for each in own)]
+
+    def _gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
+        for each in self._subscribers if self._is_ours() else ():
+            each.gradients_measured(gradients, norm)
+
+    def _watched(self, original: Callable[..., None]) -> Callable[..., None]:
+        @never_compiled
+        def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            if not is_transformed() and self._is_ours():
+                for each in self._subscribers:
+                    each.before_zero_grad(optimizer)
+            original(optimizer, *args, **kwargs)
+
+        return wraps(original)(zero_grad)
+
+    def _data_taken(self, tensor: Tensor, data: Tensor) -> None:
+        for each in self._subscribers:
+            each.data_taken(tensor, data)
+
+    def _data_replaced(self, tensor: Tensor, data: Tensor) -> None:
+        for each in self._subscribers:
+            each.data_replaced(tensor, data)
+
+    def _evaluate_untrained(self, device: torch.device) -> None:
+        """The model may yet move, or be only a teacher, so its device is no more than a better guess."""
+        if self._state.monitor.guess(device):
+            self._device_selected(has_changed=True)
+        if self._state.monitor.meter.device == device:
+            self._steps.evaluate(is_certain=True)
+
+    def _select_devices(self, devices: Sequence[torch.device]) -> None:
+        if (has_changed := self._state.monitor.select(devices)) is not None:
+            self._device_selected(has_changed=has_changed)
+
+    def _device_selected(self, *, has_changed: bool) -> None:
+        if has_changed:
+            self._steps.forget_evaluations()
+        for each in self._subscribers:
+            each.device_selected(has_changed=has_changed)
+
+    def _deactivate(self) -> None:
+        Hooks.active, self.wants_calls, self._thread, self._subscribers = None, False, None, ()
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread
+
+
+def _is_training(module: nn.Module, inputs: object) -> bool:
+    """It is not for a loss or a transform, nor for a frozen encoder that is called on plain data."""
+    if not torch.is_grad_enabled() or is_stateless(module):
+        return False
+    has_graph = any(each.requires_grad for each in tensors_in(inputs, _DEEPEST))
+    return has_graph or any(each.requires_grad for each in module.parameters())
+
+
+@contextmanager
+def _entered(subscribers: Sequence[Subscriber], call: Call) -> Iterator[_Returned]:
+    with ExitStack() as stack:
+        for each in subscribers:
+            if (context := each.around_call(call)) is not None:
+                stack.enter_context(context)
+        yield lambda result: result
+
+
+def _after_fork() -> None:
+    if Hooks.active is not None:
+        Hooks.active.forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
