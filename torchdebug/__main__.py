@@ -54,7 +54,8 @@ def _load(path: str, parser: argparse.ArgumentParser) -> tuple[ModuleType, CodeT
         spec: Any = finder.find_spec("__main__")
         if spec is None:
             parser.exit(1, f"{parser.prog}: can't find '__main__' module in {path!r}\n")
-        module, code = module_from_spec(spec), spec.loader.get_code("__main__")
+        module = module_from_spec(spec)
+        code = spec.loader.get_code("__main__")
     else:
         try:
             with io.open_code(path) as file:
@@ -63,7 +64,8 @@ def _load(path: str, parser: argparse.ArgumentParser) -> tuple[ModuleType, CodeT
             parser.exit(
                 2, f"{parser.prog}: can't open file {path!r}: [Errno {error.errno}] {error.strerror}\n"
             )
-        module, code = ModuleType("__main__"), compile(source, path, "exec", dont_inherit=True)
+        module = ModuleType("__main__")
+        code = compile(source, path, "exec", dont_inherit=True)
         vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     module.__builtins__ = builtins
     return module, code

@@ -107,7 +107,9 @@ class TrainingRun:
             from torchdebug.shell.debug_shell import debug_shell  # It imports IPython.
 
             debug_shell(caller)
-        self._run, self._report, self._units = run.__enter__(), None, {}
+        self._run = run.__enter__()
+        self._report = None
+        self._units = {}
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> bool:

@@ -32,9 +32,10 @@ def _since(earlier: ast.expr | None, place: SourcePosition) -> Iterator[ast.expr
     start = _end_of(earlier) if earlier else (0, 0)
     repeats = [loop for loop in place.loops if _start_of(loop) >= start]
     end = _end_of(repeats[0]) if repeats else _end_of(place.node)
-    for node in ast.walk(place.scope) if place.scope else ():
-        if isinstance(node, ast.expr) and start <= _start_of(node) < end and node not in place.nodes:
-            yield node
+    if place.scope:
+        for node in ast.walk(place.scope):
+            if isinstance(node, ast.expr) and start <= _start_of(node) < end and node not in place.nodes:
+                yield node
 
 
 def _certain_binding(name: str, place: SourcePosition) -> ast.Assign | None:

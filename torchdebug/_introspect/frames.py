@@ -78,7 +78,8 @@ def is_users(frame: FrameType) -> bool:
 def frames_of(traceback: TracebackType | None) -> list[Frame]:
     """Outermost first, from the user's cell or script on. torchdebug's own are left out."""
     frames: list[Frame] = []
-    is_launching = is_ours = False
+    is_launching = False
+    is_ours = False
     while traceback is not None:
         # The line is None where an instruction belongs to none.
         frame = Frame(traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti)

@@ -38,7 +38,8 @@ class Route:
 
 def modules_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, but it runs no override and has no limit on depth."""
-    seen, pending = set(), [("", root)]
+    seen = set()
+    pending = [("", root)]
     while pending:
         path, module = pending.pop()
         if id(module) not in seen:
@@ -97,7 +98,8 @@ def routes_taken(routes: list[Route], caller: Frame) -> list[Route]:
 
 def words_of_call(caller: Frame) -> set[str]:
     """The names and keys by which the code in `caller` got hold of what it called."""
-    place, scope = place_of(caller), scope_of(caller)
+    place = place_of(caller)
+    scope = scope_of(caller)
     call = place.node
     if not isinstance(call, ast.Call):
         return set()
@@ -124,7 +126,8 @@ def words_of_call(caller: Frame) -> set[str]:
 
 def _search(target: nn.Module, parent: nn.Module, *, plain: bool) -> list[Route]:
     found: list[Route] = []
-    seen, pending = {id(parent)}, deque([(Route(""), parent, 0)])
+    seen = {id(parent)}
+    pending = deque([(Route(""), parent, 0)])
     deepest = sys.maxsize
     while pending and len(found) < _MOST_ROUTES and pending[0][2] <= deepest:
         route, module, depth = pending.popleft()

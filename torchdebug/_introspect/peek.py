@@ -90,7 +90,8 @@ def peek(node: ast.AST | None, scope: Mapping[str, object]) -> Any:
         case ast.UnaryOp(ast.USub(), inner):
             return -number if type(number := peek(inner, scope)) in (int, float) else UNKNOWN
         case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
-            first, second = peek(left, scope), peek(right, scope)
+            first = peek(left, scope)
+            second = peek(right, scope)
             is_safe = type(first) is int and type(second) is int and second != 0
             return _ARITHMETIC[type(sign)](first, second) if is_safe else UNKNOWN
         case ast.Call(ast.Attribute(inner, name), arguments, []) if name in _VIEWS:

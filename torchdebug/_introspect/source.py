@@ -97,11 +97,12 @@ def source_of(code: CodeType) -> str:
 
 def definition_of(code: CodeType) -> Function | None:
     tree = _parse(source_of(code))
-    for node in statements_of(tree, nested=True) if tree else ():
-        if isinstance(node, Function) and node.name == code.co_name:
-            first = min(part.lineno for part in (node, *node.decorator_list))
-            if first == code.co_firstlineno:
-                return node
+    if tree:
+        for node in statements_of(tree, nested=True):
+            if isinstance(node, Function) and node.name == code.co_name:
+                first = min(part.lineno for part in (node, *node.decorator_list))
+                if first == code.co_firstlineno:
+                    return node
     return None
 
 
@@ -109,11 +110,12 @@ def statements_of(block: ast.AST, *, nested: bool = False) -> Iterator[ast.stmt]
     """Every statement inside `block` in source order; those of inner definitions only if `nested`."""
     for field in _BLOCKS:
         children = getattr(block, field, ())
-        for child in children if isinstance(children, list) else ():
-            if isinstance(child, ast.stmt):
-                yield child
-            if nested or not isinstance(child, _DEFINITIONS):
-                yield from statements_of(child, nested=nested)
+        if isinstance(children, list):
+            for child in children:
+                if isinstance(child, ast.stmt):
+                    yield child
+                if nested or not isinstance(child, _DEFINITIONS):
+                    yield from statements_of(child, nested=nested)
 
 
 def expressions_of(statement: ast.stmt) -> Iterator[ast.expr]:

@@ -36,7 +36,9 @@ def tensors_by_path(
     if is_tensor(value):
         return [("", value)], True
     found: list[tuple[str, Tensor]] = []
-    pending, seen, complete = deque([("", value, 1)]), {id(value)}, True
+    pending = deque([("", value, 1)])
+    seen = {id(value)}
+    complete = True
     while pending:
         path, container, level = pending.popleft()
         for key, item, is_field in islice(items_of(container), width):

@@ -41,7 +41,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def around_hook_ban(before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
     """Be told when `torch.func` forbids saved-tensor hooks and allows them again. Returns the undo."""
-    disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
+    disable = _autograd._saved_tensors_hooks_disable
+    enable = _autograd._saved_tensors_hooks_enable
 
     def ban(*args: Any, **kwargs: Any) -> None:
         before()

@@ -206,7 +206,8 @@ def hidden_from_guards() -> Iterator[None]:
     if _DYNAMO_IGNORES_MODES or unavailable(WATCHING) or not hasattr(frames, "_maybe_set_eval_frame"):
         yield
         return
-    original, thread = frames._maybe_set_eval_frame, threading.get_ident()
+    original = frames._maybe_set_eval_frame
+    thread = threading.get_ident()
     hidden: list[Any] = []
 
     def set_callback(callback: object) -> object:

@@ -144,7 +144,8 @@ def _read_blind(node: Node, name: str) -> list[SavedValue]:
             return []
         raise
     finally:
-        _peek.active, _peek.found = False, None
+        _peek.active = False
+        _peek.found = None
 
 
 def _unpack(node: Node, name: str) -> tuple[Any, ...]:

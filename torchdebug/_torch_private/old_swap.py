@@ -13,12 +13,15 @@ from torch import UntypedStorage
 
 VERSIONS = {(2, 8), (2, 9), (2, 10), (2, 11)}
 
-_START, _LENGTH, _SIZE_AT = 16, 56, 48
+_START = 16
+_LENGTH = 56
+_SIZE_AT = 48
 
 
 def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
     """Raises `RuntimeError`, with nothing written, if either storage is not laid out as expected."""
-    ours, theirs = _fields(storage), _fields(other)
+    ours = _fields(storage)
+    theirs = _fields(other)
     # One statement, in which Python looks for no interrupt: half an exchange would free memory twice.
     ours.raw, theirs.raw = theirs.raw, ours.raw
 
@@ -27,7 +30,8 @@ def is_proven() -> bool:
     """Try it on two throwaway storages, of which only one can be resized, and back again."""
     owned = torch.tensor([1, 2, 3], dtype=torch.uint8, device="cpu")
     borrowed = torch.frombuffer(bytearray([7, 8, 9]), dtype=torch.uint8)
-    first, second = owned.untyped_storage(), borrowed.untyped_storage()
+    first = owned.untyped_storage()
+    second = borrowed.untyped_storage()
     try:
         swap_memory(first, second)
     except RuntimeError:

@@ -83,7 +83,8 @@ def operator_for(function: Any) -> Operator:
 def _describe(function: Any) -> Operator:
     if not isinstance(function, _OpOverload):
         return Operator(function, str(function), function, is_foreign=True)
-    schema, tags = function._schema, {tag.name for tag in function.tags}
+    schema = function._schema
+    tags = {tag.name for tag in function.tags}
     namespace, _, name = schema.name.partition("::")
     written = tuple(
         (position, argument.name)

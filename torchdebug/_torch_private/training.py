@@ -43,8 +43,10 @@ class Backward:
     """One run of the engine. A watcher may replace `gradients`."""
 
     def __init__(self, roots: Any, gradients: Any, keeps_graph: bool, accumulates: bool) -> None:
-        self.roots, self.gradients = roots, gradients
-        self.keeps_graph, self.accumulates = keeps_graph, accumulates
+        self.roots = roots
+        self.gradients = gradients
+        self.keeps_graph = keeps_graph
+        self.accumulates = accumulates
         self.losses: list[Tensor] = [root for root in roots if isinstance(root, Tensor)]
         """The roots as they were before a GradScaler multiplied them."""
 

@@ -101,7 +101,8 @@ def _values(tensor: torch.Tensor) -> Values | None:
 
 def _read(tensor: torch.Tensor) -> Values:
     ends: list[Any] = []
-    nans = infinities = 0
+    nans = 0
+    infinities = 0
     for view in chunks(sample_of(tensor, MOST_ELEMENTS_READ)):
         chunk = _comparable(view.cpu())
         low, high = torch.aminmax(chunk)

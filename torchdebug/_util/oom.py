@@ -85,7 +85,8 @@ def is_sticky(error: BaseException) -> bool:
 
 def chain(error: BaseException) -> Iterator[BaseException]:
     """`error`, then every cause and context behind it, each once, suppressed ones included."""
-    seen, pending = set(), [error]
+    seen = set()
+    pending = [error]
     while pending:
         if id(current := pending.pop()) not in seen:
             seen.add(id(current))

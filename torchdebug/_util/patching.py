@@ -12,7 +12,8 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 
     If someone wraps it in turn, their patch stays after the block, and so `replacement` must stay harmless.
     """
-    was_own, original = name in vars(owner), vars(owner).get(name)
+    was_own = name in vars(owner)
+    original = vars(owner).get(name)
     try:
         setattr(owner, name, replacement)
         yield
@@ -27,7 +28,8 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 @contextmanager
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Inside the block, calling `owner.name(...)` calls `wrapper(original, ...)`."""
-    original, is_active = getattr(owner, name), True
+    original = getattr(owner, name)
+    is_active = True
 
     @wraps(original)
     def hook(*args: Any, **kwargs: Any) -> Any:

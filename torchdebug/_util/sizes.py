@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from torchdebug._util.exceptions import OptionError
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(%|b|bytes?|[kmgt](?:i?b|i)?)?", re.IGNORECASE | re.ASCII)
 
@@ -26,7 +28,8 @@ def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
     match = _SIZE.fullmatch(str(typed).strip())
     if not match:
         raise OptionError(f"{typed!r} is not a size: write it like 2GB, 2GiB, 512m or 80%")
-    number, unit = float(match[1]), (match[2] or "b").lower()
+    number = float(match[1])
+    unit = (match[2] or "b").lower()
     if may_be_zero and not number:
         return Size(0)
     if unit == "%":

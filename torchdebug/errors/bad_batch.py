@@ -45,11 +45,12 @@ def _data(failure: Failure) -> Iterator[tuple[str, torch.Tensor]]:
     for frame, place in failure.users_places():
         scope = scope_of(frame)
         values = {name: scope.get(name) for loop in place.loops for name in targets_of(loop)}
-        for statement in statements_of(place.scope) if place.scope else ():
-            if isinstance(statement, ast.Assign) and statement.lineno <= frame.line:
-                for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
-                    if is_module(peek(call.func, scope)) and not is_module(frame.receiver):
-                        values |= values_in(call.args, scope)
+        if place.scope:
+            for statement in statements_of(place.scope):
+                if isinstance(statement, ast.Assign) and statement.lineno <= frame.line:
+                    for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+                        if is_module(peek(call.func, scope)) and not is_module(frame.receiver):
+                            values |= values_in(call.args, scope)
         for name, value in values.items():
             binding = last_binding(place.scope, name, frame.line)
             sources = values_in([binding.value], scope) if isinstance(binding, ast.Assign) else {}

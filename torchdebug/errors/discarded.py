@@ -21,22 +21,25 @@ def discarded_conversion(failure: Failure, tensor: torch.Tensor, aspect: str) ->
     suspects = [tensor, *(each for each in inputs if getattr(each, aspect) == getattr(tensor, aspect))]
     for frame, place in failure.users_places():
         scope = scope_of(frame)
-        for statement in statements_of(place.scope) if place.scope else ():
-            if not isinstance(statement, ast.Expr) or statement.lineno >= frame.line:
-                continue
-            for call in getattr(statement.value, "elts", [statement.value]):
-                match call:
-                    case ast.Call(ast.Attribute(owner, method), arguments) if is_tensor(
-                        value := peek(owner, scope)
-                    ):
-                        is_cast = method in _CASTS or any(
-                            is_a(peek(each, scope), torch.dtype) for each in arguments
-                        )
-                        fits = (
-                            is_cast if aspect == "dtype" else not is_cast and method in ("to", "cuda", "cpu")
-                        )
-                        if fits and any(shares_memory(value, each) for each in suspects):
-                            return _advice(call, ast.unparse(owner))
+        if place.scope:
+            for statement in statements_of(place.scope):
+                if not isinstance(statement, ast.Expr) or statement.lineno >= frame.line:
+                    continue
+                for call in getattr(statement.value, "elts", [statement.value]):
+                    match call:
+                        case ast.Call(ast.Attribute(owner, method), arguments) if is_tensor(
+                            value := peek(owner, scope)
+                        ):
+                            is_cast = method in _CASTS or any(
+                                is_a(peek(each, scope), torch.dtype) for each in arguments
+                            )
+                            fits = (
+                                is_cast
+                                if aspect == "dtype"
+                                else not is_cast and method in ("to", "cuda", "cpu")
+                            )
+                            if fits and any(shares_memory(value, each) for each in suspects):
+                                return _advice(call, ast.unparse(owner))
     return None
 
 

@@ -29,7 +29,8 @@ class FiniteCheck:
 
     def check(self, parameters: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
         """Raise `FloatingPointError` if a gradient, or a loss since the last check, is not finite."""
-        losses, self._largest_loss = list(self._largest_loss.values()), {}
+        losses = list(self._largest_loss.values())
+        self._largest_loss = {}
         found = ((name, stored_values(each.grad)) for name, each in parameters if each.grad is not None)
         gradients = {name: gradient for name, gradient in found if _has_values(gradient)}
         if math.isfinite(_read_largest([*losses, *gradients.values()])):

@@ -59,7 +59,8 @@ def shortened(
         index += period * turns
     if len(kept) <= most:
         return kept
-    head, tail = most // 3, most - most // 3
+    head = most // 3
+    tail = most - most // 3
     return [*kept[:head], Gap(counted(len(kept) - most, f"more {noun}")), *kept[-tail:]]
 
 

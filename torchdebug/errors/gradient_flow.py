@@ -116,19 +116,23 @@ class _Follower:
                 if called_name(value) in ("max", "min", "topk", "sort"):
                     return self._cut(flow, binding, there, f"`{name}` holds indices, which have no gradient")
         is_optional = False
-        for block in statements_of(context.block) if context.block else ():
-            if isinstance(block, ast.With) and _spans(block, binding.lineno):
-                for mode in filter(None, (_without_grad(item.context_expr, context) for item in block.items)):
-                    flow = self._cut(flow, binding, there, f"it runs under torch.{mode}")
-            elif isinstance(block, ast.If) and _spans(block, binding.lineno):
-                is_optional = is_optional or not _spans(block, context.line)
+        if context.block:
+            for block in statements_of(context.block):
+                if isinstance(block, ast.With) and _spans(block, binding.lineno):
+                    for mode in filter(
+                        None, (_without_grad(item.context_expr, context) for item in block.items)
+                    ):
+                        flow = self._cut(flow, binding, there, f"it runs under torch.{mode}")
+                elif isinstance(block, ast.If) and _spans(block, binding.lineno):
+                    is_optional = is_optional or not _spans(block, context.line)
         # If it is cut off whether or not the branch ran, there is no telling where.
         if is_optional and isinstance(flow, Cut) and isinstance(other := self._name(name, there), Cut):
             return flow if other == flow else False
         return flow
 
     def _call(self, node: ast.Call, context: _Context) -> Flow:
-        name, called = called_name(node), peek(node.func, context.scope)
+        name = called_name(node)
+        called = peek(node.func, context.scope)
         if name in ("size", "numel", "len"):
             return False
         if name == "checkpoint" and node.args:
@@ -163,7 +167,8 @@ class _Follower:
             return _joined([*flows, is_module(owner) and _is_trainable(owner)])
         names = [argument.arg for argument in definition.args.args]
         own = {names.pop(0): owner} if is_module(owner) and names else {}
-        filename, scope = function.__code__.co_filename, ChainMap(own, function.__globals__)
+        filename = function.__code__.co_filename
+        scope = ChainMap(own, function.__globals__)
         inner = _Context(definition, filename, 0, scope, dict(zip(names, flows, strict=False)), context.depth)
         returns = [each for each in statements_of(definition) if isinstance(each, ast.Return)]
         flow = _joined(self.follow(each, replace(inner, line=each.lineno)) for each in returns)

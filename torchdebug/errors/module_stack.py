@@ -103,7 +103,8 @@ def origin_of(error: BaseException) -> tuple[BaseException, list[Frame]]:
             break
         # A cause's own traceback starts at the frame that caught it.
         caught = next((index for index, frame in enumerate(frames) if frame.live is inner[0].live), 0)
-        error, frames = cause, frames[:caught] + inner
+        error = cause
+        frames = frames[:caught] + inner
     return error, frames
 
 
@@ -137,7 +138,8 @@ def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
 def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
     """Each module call, with the indices of its first frame and of the next call's."""
     starts: list[tuple[nn.Module, int]] = []
-    has_begun = is_compiled = False
+    has_begun = False
+    is_compiled = False
     for index, frame in enumerate(frames):
         module = frame.receiver
         is_compiled = is_compiled or frame.runs(COMPILER)

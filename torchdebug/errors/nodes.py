@@ -65,7 +65,8 @@ def node_name(node: Node) -> str:
 
 def last_with_parameters(node: Node, variables: Variables) -> Nearby | None:
     """The last module to have used a parameter on the way to `node`."""
-    seen, pending = {node}, [(0, id(node), node)]
+    seen = {node}
+    pending = [(0, id(node), node)]
     while pending:
         for following in _inputs(heapq.heappop(pending)[2]):
             if owner := variables.owners.get(id(getattr(following, "variable", None))):

@@ -26,7 +26,8 @@ def first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> No
             if (budget := budget - describe_tensor(tensor).nbytes) < 0:
                 return None
             if (values := describe_tensor(tensor, values=True).values) and values.nans:
-                nearby, name = nearest_module(node, variables), node_name(node)
+                nearby = nearest_module(node, variables)
+                name = node_name(node)
                 return NonFinite(
                     nearby.location(name) if nearby else Location(name, ()), is_nan=True, nans=values.nans
                 )

@@ -31,7 +31,8 @@ class Origins:
         """The engine makes gradients unseen, so their storages have no origin of their own."""
 
     def next_step(self) -> None:
-        self._newest = self._of_gradients = None
+        self._newest = None
+        self._of_gradients = None
 
     def blamed(self, suspects: Iterable[torch.Tensor]) -> Origin | None:
         """For an error about `suspects`. Other NaNs, as in a metric or under a mask, may be harmless."""
@@ -53,11 +54,12 @@ class Origins:
         results = [(output, extreme(output)) for output in outputs]
         non_finite = [(output, result) for output, result in results if not math.isfinite(result)]
         given = []
-        for tensor in inputs if non_finite else ():
-            value = overwritten[id(tensor)] if id(tensor) in overwritten else extreme(tensor)
-            if not math.isfinite(value):
-                unknown = NonFinite(site, math.isnan(value), was_given=True)
-                given.append((math.isnan(value), self._origin_of(tensor, value) or unknown))
+        if non_finite:
+            for tensor in inputs:
+                value = overwritten[id(tensor)] if id(tensor) in overwritten else extreme(tensor)
+                if not math.isfinite(value):
+                    unknown = NonFinite(site, math.isnan(value), was_given=True)
+                    given.append((math.isnan(value), self._origin_of(tensor, value) or unknown))
         nan = next((origin for is_nan, origin in given if is_nan), None)
         infinities = [origin for is_nan, origin in given if not is_nan]
         infinity = min(infinities, key=_may_be_meant, default=None)

@@ -98,14 +98,16 @@ def _before(call: ModuleCall, parent: ModuleCall) -> _Source | None:
     """In a `Sequential`: the last module before the call that can have changed the shape or the dtype."""
     if not _is_chain(parent.module) or call.other_paths:
         return None
-    source, passed = None, list[nn.Module]()
+    source = None
+    passed = list[nn.Module]()
     for name, child in children_of(parent.module).items():
         if (path := parent.route.then(Route(name)).path) == call.route.path:
             return source and _Source(_titled(*source), (source[1], *passed))
         if _changes_nothing(child):
             passed.append(child)
         else:
-            source, passed = (path, child), []
+            source = (path, child)
+            passed = []
     return None
 
 
@@ -118,7 +120,8 @@ def _in_source(call: ModuleCall, parent: ModuleCall | None, position: int) -> _S
     """What the calling line passes, or what that variable was last set to."""
     if call.caller is None or call.caller.library == "torch":
         return None
-    place, scope = place_of(call.caller), scope_of(call.caller)
+    place = place_of(call.caller)
+    scope = scope_of(call.caller)
     if not (isinstance(place.node, ast.Call) and peek(place.node.func, scope) is call.module):
         return None
     passed = place.node.args[: position + 1]

@@ -51,7 +51,8 @@ def _passes_through_torch(error: BaseException) -> bool:
 
 def _works_on_tensors(error: BaseException, frames: Sequence[Frame]) -> bool:
     """Whether the innermost frame failed in an operation on tensors, or raised over a test of one."""
-    frame, place = frames[-1], place_of(frames[-1])
+    frame = frames[-1]
+    place = place_of(frames[-1])
     nodes: Sequence[ast.AST]
     if is_raising(frame):
         nodes = place.expressions

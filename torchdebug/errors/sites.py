@@ -29,13 +29,16 @@ class OpCallSite:
 
     @classmethod
     def here(cls, operation: str) -> "OpCallSite":
-        filename, line, modules = "", 0, []
+        filename = ""
+        line = 0
+        modules = []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             if is_call(frame):
                 modules.append(weakref.ref(frame.f_locals["self"]))
             elif not filename and library_of(frame) not in ("torch", "torchdebug"):
-                filename, line = frame.f_code.co_filename, frame.f_lineno
+                filename = frame.f_code.co_filename
+                line = frame.f_lineno
             frame = frame.f_back
         return cls(operation, filename, line, tuple(modules))
 

@@ -63,7 +63,8 @@ class _Operation:
 class _Tracing(OperationMode):
     def __init__(self, run: Callable[[Operator, Sequence[Any], dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._run, self._process = run, os.getpid()
+        self._run = run
+        self._process = os.getpid()
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # Checkpoints repeat forward in backward, and a DataLoader's forked worker inherits the mode.
@@ -115,7 +116,8 @@ class Tracer:
 
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # An operation's node is made just before it runs.
-        site, number = OpCallSite.here(operator.name.strip("_")), next_number() - 1
+        site = OpCallSite.here(operator.name.strip("_"))
+        number = next_number() - 1
         inputs = list(plain_tensors([*args, *kwargs.values()]))
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in operator.written]
         written = list(plain_tensors(targets))

@@ -31,9 +31,12 @@ from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.upcast import LazyFloat
 
 _NO_REDUCTION = 0
-_ALIGNMENT, _CHUNKS = 16, 16
+_ALIGNMENT = 16
+_CHUNKS = 16
 # In elements. A device needs larger chunks than the CPU, to be kept busy while Python prepares the next.
-_LEAST_ON_CPU, _LEAST, _MOST = 2**18, 2**23, 2**24
+_LEAST_ON_CPU = 2**18
+_LEAST = 2**23
+_MOST = 2**24
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -53,7 +56,8 @@ def bytes_in_loss(logits: Tensor) -> int:
 
 def bytes_spared(logits: Tensor) -> int:
     """Estimate how much less than torch's loss this one holds at its peak."""
-    stored, whole = logits.buffer.tensor if type(logits) is LazyFloat else logits, bytes_in_loss(logits)
+    stored = logits.buffer.tensor if type(logits) is LazyFloat else logits
+    whole = bytes_in_loss(logits)
     copies, chunks = (3, 4) if torch.is_grad_enabled() else (2, 2)
     temporaries = chunks * whole * rows_per_chunk(logits) // len(logits)
     return max(0, copies * whole - logits.numel() * stored.itemsize - temporaries)
@@ -106,11 +110,13 @@ class ChunkedCrossEntropy(Function):
         guard: WriteGuard,
         on_double_backward: Callable[[], None],
     ) -> Tensor:
-        kind, stored = logits.device.type, logits.stored() if type(logits) is LazyFloat else logits.detach()
+        kind = logits.device.type
+        stored = logits.stored() if type(logits) is LazyFloat else logits.detach()
         ctx.autocast = partial(
             torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         )
-        ctx.ignore_index, ctx.on_double_backward = ignore_index, on_double_backward
+        ctx.ignore_index = ignore_index
+        ctx.on_double_backward = on_double_backward
         # Not saved through autograd, or a checkpoint scope would compute the logits again for no gain.
         ctx.logits, ctx.held = logits, guard.protect(Held(stored))
         ctx.save_for_backward(target)
@@ -134,12 +140,15 @@ class ChunkedCrossEntropy(Function):
 
 
 def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
-    stored, dtype, rows = ctx.held.read(), ctx.logits.dtype, rows_per_chunk(ctx.logits)
+    stored = ctx.held.read()
+    dtype = ctx.logits.dtype
+    rows = rows_per_chunk(ctx.logits)
     uses = ctx.logits.uses if type(ctx.logits) is LazyFloat else None
     if uses is not None and (uses.has_others or uses.losses > 1 or not is_whole_backward()):
         uses = None  # See Note [Lazy upcasts].
     if not keeps_graph():
-        ctx.logits = ctx.held = None
+        ctx.logits = None
+        ctx.held = None
     stored = stored.detach()  # A view would keep its base, which would count as another owner.
     wanted = dtype if uses is None else stored.dtype
     is_reusable = wanted is stored.dtype and is_sole_owner(stored)

@@ -35,7 +35,8 @@ from torchdebug.logits.loss import (
 )
 from torchdebug.logits.upcast import LazyFloat, Upcast, Uses
 
-_LEAST_CLASSES, _LEAST_CHUNKS = 2048, 4
+_LEAST_CLASSES = 2048
+_LEAST_CHUNKS = 4
 _HALF_PRECISION = torch.float16, torch.bfloat16
 # Each chunked loss holds its logits until backward. For more than these, a scope's recomputing takes less.
 _MOST_IN_SCOPES = 2
@@ -69,7 +70,9 @@ class LogitsPatches:
         """The same for the largest loss that was computed with gradients off."""
         self.left_whole = 0
         """The bytes of logits that would go by chunks if they were larger. The owner sets it to 0."""
-        self._is_wanted, self._scope_unpack, self._note = is_wanted, scope_unpack, note
+        self._is_wanted = is_wanted
+        self._scope_unpack = scope_unpack
+        self._note = note
         self._guard = WriteGuard()
         self._thread: int | None = None
         self._pending = 0

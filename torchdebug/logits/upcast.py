@@ -74,7 +74,8 @@ class LazyFloat(Tensor):
             LazyFloat, like.shape, like.stride(), offset, dtype=dtype, device=like.device
         )
         forbid_raw_pointer(lazy)  # C++ would be handed a null pointer.
-        lazy.buffer, lazy.uses = buffer, uses
+        lazy.buffer = buffer
+        lazy.uses = uses
         uses.tensors.append(weakref.ref(lazy))
         return lazy
 
@@ -103,7 +104,9 @@ class LazyFloat(Tensor):
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        operator, first, kwargs = operator_for(func), args[0], kwargs or {}
+        operator = operator_for(func)
+        first = args[0]
+        kwargs = kwargs or {}
         if type(first) is LazyFloat and inside_custom_function():
             first.uses.has_others = True
         if type(first) is LazyFloat and operator.reshapes_in_place:
@@ -186,7 +189,8 @@ class LazyFloat(Tensor):
 
         Its base and the other views of that go with it, so that autograd sees a write to one in all.
         """
-        base, tensors = base_of(self), [reference() for reference in self.uses.tensors]
+        base = base_of(self)
+        tensors = [reference() for reference in self.uses.tensors]
         views = [each for each in tensors if type(each) is LazyFloat and each is not base]
         views = [each for each in views if base_of(each) is base and each.requires_grad == base.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
@@ -214,7 +218,8 @@ class Upcast(Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if ctx.uses.is_rounded and type(gradient) is not LazyFloat:
             ctx.on_inexact(_ROUNDED)
-        ctx.uses.is_rounded, ctx.uses.had_backward = False, True
+        ctx.uses.is_rounded = False
+        ctx.uses.had_backward = True
         return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None, None
 
 

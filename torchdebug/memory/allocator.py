@@ -16,7 +16,8 @@ from torchdebug._util.sizes import MIB
 from torchdebug.reports.allocator import AllocatorChange
 
 # Where both are set, the first wins outright. Torch 2.8 reads only the first.
-_VARIABLE, _NEWER_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+_NEWER_VARIABLE = "PYTORCH_ALLOC_CONF"
 _EXAMPLE = "expandable_segments:True,max_split_size_mb:512"
 _COMMA_BETWEEN_SETTINGS = re.compile(r",(?![^\[]*\])")
 _SETTING = re.compile(r"(\w+)[:=]([\w.]+|\[[\d:,>]+\])", re.ASCII)

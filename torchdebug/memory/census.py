@@ -29,7 +29,8 @@ class Deadline:
     """A time limit that remembers whether it cut anything short."""
 
     def __init__(self, seconds: float = math.inf) -> None:
-        self._start, self._seconds = time.monotonic(), seconds
+        self._start = time.monotonic()
+        self._seconds = seconds
         self.was_hit = False
 
     def passed(self, share: float = 1.0) -> bool:

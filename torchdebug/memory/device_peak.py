@@ -91,7 +91,8 @@ class DevicePeakMeter(CachingMeter):
 
     def end_phase(self, kind: str, *, is_one_batch: bool) -> None:
         """The peak of a phase of many batches does not grow with the bytes that it allocates in all."""
-        now, start = self.counters(), self._phase_start
+        now = self.counters()
+        start = self._phase_start
         if now.total > start.total:
             total = now.total - start.total if is_one_batch else 1
             rises = self._rises[kind]

@@ -38,7 +38,8 @@ def clear_frames(error: BaseException) -> None:
 
 
 def _links(error: BaseException) -> Iterator[BaseException]:
-    seen, pending = set(), [error]
+    seen = set()
+    pending = [error]
     while pending:
         for link in chain(pending.pop()):
             if id(link) not in seen:

@@ -26,7 +26,9 @@ from torchdebug.memory.scopes import RootSet, Tier
 from torchdebug.reports.memory import Role
 
 # The shares of the time limit by which each stage must be over. The rest is for the caller.
-_SEARCHED, _NAMED, _GRAPHS_READ = 0.55, 0.7, 0.85
+_SEARCHED = 0.55
+_NAMED = 0.7
+_GRAPHS_READ = 0.85
 _ROLES = list(Role)
 
 
@@ -121,7 +123,8 @@ class Attribution:
             if has_memory(item):
                 self._claim(item, _Claim(who, Role.OTHER, kind, item.nbytes()))
             return
-        node, role = graph_of(item), _role(item, name)
+        node = graph_of(item)
+        role = _role(item, name)
         if name.within == "optimizer state" and role is Role.PARAMETERS:  # They are the state's keys.
             kind = _ClaimKind.ALIAS
         for storage in storages_of(item):

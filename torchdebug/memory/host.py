@@ -21,7 +21,8 @@ def resident_size() -> int:
 
 def capacity() -> int:
     """The machine's memory, or less where a container or a batch scheduler sets a limit."""
-    total, group = int(psutil.virtual_memory().total), tightest_cgroup()
+    total = int(psutil.virtual_memory().total)
+    group = tightest_cgroup()
     return min(total, group[0]) if group else total
 
 

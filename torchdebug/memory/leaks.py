@@ -69,7 +69,8 @@ class LeakWatch:
     """
 
     def __init__(self, namespace: Mapping[str, Any], meter: Meter) -> None:
-        self._namespace, self._meter = namespace, meter
+        self._namespace = namespace
+        self._meter = meter
         self._trend = Trend()
         self._first = self._last = Sample(0, 0, 0)
         self._baseline: dict[_Variable, _Held] = {}
@@ -110,13 +111,16 @@ class LeakWatch:
         if self._suspect is None or (self._suspect.is_bounded and not has_run_out):
             return None
         variable, kind, rate, _ = self._suspect
-        last, rise = self._last, self._rise()
+        last = self._last
+        rise = self._rise()
         if self._before_fall and next_number() == last.next_node:  # No unrecorded step came after it.
             last, rise = self._before_fall
-        meter, used = self._meter, last.allocated + transient
+        meter = self._meter
+        used = last.allocated + transient
         if kind == "nodes":
             meter = CpuMeter()
-            limit, used = None, meter.resident_size()
+            limit = None
+            used = meter.resident_size()
         elif rise:
             rate = rise.rate
         else:
@@ -179,7 +183,8 @@ class LeakWatch:
         scores = {}
         for variable, held in survey.items():
             before = self._baseline.get(variable, _Held())
-            growth, added = held.size - before.size, held.storages - before.storages
+            growth = held.size - before.size
+            added = held.storages - before.storages
             if added >= 2:
                 accumulates = growth > _SCALAR * added
             else:  # One tensor that got larger: either `torch.cat` extends it, or it is only a batch.
@@ -200,7 +205,8 @@ class LeakWatch:
         samples = self._trend.samples
         if len(samples) < 4:
             return None
-        early, late = samples[len(samples) // 4].next_node, samples[len(samples) * 3 // 4 - 1].next_node
+        early = samples[len(samples) // 4].next_node
+        late = samples[len(samples) * 3 // 4 - 1].next_node
         keepers = {
             variable: len(held.nodes) - len(self._baseline.get(variable, _Held()).nodes)
             for variable, held in survey.items()
@@ -265,10 +271,12 @@ def _extended_in(code: CodeType) -> set[str]:
         words = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
         target.update(word for word in words if type(word) is str)
         if instruction.opname.startswith("CALL"):
-            value, target = value | target, set()
+            value = value | target
+            target = set()
         elif instruction.opname.startswith(("STORE_", "POP_TOP")):
             extended |= value & target if _CONCATENATIONS & value else set()
-            value, target = set(), set()
+            value = set()
+            target = set()
     return extended
 
 

@@ -94,7 +94,8 @@ class CachingMeter(Meter):
         # memory_allocated and its like each flatten and sort all the statistics.
         if not (statistics := self._backend.memory_stats_as_nested_dict(self._index)):
             return Reading(0, 0, 0)
-        allocated, reserved = statistics["allocated_bytes"]["all"], statistics["reserved_bytes"]["all"]
+        allocated = statistics["allocated_bytes"]["all"]
+        reserved = statistics["reserved_bytes"]["all"]
         return Reading(allocated["current"], reserved["current"], allocated["peak"])
 
     def capacity(self) -> int:

@@ -61,7 +61,8 @@ def is_movable(storage: UntypedStorage) -> bool:
 
 def move_to_host(storage: UntypedStorage) -> None:
     """Raises `OSError` or `RuntimeError`, with the storage unchanged, if the host has no room."""
-    host, key = None, id(storage)
+    host = None
+    key = id(storage)
     with unobserved():
         if storage.device.type == "cpu":
             replacement = _mapped_copy(storage)

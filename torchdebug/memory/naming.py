@@ -77,8 +77,9 @@ class Namer:
             link = link[1]
         for link in reversed(unnamed):  # From the top, as recursion would fail on a long linked list.
             names = self._names_through_parent(link, detours)
-            for alias in self._aliases.get(id(link[0]), ()) if detours else ():
-                names += self._names_through_parent(alias, detours - 1)
+            if detours:
+                for alias in self._aliases.get(id(link[0]), ()):
+                    names += self._names_through_parent(alias, detours - 1)
             known[id(link)] = names if len(names) == 1 else _distinct(names)
         return known[id(place)]
 

@@ -21,7 +21,8 @@ from torchdebug.memory.scopes import RootSet
 _BATCH = 512
 _MOST_ALIASES = 8
 _MOST_TENSORS = 50_000  # More could not be named in time.
-_PROBE_DEPTH, _PROBE_WIDTH = 5, 64 * _BATCH
+_PROBE_DEPTH = 5
+_PROBE_WIDTH = 64 * _BATCH
 _EXHAUSTED = object()
 _ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
 
@@ -69,7 +70,8 @@ class Search:
         self._turns.clear()  # They refer back to this search, which would wait for the collector.
 
     def _meet_variables(self, scope: RootSet) -> Iterator[None]:
-        names, values = list(scope.variables), list(scope.variables.values())
+        names = list(scope.variables)
+        values = list(scope.variables.values())
         for start in range(0, len(names), _BATCH):
             batch = values[start : start + _BATCH]
             if not self._has_no_tensors(batch):
@@ -97,7 +99,8 @@ class Search:
                 self._meet((member, parent))
 
     def _meet(self, place: ReferenceChain) -> None:
-        key, kind = id(place[0]), id(type(place[0]))
+        key = id(place[0])
+        kind = id(type(place[0]))
         if kind in _ATOMS:
             return
         if key not in self._seen:

@@ -66,10 +66,12 @@ def _holder(who: HolderKey, holding: Holding) -> Holder:
 
 def _describe(meter: Meter, holders: list[Holder], on_cpu: int) -> DeviceMemory:
     if isinstance(meter, CpuMeter):  # Reading it would take a second census.
-        allocated, reserved = on_cpu, meter.resident_size()
+        allocated = on_cpu
+        reserved = meter.resident_size()
     else:
         reading = meter.read()
-        allocated, reserved = reading.allocated, reading.reserved
+        allocated = reading.allocated
+        reserved = reading.reserved
     return DeviceMemory(
         device=meter.name,
         capacity=meter.capacity(),

@@ -8,7 +8,8 @@ from torchdebug.memory.eager import runs_eagerly
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.reports.reset import DeviceReset, ResetReport
 
-_YOUNG, _ALL = 1, 2
+_YOUNG = 1
+_ALL = 2
 _YOUNG_COLLECTIONS_PER_FULL = 1000
 
 

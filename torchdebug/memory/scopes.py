@@ -35,7 +35,8 @@ def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
     """The variables of a namespace and, if it is IPython's, its output cache apart from them."""
     # A debug prompt's helpers lead to all of its variables.
     variables = {name: value for name, value in namespace.items() if not _is_the_prompts(value)}
-    outputs, getter = variables.get("_oh"), variables.get("get_ipython")
+    outputs = variables.get("_oh")
+    getter = variables.get("get_ipython")
     if type(outputs) is not dict or type(getter) is not MethodType:
         return [RootSet(variables, barred=(namespace,))]
     for name in output_aliases(variables, outputs):

@@ -97,9 +97,11 @@ class TrackingMeter(CpuMeter):
         if (counted := self._storages.get(key)) is None:
             # The callback is not Python code, because an interrupt that lands in a callback is ignored.
             counted = _Counted(storage, self._freed.append)
-            counted.key, counted.size = key, 0
+            counted.key = key
+            counted.size = 0
             self._storages[key] = counted
-        added, counted.size = size - counted.size, size
+        added = size - counted.size
+        counted.size = size
         self._allocated += added
         return added
 
@@ -143,7 +145,8 @@ class _Tracking(OperationMode):
 
 
 def _over_limit(wanted: int, meter: TrackingMeter) -> torch.OutOfMemoryError:
-    limit, in_use = format_size(meter.limit or 0), format_size(meter.allocated)
+    limit = format_size(meter.limit or 0)
+    in_use = format_size(meter.allocated)
     return torch.OutOfMemoryError(
         f"CPU out of memory. Tried to allocate {format_size(wanted).replace(' B', ' bytes')}. "
         f"The limit is {limit}, of which {in_use} is in use."

@@ -31,7 +31,8 @@ class Trend:
         self.count = 0
         self._stretch = 1
         self._level = Sample(0, -_LEVEL, 0)
-        self._steps_level = self._most_steps_level = 0
+        self._steps_level = 0
+        self._most_steps_level = 0
 
     def add(self, sample: Sample) -> None:
         if abs(sample.allocated - self._level.allocated) >= _LEVEL:

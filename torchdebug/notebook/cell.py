@@ -41,10 +41,12 @@ class Cell:
         is_quiet: bool,
         may_await: bool = False,
     ) -> None:
-        self.shell, self.filename = shell, filename
+        self.shell = shell
+        self.filename = filename
         self._has_no_optimizer = calls_backward_but_no_step(statements)
         self._may_build_model = may_build_model(statements)
-        self._is_quiet, self._may_await = is_quiet, may_await
+        self._is_quiet = is_quiet
+        self._may_await = may_await
         # Each unit adds two blocks, and Python limits their nesting, so outer loops may have to go without.
         for skipped in range(_MOST_NESTED_BLOCKS + 1):
             self.found = CellUnits(copy.deepcopy(statements), shell.user_ns, skipped)
@@ -85,7 +87,8 @@ class Cell:
 
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
-        namespace, usage = self.shell.user_ns, self.found.units[0].usage
+        namespace = self.shell.user_ns
+        usage = self.found.units[0].usage
         models = _named_models(usage.read, namespace)
         run.state.models.register(models)
         run.state.models.find_names = partial(_named_models, usage.read | usage.assigned, namespace)
@@ -96,7 +99,8 @@ class Cell:
 
     def execute(self, run: Run, savepoint: Savepoint | None = None) -> object:
         """`savepoint` is for the first unit, where it has one already."""
-        shell, value = self.shell, None
+        shell = self.shell
+        value = None
         with self._running(run, savepoint) as attempts:
             for attempt in attempts:
                 with attempt:
@@ -107,7 +111,8 @@ class Cell:
 
     async def execute_async(self, run: Run) -> object:
         """Like `execute`, for a cell that awaits. A coroutine would change other cells' StopIteration."""
-        shell, value = self.shell, None
+        shell = self.shell
+        value = None
         with self._running(run, None) as attempts:
             for attempt in attempts:
                 with attempt:
@@ -149,13 +154,16 @@ class _Handle:
     signals = SIGNALS
 
     def __init__(self, run: Run, found: CellUnits, savepoint: Savepoint | None) -> None:
-        self._runner, self._units, self._savepoint = run.retries, found.units, savepoint
+        self._runner = run.retries
+        self._units = found.units
+        self._savepoint = savepoint
         self.stoppable = suppress(Stop)
 
     def attempts(self, number: int) -> Iterator[AbstractContextManager[None]]:
         savepoint = None
         if self._savepoint is not None and number == min(1, len(self._units) - 1):
-            savepoint, self._savepoint = self._savepoint, None
+            savepoint = self._savepoint
+            self._savepoint = None
         return self._runner.attempts(self._units[number], savepoint)
 
     def next(self, iterator: Any, *default: object) -> Any:
@@ -181,7 +189,8 @@ def _ends_with_semicolon(source: str) -> bool:
 
 def _lines_above(body: str, info: ExecutionInfo | None) -> int:
     """Those above the body's first statement, which transforming strips: blank ones, and the magics' own."""
-    code, whole = body.strip(), ((info and info.raw_cell) or "").replace("\r\n", "\n").rstrip()
+    code = body.strip()
+    whole = ((info and info.raw_cell) or "").replace("\r\n", "\n").rstrip()
     if code and whole.endswith(code):
         return whole[: -len(code)].count("\n")
     return 1 + body[: len(body) - len(body.lstrip())].count("\n")

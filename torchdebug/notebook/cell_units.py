@@ -53,8 +53,9 @@ class CellUnits:
         for loop in list(_loops(statements, nested=False)):
             self._rewrite(loop, skipped)
         self.statements = [_Stoppable().visit(each) for each in statements]
-        for call in list(next_calls(self.statements)) if "next" not in namespace else ():
-            call.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, call.func)
+        if "next" not in namespace:
+            for call in list(next_calls(self.statements)):
+                call.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, call.func)
         for node in list(_walk(self.statements)):
             if isinstance(node, ast.Try) and any(map(_catches_everything, node.handlers)):
                 passing: Any = ast.parse(f"try: pass\nexcept {HANDLE}.signals: raise").body[0]
@@ -63,7 +64,8 @@ class CellUnits:
     def _add(self, body: list[ast.stmt], loop: _Loop | None) -> RetryUnit:
         targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
         batch = tuple(node.id for node in targets if isinstance(node, ast.Name))
-        usage, backwards = usage_of_statements([*_in_magics(body), *body]), _backwards(body)
+        usage = usage_of_statements([*_in_magics(body), *body])
+        backwards = _backwards(body)
         if "next" in self._namespace:  # The user's own, which is not replayed.
             usage = replace(usage, advanced=frozenset())
         end = max((call.end_lineno or 0 for call in backwards), default=0)
@@ -88,7 +90,8 @@ class CellUnits:
             return
         if not any(isinstance(node, ast.Call) for node in _walk(loop.body)):
             return
-        number, unit = len(self.units), self._add(loop.body, loop)
+        number = len(self.units)
+        unit = self._add(loop.body, loop)
         for inner in [] if unit.role is UnitRole.STEP else list(_loops(loop.body, nested=False)):
             self._rewrite(inner)
         wrapper: Any = [_placed(each, loop) for each in ast.parse(_WRAPPER.format(HANDLE, number)).body]

@@ -79,7 +79,8 @@ class _PostMortems:
         value = run_in_scope(self._shell, session.scope(number), cell, first_line=2)
         # Shown as the cell's result, but kept out of Out and _, which would pin it for good.
         hook = self._shell.displayhook
-        size, hook.cache_size = hook.cache_size, 0
+        size = hook.cache_size
+        hook.cache_size = 0
         try:
             sys.displayhook(value)
         finally:
@@ -105,7 +106,8 @@ class _PostMortems:
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
-        self._session = self._inspector = None
+        self._session = None
+        self._inspector = None
 
     def _choose(self, parser: LineParser, line: str) -> "tuple[Session, int | None] | None":
         """The session and the frame that `line` names; None once a sentence has said why there is none."""

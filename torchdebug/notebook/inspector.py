@@ -61,7 +61,8 @@ class Inspector:
         )
 
     def _draw(self) -> PlainReport:
-        stack, frame = self._session.stack_report(), self._session.frame_report(self._session.selected)
+        stack = self._session.stack_report()
+        frame = self._session.frame_report(self._session.selected)
         table = [*frame.parts(), *[Text(_HINT, "muted")] * (not frame.released)]
         self._stack.value, self._table.value = to_html(stack.parts()), to_html(table)
         return PlainReport([*stack.parts(), *table])

@@ -18,7 +18,9 @@ from torchdebug.reports.parts import Part, Preformatted, Text
 from torchdebug.reports.run import RunReport, StepRecord
 from torchdebug.training.output.listener import Listener, RunView
 
-_FIRST_PLOT_SECONDS, _PLOT_SECONDS, _TEXT_SECONDS = 0.5, 1.5, 0.5
+_FIRST_PLOT_SECONDS = 0.5
+_PLOT_SECONDS = 1.5
+_TEXT_SECONDS = 0.5
 _DECISIONS_SHOWN = 3
 _BLANK = {"text/plain": ""}
 
@@ -42,11 +44,14 @@ def without_last_failure(report: RunReport) -> RunReport:
 
 class LiveListener(Listener):
     def __init__(self, shell: InteractiveShell) -> None:
-        self._shell, self._undo = shell, ExitStack()
-        self._plot, self._text = DisplayHandle(), DisplayHandle()
+        self._shell = shell
+        self._undo = ExitStack()
+        self._plot = DisplayHandle()
+        self._text = DisplayHandle()
         self._painter = Painter(self._show)
         self._was_cleared = False
-        self._plot_due, self._text_due = time.monotonic() + _FIRST_PLOT_SECONDS, 0.0
+        self._plot_due = time.monotonic() + _FIRST_PLOT_SECONDS
+        self._text_due = 0.0
 
     def started(self, run: RunView) -> None:
         super().started(run)
@@ -97,7 +102,8 @@ class LiveListener(Listener):
     def _refresh(self) -> None:
         from torchdebug.reports.html import to_html
 
-        progress, report = self.run.progress(), self.run.report()
+        progress = self.run.progress()
+        report = self.run.report()
         lines = [str(progress), *map(str, report.decisions[-_DECISIONS_SHOWN:])]
         parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
         findings = [Text(str(finding), "warning") for finding in report.findings]

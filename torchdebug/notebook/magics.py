@@ -82,9 +82,11 @@ class LineParser(argparse.ArgumentParser):
         return words
 
     def _about_unknown(self, typed: str, *, is_first: bool) -> str:
-        word, is_option = typed.partition("=")[0], typed.startswith("-")
+        word = typed.partition("=")[0]
+        is_option = typed.startswith("-")
         start = f"{'unknown option' if is_option else 'unexpected'} {word!r}"
-        flag, cutoff = "--" + word.lstrip("-").lower(), 0.7 if is_option else 0.85
+        flag = "--" + word.lstrip("-").lower()
+        cutoff = 0.7 if is_option else 0.85
         if close := difflib.get_close_matches(flag, self.flags, n=1, cutoff=cutoff):
             return f"{start}; did you mean {close[0]}?"
         advice = "" if is_option or is_first else "a value with spaces needs quotes, and "

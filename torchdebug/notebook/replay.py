@@ -25,7 +25,8 @@ def offer_replay(run: Run, error: Exception) -> None:
         return
     if run.state.options.trace or out_of_memory(error) or any(map(is_sticky, chain(error))):
         return
-    execution, needs_trace = failed[1], context.phase == BACKWARD or isinstance(error, FloatingPointError)
+    execution = failed[1]
+    needs_trace = context.phase == BACKWARD or isinstance(error, FloatingPointError)
     if needs_trace and execution.is_step and not execution.why_not_restorable(error):
         replace(context, notes=(*context.notes, _OFFER)).attach(error)
 
@@ -42,7 +43,8 @@ def replay_failure(shell: InteractiveShell) -> object:
         raise UsageError(
             "%replay: there is no failed step; it works right after a step fails under %%train_step"
         )
-    execution, cell = failed.retries.failed[1], variables["self"]
+    execution = failed.retries.failed[1]
+    cell = variables["self"]
     if not (execution.savepoint or execution.wants_savepoint or execution.spans_steps):
         option = "--snapshot step" if execution.updates else f"--retries {USUAL_RETRIES}"
         raise UsageError(

@@ -42,7 +42,8 @@ def _prepared(
     shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any], *, may_await: bool
 ) -> Iterator[tuple[Cell, Run]]:
     """Set up the cell and its run, and afterwards store the report."""
-    output, opens_shell = parsed.pop("output"), parsed.pop("shell")
+    output = parsed.pop("output")
+    opens_shell = parsed.pop("shell")
     if isinstance(held := shell.user_ns.get(output), nn.Module | Optimizer):
         raise OptionError(
             f"-o {output} would replace your {type(held).__name__} with the report; try -o report"

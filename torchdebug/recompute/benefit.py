@@ -12,7 +12,8 @@ from torchdebug.recompute.saved import Slot
 from torchdebug.reports.reading import Reading
 
 # Recomputing has to lower the peak by this share, and by this many bytes.
-_LEAST_GAIN, _LEAST_BYTES = 0.05, 512 * KIB
+_LEAST_GAIN = 0.05
+_LEAST_BYTES = 512 * KIB
 # The estimate can be this much too high, so a gain within that is checked by a step with no scopes.
 _MOST_ERROR = 0.08
 # The first step has no optimizer state yet.
@@ -34,7 +35,9 @@ class Benefit(Policy):
         self.least_gain = ""
         """In words, what scopes fell short of when they stepped aside."""
         self._read = read
-        self._steps = self._estimate = self._seen_peak = 0
+        self._steps = 0
+        self._estimate = 0
+        self._seen_peak = 0
         self._most_rise = 0.0
         """If a step with no scopes rises more than this above its resting level, scopes may have helped."""
         self._plain_rise = 0
@@ -57,7 +60,8 @@ class Benefit(Policy):
         return not self.is_aside
 
     def settle(self) -> None:
-        self.is_settled, self.is_aside = True, False
+        self.is_settled = True
+        self.is_aside = False
 
     def saved(self, slot: Slot, storage: UntypedStorage) -> None:
         if self.is_measuring:
@@ -66,7 +70,8 @@ class Benefit(Policy):
 
     def before_backward(self) -> None:
         if self._slots:
-            self._seen_peak, self._missing = self._read().peak, None
+            self._seen_peak = self._read().peak
+            self._missing = None
             self._sample()
 
     def step_ended(self, peak: int | None, allocated: int | None, ceiling: Callable[[], int]) -> None:
@@ -81,7 +86,8 @@ class Benefit(Policy):
         self.forget_step()
 
     def forget_step(self) -> None:
-        self._estimate, self._slots = 0, []
+        self._estimate = 0
+        self._slots = []
 
     def _judge(self, peak: int, allocated: int, ceiling: int) -> None:
         """A step has run with scopes. Keep them for good, or step aside."""

@@ -12,7 +12,8 @@ from torchdebug._torch_private.operators import PRODUCTS
 from torchdebug.recompute.recipes import Operation
 
 # Arithmetic that the hardware does in the time that it moves one byte.
-_CPU_FLOPS_PER_BYTE, _DEVICE_FLOPS_PER_BYTE = 8, 32
+_CPU_FLOPS_PER_BYTE = 8
+_DEVICE_FLOPS_PER_BYTE = 32
 # The CPU's generator is serial, and slower than a matrix product.
 _CPU_BYTES_PER_RANDOM_NUMBER = 64
 
@@ -20,7 +21,8 @@ _CPU_BYTES_PER_RANDOM_NUMBER = 64
 def cost_of(operation: Operation, result: Tensor) -> float:
     shapes = [read.geometry[1] for read in operation.reads]
     traffic = result.nbytes + sum(math.prod(shape) for shape in shapes) * result.itemsize
-    name, terms = operation.operator.name, 0
+    name = operation.operator.name
+    terms = 0
     if name in PRODUCTS:
         terms = shapes[-1][-2]
     elif name == "convolution":

@@ -60,7 +60,8 @@ class Kept:
     __slots__ = ("__weakref__", "is_copy", "span", "storage")
 
     def __init__(self, storage: UntypedStorage, span: Span) -> None:
-        self.storage, self.span = storage, span
+        self.storage = storage
+        self.span = span
         self.is_copy = False
 
     @property
@@ -69,7 +70,8 @@ class Kept:
 
     def copy(self) -> None:
         if not self.is_copy:
-            self.storage, self.is_copy = self._bytes().clone().untyped_storage(), True
+            self.storage = self._bytes().clone().untyped_storage()
+            self.is_copy = True
 
     def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
         if writable:
@@ -166,7 +168,8 @@ def any_inputs() -> bool:
 
 
 def _checksum(storage: UntypedStorage, span: Span) -> int:
-    address, size = storage.data_ptr() + span[0], span[1] - span[0]
+    address = storage.data_ptr() + span[0]
+    size = span[1] - span[0]
     if size <= _CHECKSUM_AT_ONCE:
         return hash(ctypes.string_at(address, size)) if size else 0
     # Summing blocks runs at the speed of memory, ten times that of a CRC; the CRC keeps their order.

@@ -42,4 +42,5 @@ def _unpack(bits: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.unpackbits(bits.numpy(), count=count)).to(dtype, copy=True)
 
 
-_PACK, _UNPACK = Operator(_pack, "pack"), Operator(_unpack, "unpack")
+_PACK = Operator(_pack, "pack")
+_UNPACK = Operator(_unpack, "unpack")

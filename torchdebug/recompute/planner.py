@@ -72,7 +72,8 @@ class Planner(Policy):
         `avoid_gaps` is called when a first pass nears the budget, before its largest tensors are made.
         """
         super().__init__()
-        self._allocated, self._budget = allocated, budget
+        self._allocated = allocated
+        self._budget = budget
         self._avoid_gaps = avoid_gaps
         self._profiles = MemoryProfileCache()
         self._pass: _Pass | None = None
@@ -85,7 +86,8 @@ class Planner(Policy):
             now.calls.add(call)
         now.headroom = 0
         if (profile := self._profiles.about(call)) is None:
-            now.is_new = now.chunks_loss = True
+            now.is_new = True
+            now.chunks_loss = True
             now.reserve += gradients()
             return True
         # Room is made before an operation, when the size of its result is not yet known.
@@ -126,7 +128,8 @@ class Planner(Policy):
             self._make_room()
 
     def made(self, operation: Operation, position: OutputPosition, slot: Slot, tensor: Tensor) -> None:
-        now, value = self._pass, slot.value
+        now = self._pass
+        value = slot.value
         assert now is not None and value is not None
         now.headroom -= slot.nbytes + _TEMPORARIES * max(0, slot.nbytes - now.largest) * now.is_new
         now.largest = max(now.largest, slot.nbytes)
@@ -176,7 +179,8 @@ class Planner(Policy):
     def _make_room(self) -> None:
         if (now := self._pass) is None:
             return
-        level, ceiling = self._allocated(), now.budget - now.reserve
+        level = self._allocated()
+        ceiling = now.budget - now.reserve
         if now.is_new:
             # The loss could take anything. Past half of the room, hold as little as `all` does and find out.
             ceiling -= _TEMPORARIES * now.largest
@@ -201,7 +205,8 @@ class Planner(Policy):
 
 def _open(entry: _Entry) -> tuple[Value | None, bool]:
     """The value if it is still kept, and whether autograd saved it."""
-    value, slot = entry[2](), entry[3]()
+    value = entry[2]()
+    slot = entry[3]()
     if value is None or value.storage is None or value.operation is None:
         return None, False
     return value, slot is not None and slot.is_saved and slot.value is value

@@ -39,7 +39,8 @@ class Value:
 
     def __init__(self, operation: "Operation", nbytes: int, segment: object) -> None:
         self.operation: Operation | None = operation
-        self.nbytes, self.segment = nbytes, segment
+        self.nbytes = nbytes
+        self.segment = segment
         self.readers = 0
         self.cost = 0.0
         """What it takes to make again, for a planner."""
@@ -55,7 +56,8 @@ class Read:
     __slots__ = ("geometry", "is_written", "source")
 
     def __init__(self, source: Value | Input, geometry: Geometry) -> None:
-        self.source, self.geometry = source, geometry
+        self.source = source
+        self.geometry = geometry
         self.is_written = False
 
 
@@ -75,7 +77,10 @@ class Operation:
     def __init__(
         self, operator: Operator, args: list[Any], kwargs: dict[str, Any], reads: list[Read]
     ) -> None:
-        self.operator, self.args, self.kwargs, self.reads = operator, args, kwargs, reads
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
+        self.reads = reads
         self.order = next(_order)
         self.results: list[tuple[OutputPosition, weakref.ref[Value]]] = []
         self.random: RandomState | None = None
@@ -138,7 +143,8 @@ def materialise(value: Value) -> None:
 
 def held_by(value: Value) -> Iterator[UntypedStorage]:
     """The storages that `value` keeps alive."""
-    seen, pending = set(), list[Value | Input]([value])
+    seen = set()
+    pending = list[Value | Input]([value])
     while pending:
         if id(source := pending.pop()) in seen:
             continue
@@ -168,7 +174,8 @@ class _RetainedResults:
             for reference in self.values:
                 if (value := reference()) is not None and value.operation is not None:
                     value.storage = None
-            self.segment, self.values = None, []
+            self.segment = None
+            self.values = []
 
 
 _retained = _RetainedResults()

@@ -78,7 +78,8 @@ class Recorder(OperationMode):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, self.sources = policy, SourceTable()
+        self.policy = policy
+        self.sources = SourceTable()
         self._below = top_hooks()
         self._backward_id = backward_id()
 
@@ -230,7 +231,8 @@ class Recorder(OperationMode):
         return nbytes
 
     def _run_unrecorded(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        written, slots = written_by(operator, args, kwargs), self.sources.slots
+        written = written_by(operator, args, kwargs)
+        slots = self.sources.slots
         if operator.name in PRODUCTS and not (is_forward_ad_enabled() or torch.is_inference_mode_enabled()):
             self.policy.hidden_products += 1
         armed = []

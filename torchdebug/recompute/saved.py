@@ -40,7 +40,8 @@ class Slot:
 
     def __init__(self, value: Value, reference: "weakref.ref[UntypedStorage]") -> None:
         self.value: Value | None = value
-        self.reference, self.nbytes = reference, value.nbytes
+        self.reference = reference
+        self.nbytes = value.nbytes
         self.is_saved = False
         self.pinned: Kept | None = None
         self.on_read: Callable[[], None] | None = None

@@ -53,7 +53,9 @@ class Segmenter:
 
     def cut(self) -> None:
         """Nothing is stored yet: a value is stored when a later segment reads it."""
-        self.segment, self.dropped, self.unsaved = object(), 0, 0
+        self.segment = object()
+        self.dropped = 0
+        self.unsaved = 0
         self.recent.clear()
 
 

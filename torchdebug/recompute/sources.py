@@ -57,12 +57,14 @@ class SourceTable:
         """The slot, if this segment may rely on its recipe. If not, the storage is stored from here on."""
         if (slot := self.slots.get(id(storage))) is None:
             return None
-        value, is_untouched = slot.value, is_unwritten(tensor) or not can_detect_writes(tensor)
+        value = slot.value
+        is_untouched = is_unwritten(tensor) or not can_detect_writes(tensor)
         if is_untouched and value is not None and value.segment is self.segmenter.segment:
             return slot
         self.release(slot, storage)
         if is_untouched and value is not None:
-            value.stored, value.operation = self._new_input(tensor, storage, (0, slot.nbytes)), None
+            value.stored = self._new_input(tensor, storage, (0, slot.nbytes))
+            value.operation = None
             self.segmenter.stored += slot.nbytes
             self.segmenter.spared -= slot.nbytes * (not slot.is_saved)
         return None
@@ -71,7 +73,8 @@ class SourceTable:
         if (slot := self.current(tensor, storage)) is not None and (value := slot.value) is not None:
             value.readers += 1
             return value
-        key, span = id(storage), span_of(tensor, storage)
+        key = id(storage)
+        span = span_of(tensor, storage)
         reference = self.inputs.get((key, span)) or self.inputs.get((key, (0, storage.nbytes())))
         known = reference and reference()
         if known and known.storage is storage and known.version == version(tensor):

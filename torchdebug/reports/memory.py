@@ -95,7 +95,8 @@ class DeviceMemory:
         shown = [holder for holder in self.holders[:_MOST_ROWS] if holder.size >= least]
         rest = self.holders[len(shown) :]
         if len(rest) == 1:
-            shown, rest = list(self.holders), ()
+            shown = list(self.holders)
+            rest = ()
         where = "held inside a library" + ", or a workspace such as cuBLAS's" * (self.device != "cpu")
         remainder = [
             (counted(len(rest), "smaller holder"), sum(holder.size for holder in rest), ""),

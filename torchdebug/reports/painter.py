@@ -27,7 +27,8 @@ class Painter:
         self._next = report
         self._wake.set()
         if self._process is None and not self._is_closed:
-            pipe, environment = subprocess.PIPE, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            pipe = subprocess.PIPE
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             command = [sys.executable, "-P", "-m", __name__]
             try:
                 self._process = subprocess.Popen(

@@ -37,5 +37,6 @@ class ResetReport(Report):
 
 
 def _figures(reset: DeviceReset) -> tuple[int, ...]:
-    before, after = reset.before, reset.after
+    before = reset.before
+    after = reset.after
     return before.allocated, after.allocated, before.reserved, after.reserved, reset.freed

@@ -26,7 +26,8 @@ def draw_run(report: RunReport) -> Figure:
     is_cpu = report.device == "cpu"
     with new_figure(9.6, 5.2) as figure:
         grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
-        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        left = figure.add_subfigure(grid[0])
+        right = figure.add_subfigure(grid[1])
         has_loss = any(record.loss is not None for record in report.history)
         heights = 3, *[0.8] * is_cpu, *[1.4] * has_loss
         column = left.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
@@ -56,7 +57,8 @@ def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     is_shared = tensors is reserve
     top = max(report.peak, report.reserved if is_shared else 0, 1)
     plain = report.plain_peak if exceeds_peak(report.plain_peak or 0, report) else None
-    top, ceiling = max(top, min(plain or 0, 2 * _FAR * top)), report.limit or report.capacity
+    top = max(top, min(plain or 0, 2 * _FAR * top))
+    ceiling = report.limit or report.capacity
     top = max(top, ceiling) if ceiling <= _FAR * top else top
     unit, scale = unit_for(top)
     reserve_unit, reserve_scale = (unit, scale) if is_shared else unit_for(report.reserved)
@@ -69,7 +71,8 @@ def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
         shown = [
             max(group, key=lambda each: each.peak) for group in _grouped(report.evaluations, _MOST_MARKS)
         ]
-        steps, peaks = [each.step for each in shown], [each.peak / scale for each in shown]
+        steps = [each.step for each in shown]
+        peaks = [each.peak / scale for each in shown]
         tensors.plot(
             steps, peaks, "D", color=ORANGE, markersize=4, markerfacecolor="white", label="evaluation"
         )
@@ -98,7 +101,8 @@ def _level(axes: Axes, label: str, height: float, top: float, colour: str, side:
     if height <= top:
         axes.axhline(height, color=colour, linestyle="--", linewidth=1)
     else:
-        label, height = f"{label} \N{UPWARDS ARROW}", 1.06 * top
+        label = f"{label} \N{UPWARDS ARROW}"
+        height = 1.06 * top
     place = (0.07 if side == "left" else 0.98), height
     text = axes.annotate(
         label, place, (0, 2), ("axes fraction", "data"), "offset points", ha=side, color=colour, size=8
@@ -113,7 +117,8 @@ def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, la
     if not points:
         return
     points = [max(group, key=lambda point: point[1]) for group in _grouped(points, _MOST_POINTS)]
-    steps, sizes = [step for step, _ in points], [size / scale for _, size in points]
+    steps = [step for step, _ in points]
+    sizes = [size / scale for _, size in points]
     marker = "." if len(points) <= _MOST_DOTS else ""
     axes.plot(steps, sizes, color=colour, label=label, linewidth=1.5, marker=marker)
     if report.history[-1].allocated is None and field != "reserved":  # The CPU was not being measured.

@@ -9,10 +9,12 @@ from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
 from torchdebug.reports.run import RunReport
 from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, in_words
 
-_DECISIONS_SHOWN, _LARGEST_SCALE = 6, 1000
+_DECISIONS_SHOWN = 6
+_LARGEST_SCALE = 1000
 _ENDINGS = {"stopped": " (stopped by --max-steps)", "interrupted": " (interrupted)", "failed": " (failed)"}
 # Smaller differences are within an estimate's error, and smaller kinds are not worth a mention.
-_SAME, _LEAST_SHARE = 1.03, 0.03
+_SAME = 1.03
+_LEAST_SHARE = 0.03
 
 
 def summary(report: RunReport) -> list[Part]:
@@ -71,7 +73,8 @@ def includes_host(total: int, report: RunReport) -> bool:
 def _where(report: RunReport) -> Iterator[str]:
     if report.peak_place is None or report.timeline is None:
         return
-    total, has_failed = sum(report.breakdown.values()), report.timeline.wanted is not None
+    total = sum(report.breakdown.values())
+    has_failed = report.timeline.wanted is not None
     ranked = sorted(report.breakdown.items(), key=lambda pair: -pair[1])
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in ranked if size > _LEAST_SHARE * total)
     on_host = ", counting what was on the host" * includes_host(total, report)

@@ -21,7 +21,8 @@ _TIME_COLOURS = {
     "other": "0.65",
 }
 _WIDTHS = {"forward": 3, "loss": 1.3, "backward": 4, "update": 1.7}
-_LONGEST_PLACE, _LEAST_SHARE = 58, 0.001
+_LONGEST_PLACE = 58
+_LEAST_SHARE = 0.001
 
 
 def draw_timeline(axes: Axes, report: RunReport) -> None:
@@ -30,7 +31,8 @@ def draw_timeline(axes: Axes, report: RunReport) -> None:
         axes.set_axis_off()
         return
     sizes = np.array([moment.sizes for moment in timeline.moments])
-    totals, ceiling = sizes.sum(axis=1), report.limit or report.capacity
+    totals = sizes.sum(axis=1)
+    ceiling = report.limit or report.capacity
     at = int(totals.argmax()) if timeline.wanted is None else len(totals) - 1
     height = int(totals[at]) + (timeline.wanted or 0)
     top = max(int(totals.max()), min(height, 2 * ceiling), 1)
@@ -84,10 +86,8 @@ def draw_comparison(axes: Axes, report: RunReport) -> None:
     trials = [
         (each.checkpoint, each.peak, each.seconds) for each in report.comparison if each.peak and each.seconds
     ]
-    most, longest = (
-        max([1, *(peak for _, peak, _ in trials)]),
-        max([1e-9, *(seconds for *_, seconds in trials)]),
-    )
+    most = max([1, *(peak for _, peak, _ in trials)])
+    longest = max([1e-9, *(seconds for *_, seconds in trials)])
     unit, scale = unit_for(most)
     for name, peak, seconds in trials:
         axes.plot(seconds * 1000, peak / scale, "o", color=ORANGE)

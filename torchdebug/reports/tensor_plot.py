@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from torchdebug.reports.parts import Heading, Part, Preformatted, Report, Text
 
-_TEXT_ROWS, _TEXT_WIDTH = 10, 40
+_TEXT_ROWS = 10
+_TEXT_WIDTH = 40
 
 
 @dataclass(frozen=True, eq=False)

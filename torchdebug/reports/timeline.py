@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
-WEIGHTS, STATE, OTHER, GRADIENTS = "weights", "optimizer state", "other", "gradients"
-ACTIVATIONS, LOGITS = "activations", "logits and loss"
+WEIGHTS = "weights"
+STATE = "optimizer state"
+OTHER = "other"
+GRADIENTS = "gradients"
+ACTIVATIONS = "activations"
+LOGITS = "logits and loss"
 KINDS = WEIGHTS, STATE, OTHER, GRADIENTS, ACTIVATIONS, LOGITS
 """From the steadiest, which is how they are stacked."""
 

@@ -60,7 +60,8 @@ def mismatch(name: str, value: object, annotation: Any) -> str | None:
 
 def fits(value: Any, annotation: Any, depth: int = 0) -> bool:
     """What cannot be checked at run time, such as a type variable, fits. TypeError if it is no type."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if annotation is Any or depth > _DEEPEST or isinstance(annotation, typing.TypeVar):
         return True
     if annotation is None:
@@ -141,7 +142,8 @@ def _is_instance(value: object, kind: type) -> bool:
 
 def _typed_items(value: object, annotation: Any) -> Iterator[tuple[Any, Any, Any]]:
     """The keys and items of a container, each with the type that `annotation` gives it."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if is_typed_dict(annotation):
         hints = hints_of(annotation)
         yield from ((key, item, hints.get(key, Any)) for key, item in first_items(value, _MOST_ITEMS))

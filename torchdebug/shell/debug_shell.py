@@ -41,7 +41,8 @@ class _RunningConversation(Conversation):
 
     def obey(self, line: str) -> bool:
         if line.strip() == "%stop" or (line.strip() == "stop" and "stop" not in self.scope.names):
-            self.is_stopped = self.is_over = True
+            self.is_stopped = True
+            self.is_over = True
             return True
         return super().obey(line)
 

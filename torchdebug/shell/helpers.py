@@ -40,7 +40,8 @@ class Helpers(Report):
     """Each method returns a report, which shows itself as the last expression of a cell or a line."""
 
     def __init__(self, variables: Callable[[], dict[str, object]], name: str = "debug") -> None:
-        self._variables, self._name = variables, name
+        self._variables = variables
+        self._name = name
 
     def parts(self) -> list[Part]:
         return [usage(self._name)]
@@ -93,14 +94,17 @@ class Helpers(Report):
         """Search tensors, gradients, modules, optimizers and containers. By default, every variable."""
         named = [(self._name_of(value), value) for value in values] or list(self._variables().items())
         tensors = {id(tensor): (path, tensor) for each in named for path, tensor in reachable_tensors(*each)}
-        rows, unread = [], []
+        rows = []
+        unread = []
         for path, tensor in tensors.values():
             if not _can_read(tensor):
                 unread.append(path)
                 continue
-            nans = infinities = 0
+            nans = 0
+            infinities = 0
             for chunk in _on_host(tensor):
-                nans, infinities = nans + int(chunk.isnan().sum()), infinities + int(chunk.isinf().sum())
+                nans = nans + int(chunk.isnan().sum())
+                infinities = infinities + int(chunk.isinf().sum())
             if nans or infinities:
                 rows.append((path, str(describe_tensor(tensor)), f"{nans:,}", f"{infinities:,}"))
         searched = counted(len(tensors) - len(unread), "tensor")
@@ -155,9 +159,11 @@ def _on_host(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _moments(tensor: torch.Tensor) -> tuple[float, float] | None:
-    count, total = 0, 0.0
+    count = 0
+    total = 0.0
     for chunk in _on_host(tensor):
-        count, total = count + int(chunk.isfinite().sum()), total + float(chunk[chunk.isfinite()].sum())
+        count = count + int(chunk.isfinite().sum())
+        total = total + float(chunk[chunk.isfinite()].sum())
     if count < 2:
         return None
     mean = total / count

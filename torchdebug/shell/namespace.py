@@ -70,7 +70,8 @@ class Namespace(Report):
         fields with a default may be missing. A size named in jaxtyping annotations must agree across them.
         """
         kinds, optional = _read_schema(schema)
-        variables, problems = read(self._source), []
+        variables = read(self._source)
+        problems = []
         with annotations.shared_sizes():
             for name, kind in kinds.items():
                 if name in variables:
@@ -98,7 +99,8 @@ def _missing(name: str, kind: object, variables: Mapping[Any, object]) -> str:
 def _read_schema(schema: Any) -> tuple[dict[str, Any], set[str]]:
     """The type of each name, and the names that may be missing."""
     if isinstance(schema, Mapping):
-        kinds, optional = dict(schema), set()
+        kinds = dict(schema)
+        optional = set()
     elif annotations.is_typed_dict(schema):
         kinds = annotations.hints_of(schema)
         # With string annotations, a TypedDict itself does not see these marks.
@@ -106,7 +108,8 @@ def _read_schema(schema: Any) -> tuple[dict[str, Any], set[str]]:
         optional = {name for name in schema.__optional_keys__ if marks[name] is not typing.Required}
         optional |= {name for name, mark in marks.items() if mark is typing.NotRequired}
     elif isinstance(schema, type) and dataclasses.is_dataclass(schema):
-        hints, fields = annotations.hints_of(schema), dataclasses.fields(schema)
+        hints = annotations.hints_of(schema)
+        fields = dataclasses.fields(schema)
         kinds = {field.name: hints[field.name] for field in fields}
         optional = {field.name for field in fields if _has_default(field)}
     else:

@@ -11,7 +11,8 @@ from torchdebug.training.watch.hooks import Hooks
 
 def open_prompt(conversation: Conversation, opening: list[Part], error: BaseException | None = None) -> None:
     """Show `opening` and run what is typed until the user leaves. `error` makes it a post-mortem."""
-    job, is_attended = ranks.current_job(), can_prompt()
+    job = ranks.current_job()
+    is_attended = can_prompt()
     if job is not None:
         opening = [Heading(f"On rank {job.rank} of {job.size}:"), *opening]
     if not is_attended:

@@ -28,7 +28,9 @@ def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
             tensor = stored_values(tensor).flatten()
         sample = _to_numpy(sample_of(tensor, _MOST_SAMPLED))
         kept = [dimension for dimension, size in enumerate(tensor.shape) if size > 1][-2:]
-        grid, shape, grid_title = None, (0, 0), "Heat map"
+        grid = None
+        shape = (0, 0)
+        grid_title = "Heat map"
         if len(kept) == 2:
             index = [":" if dimension in kept else "0" for dimension in range(tensor.dim())]
             plane = tensor[tuple(slice(None) if each == ":" else 0 for each in index)]

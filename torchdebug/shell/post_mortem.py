@@ -51,7 +51,8 @@ class _PostMortemConversation(Conversation):
         return True
 
     def _destination(self, command: str, word: str) -> int:
-        stack, selected = self._session.stack, self._session.selected
+        stack = self._session.stack
+        selected = self._session.selected
         if command == "f":
             return stack.find(word) if word else selected
         if word and not word.isdecimal():

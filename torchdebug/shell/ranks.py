@@ -55,11 +55,15 @@ def current_job() -> Job | None:
     with suppress(RuntimeError, KeyError, ValueError):
         # torchrun's own store is there before init_process_group and after destroy_process_group.
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            rank = int(os.environ["RANK"])
+            size = int(os.environ["WORLD_SIZE"])
+            address = os.environ["MASTER_ADDR"]
+            port = int(os.environ["MASTER_PORT"])
             store = dist.TCPStore(address, port, timeout=timedelta(seconds=10)) if size > 1 else None
         elif dist.is_initialized():
-            store, rank, size = default_store(), dist.get_rank(), dist.get_world_size()
+            store = default_store()
+            rank = dist.get_rank()
+            size = dist.get_world_size()
         else:
             return None
         if store is not None and size > 1:
@@ -143,9 +147,11 @@ def _holding_the_terminal(job: Job, meeting: str) -> Iterator[None]:
 
 def _wait_while_alive(job: Job, is_done: Callable[[], bool]) -> None:
     """For as long as it takes, unless the rank at the prompt dies or the store goes away."""
-    beats, heard = 0, time.monotonic()
+    beats = 0
+    heard = time.monotonic()
     with suppress(RuntimeError):
         while not is_done() and time.monotonic() - heard < _GIVEN_UP_FOR_DEAD:
             if (latest := job.store.add("heartbeat", 0)) != beats:
-                beats, heard = latest, time.monotonic()
+                beats = latest
+                heard = time.monotonic()
             time.sleep(_POLL)

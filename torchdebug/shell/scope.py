@@ -22,7 +22,8 @@ class _WriteThrough(UserDict[str, Any]):
     """The locals of typed code. They pass each assignment on at once, so that the next call sees it."""
 
     def __init__(self, names: dict[str, Any], push: Callable[[str], None]) -> None:
-        self.data, self._push = names, push
+        self.data = names
+        self._push = push
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.data[name] = value
@@ -40,7 +41,8 @@ class Scope:
 
     def __init__(self, layers: Sequence[object], *, write_back: bool, warning: str = "") -> None:
         self._warning = warning
-        self._layers, self._write_back = layers, write_back
+        self._layers = layers
+        self._write_back = write_back
         self._module = ModuleType("__main__")
         self.names: dict[str, Any] = vars(self._module)
         self.names["__builtins__"] = builtins
@@ -89,7 +91,8 @@ class Scope:
 
     def pull(self) -> None:
         """Take in what has changed in the layers, except under names that were assigned here."""
-        latest, homes = {}, {}
+        latest = {}
+        homes = {}
         for layer in reversed(self._layers):
             variables = {name: value for name, value in sources.read(layer).items() if type(name) is str}
             latest.update(variables)

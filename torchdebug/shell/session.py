@@ -88,6 +88,8 @@ class Session:
     def _let_go(self) -> None:
         for scope in self._scopes.values():
             scope.close()
-        self.error, self._frames, self._scopes = None, [], {}
+        self.error = None
+        self._frames = []
+        self._scopes = {}
         for callback in self.on_letting_go:
             callback()

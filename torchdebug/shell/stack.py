@@ -16,7 +16,8 @@ from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in
 from torchdebug.reports.frames import FrameInfo
 
-_LINES_BEFORE, _LINES_AFTER = 6, 2
+_LINES_BEFORE = 6
+_LINES_AFTER = 2
 _LONGEST_MESSAGE = 200
 _MOST_ERRORS = 50
 

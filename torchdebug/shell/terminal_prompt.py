@@ -64,7 +64,9 @@ def _fresh_shell(is_simple: bool) -> Iterator[TerminalInteractiveShell]:
 def _explain_errors(shell: TerminalInteractiveShell, conversation: Conversation) -> None:
     def show_error(shell: Any, kind: Any, error: Exception, trace: Any, tb_offset: int | None = None) -> None:
         if conversation.explain(error):
-            sys.last_type, sys.last_value, sys.last_traceback = kind, error, trace
+            sys.last_type = kind
+            sys.last_value = error
+            sys.last_traceback = trace
             shell.InteractiveTB.tb = trace  # Where %debug looks.
         else:
             shell.showtraceback((kind, error, trace), tb_offset=tb_offset)

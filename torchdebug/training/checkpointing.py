@@ -58,13 +58,16 @@ class Checkpointing(Subscriber):
         self.mode: str = state.options.checkpoint
         self.spared = 0
         """The most bytes of activations that a step did not store."""
-        self.spared_by_scopes = self.spared_by_loss = 0
+        self.spared_by_scopes = 0
+        self.spared_by_loss = 0
         """The bytes that scopes, and computing the loss by chunks, each spared in the latest backward."""
         self.whole_logits = 0
         """The bytes of the latest backward's logits, if they were too small to go by chunks."""
         self.could_open = False
         self.wants_submodules = bool(state.options.modules)
-        self._state, self._monitor, self._note = state, state.monitor, state.log.note
+        self._state = state
+        self._monitor = state.monitor
+        self._note = state.log.note
         self._planner = Planner(state.monitor.allocated, state.monitor.budget, state.monitor.expand_segments)
         self._all = Benefit(lambda: state.monitor.meter.read())
         if state.options.modules:
@@ -74,7 +77,10 @@ class Checkpointing(Subscriber):
         self._refusals = module_table()
         self._aside_after = 0
         self._was_cautious = False
-        self._in_call = self._in_scope = self._has_refused = self._has_checked_globs = False
+        self._in_call = False
+        self._in_scope = False
+        self._has_refused = False
+        self._has_checked_globs = False
 
     def why_not_more(self) -> str:
         """Return why no more memory can be saved, or "" if `checkpoint_everything` would save some."""
@@ -197,7 +203,8 @@ class Checkpointing(Subscriber):
         self._forget_pass()
 
     def run_ended(self, error: BaseException | None) -> None:
-        state, models = self._state, list(self._state.models.trained().values())
+        state = self._state
+        models = list(self._state.models.trained().values())
         is_one_layer = len(models) == 1 and is_plain_layer(models[0])  # It has nothing to recompute.
         is_expected = state.options.checkpoint == "all" and state.steps.count and not is_one_layer
         if is_expected and not (self.could_open or self._has_refused):
@@ -218,9 +225,12 @@ class Checkpointing(Subscriber):
 
     def _forget_pass(self) -> None:
         self._planner.forget_pass()
-        self._all.spared = self._planner.spared = self._logits.spared = 0
+        self._all.spared = 0
+        self._planner.spared = 0
+        self._logits.spared = 0
         self._logits.left_whole = 0
-        self._all.hidden_products = self._planner.hidden_products = 0
+        self._all.hidden_products = 0
+        self._planner.hidden_products = 0
 
     def _chunks_loss(self) -> bool:
         return self.mode == "all" or (self.mode == "fit" and self._planner.chunks_loss)

@@ -57,11 +57,13 @@ class Run:
         self.state = state = RunState(options, namespace, self._subscribers)
         state.monitor.release_tracebacks = release_tracebacks
         self._ranks = ranks = Ranks(retries=options.recovers)
-        checkpointing, self.loaders = Checkpointing(state), LoaderPasses(state)
+        checkpointing = Checkpointing(state)
+        self.loaders = LoaderPasses(state)
         resumer = Resumer(state, checkpointing, lambda: ranks.rank)
         guard = UpdateGuard(state, resumer, lambda: ranks.rank)
         self.retries = RetryRunner(state, checkpointing, guard, resumer, self.loaders, ranks)
-        self._hooks, self._listener = Hooks(state, self._subscribers), listener
+        self._hooks = Hooks(state, self._subscribers)
+        self._listener = listener
         # Whatever can prevent an update comes before the retry runner, where the ranks agree to make it.
         self._subscribers += [
             self.loaders,
@@ -121,12 +123,15 @@ class Run:
         self.state.steps.before_first_step = self._hooks.paused()(pause)
 
     def progress(self) -> Progress:
-        state, steps = self.state, self.state.steps
+        state = self.state
+        steps = self.state.steps
         figures = state.options.max_steps, state.epochs.count, steps.seconds, state.monitor.peak
         return Progress(steps.count, *figures, self._ranks.rank, steps.activity > 0)
 
     def report(self) -> RunReport:
-        state, steps, monitor = self.state, self.state.steps, self.state.monitor
+        state = self.state
+        steps = self.state.steps
+        monitor = self.state.monitor
         return RunReport(
             ending="stopped"
             if steps.is_stopped and self._ending in ("running", "finished")
@@ -165,7 +170,9 @@ class Run:
 
     def _conclude(self, error: BaseException | None) -> None:
         """Raises `PeerFailedError` if the fault is another rank's."""
-        steps, monitor, log = self.state.steps, self.state.monitor, self.state.log
+        steps = self.state.steps
+        monitor = self.state.monitor
+        log = self.state.log
         self._seconds, step, phase = steps.seconds, steps.count + 1, steps.phase
         steps.abandon_update()
         fault = self._ranks.leave(error, step, max(monitor.peak, monitor.meter.read().peak * steps.is_open))
@@ -184,7 +191,8 @@ class Run:
                 raise
             log.note(f"torchdebug could not finish its report: {ours!r}", in_error=True)
         if cause is not None:
-            is_memory, report = out_of_memory(cause) is not None, self.report()
+            is_memory = out_of_memory(cause) is not None
+            report = self.report()
             decisions = tuple(each for each in log.decisions if each.step == step and is_memory)
             notes = (*log.error_notes.values(), *([str(report.leak)] if report.leak and is_memory else []))
             memory = tuple(memory_at_failure(report)) if is_memory else ()

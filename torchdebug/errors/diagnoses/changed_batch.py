@@ -17,12 +17,14 @@ def diagnose(failure: Failure) -> Iterator[str]:
     _, tensors = failure.functional()
     if not {"input", "target"} <= tensors.keys() or "size" not in failure.message:
         return
-    shape, target = shape_of(tensors["input"]), shape_of(tensors["target"])
+    shape = shape_of(tensors["input"])
+    target = shape_of(tensors["target"])
     if not shape or not target or shape[0] in (target[0], math.prod(target)):
         return
     if target[1:] not in ([], shape[1:]):  # With a label for each step, the view is meant.
         return
-    rows, samples = shape[0], target[0]
+    rows = shape[0]
+    samples = target[0]
     node = node_of(tensors["input"])
     nearby = last_with_parameters(node, failure.variables) if node else None
     models = [nearby.model] if nearby else failure.variables.models.values()
@@ -50,8 +52,9 @@ def _views_with_free_batch(model: nn.Module) -> Iterator[str]:
     for module in {type(part): part for _, part in modules_in(model)}.values():
         code = None if type(module).__module__.startswith("torch.") else forward_code(module)
         definition = definition_of(code) if code else None
-        for node in ast.walk(definition) if definition else ():
-            if isinstance(node, ast.Call) and called_name(node) in ("view", "reshape"):
-                sizes = [size for each in node.args for size in getattr(each, "elts", [each])]
-                if len(sizes) > 1 and ast.unparse(sizes[-2]) == "-1":
-                    yield f"{quoted(node)} in {class_name(module)}.forward (line {node.lineno})"
+        if definition:
+            for node in ast.walk(definition):
+                if isinstance(node, ast.Call) and called_name(node) in ("view", "reshape"):
+                    sizes = [size for each in node.args for size in getattr(each, "elts", [each])]
+                    if len(sizes) > 1 and ast.unparse(sizes[-2]) == "-1":
+                        yield f"{quoted(node)} in {class_name(module)}.forward (line {node.lineno})"

@@ -34,7 +34,8 @@ def _pandas_lookup(failure: Failure) -> Iterator[str]:
     if frame and is_a(row, int, numpy.integer) and failure.inside("torch.utils.data"):
         is_table = type_name(frame.receiver) == "DataFrame"
     elif found := _PANDAS_IN_A_WORKER.search(failure.message):
-        is_table, row = found[1] == "frame" and "indexing.py" not in failure.message, found[2]
+        is_table = found[1] == "frame" and "indexing.py" not in failure.message
+        row = found[2]
     else:
         return
     if is_table:

@@ -21,7 +21,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     frame = failure.frames[-1] if failure.frames else None
     if not (isinstance(failure.error, AttributeError) and frame and frame.code.co_name == "__getattr__"):
         return
-    module, name = frame.receiver, frame.locals.get("name")
+    module = frame.receiver
+    name = frame.locals.get("name")
     if not (is_module(module) and type(name) is str):
         return
     if getter := _getter(module, name):

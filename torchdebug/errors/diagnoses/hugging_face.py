@@ -90,7 +90,8 @@ def _too_long(failure: Failure) -> Iterator[str]:
     if failure.calls[-1].path.endswith(("word_embeddings", "token_type_embeddings")):
         return
     for call in failure.calls:
-        config, ids = attribute(call.module, "config"), call.arguments.get("input_ids")
+        config = attribute(call.module, "config")
+        ids = call.arguments.get("input_ids")
         sizes = (attribute(config, name) for name in ("max_position_embeddings", "n_positions"))
         most = next((size for size in sizes if type(size) is int), None)
         if most and attribute(config, "model_type") in ("roberta", "xlm-roberta", "camembert"):

@@ -85,7 +85,8 @@ def _is_laid_out(failure: Failure, module: nn.Module, tensor: Tensor) -> bool:
 
 def _is_flattened(tensor: Tensor, source: str) -> bool:
     """Whether each row of `tensor` is one whole sample of a batch that had more dimensions."""
-    node, shape = node_of(tensor), shape_of(tensor)
+    node = node_of(tensor)
+    shape = shape_of(tensor)
     if before := shape_before_view(node) if node else None:
         return len(shape) == 2 < len(before) and before[0] == shape[0]
     return len(shape) == 2 and bool(

@@ -33,7 +33,9 @@ def diagnose(failure: Failure) -> Iterator[str]:
 
 
 def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
-    shape, given, dtype = shape_of(scores), shape_of(target), describe_tensor(target).dtype
+    shape = shape_of(scores)
+    given = shape_of(target)
+    dtype = describe_tensor(target).dtype
     wanted = [*shape[:1], *shape[2:]] if len(shape) > 1 else []
     if "float" not in (kind := describe_tensor(scores).dtype):
         yield f"{function} takes a floating-point score for each class, but got {kind}. Pass the logits."
@@ -67,7 +69,9 @@ def _of_classes(failure: Failure, function: str, scores: torch.Tensor, target: t
 
 
 def _of_pairs(failure: Failure, function: str, output: torch.Tensor, target: torch.Tensor) -> Iterator[str]:
-    shape, given, dtype = shape_of(output), shape_of(target), describe_tensor(target).dtype
+    shape = shape_of(output)
+    given = shape_of(target)
+    dtype = describe_tensor(target).dtype
     if shape != given and "size" in failure.message:
         is_squeezable = squeezed(shape) == squeezed(given)
         hint = " Squeeze the dimension of size 1, or add it to the other." * is_squeezable

@@ -23,7 +23,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
 
 def _no_forward(failure: Failure) -> Iterator[str]:
     module = failure.calls[-1].module
-    name, kinds = class_name(module), type(module).__mro__
+    name = class_name(module)
+    kinds = type(module).__mro__
     methods = [method for kind in kinds[: kinds.index(nn.Module)] for method in vars(kind)]
     constructor = getattr(attribute(module, "__init__"), "__code__", None)
     if is_a(module, nn.ModuleList, nn.ModuleDict):

@@ -17,7 +17,8 @@ _MOST_PARAMETERS_READ = 8
 def diagnose(failure: Failure) -> Iterator[str | Location]:
     if not failure.is_about_nans:
         return
-    found, in_data = failure.non_finite, bad_batch(failure)
+    found = failure.non_finite
+    in_data = bad_batch(failure)
     if found and found.location.filename:
         yield found.location
         yield from _traced(failure, found)
@@ -51,7 +52,8 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
 
 
 def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
-    operation, where = found.location.operation, failure.where(found.location)
+    operation = found.location.operation
+    where = failure.where(found.location)
     what = "NaN" if found.is_nan else "infinite"
     if found.was_given:
         held = (

@@ -19,7 +19,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     kind = type(given).__name__
     if not call.arguments or is_tensor(given) or kind not in failure.message:
         return
-    source, hint = source_of_input(failure), ""
+    source = source_of_input(failure)
+    hint = ""
     if is_a(given, numpy.ndarray):
         hint = " Convert it with torch.from_numpy."
     elif type(given) is tuple and given and is_tensor(given[0]):

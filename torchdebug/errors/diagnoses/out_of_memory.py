@@ -79,7 +79,8 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
     _, tensors = failure.functional()
     in_loss = [(f"the {name}", tensors[name]) for name in ("input", "target") if name in tensors]
     for (first, x), (second, y) in combinations(in_loss or failure.operands(by_shape=True), 2):
-        a, b = shape_of(x), shape_of(y)
+        a = shape_of(x)
+        b = shape_of(y)
         pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))[::-1]
         shape = [max(pair) for pair in pairs]
         count = math.prod(shape)

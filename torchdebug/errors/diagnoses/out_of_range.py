@@ -72,7 +72,8 @@ def _index(failure: Failure, index: int, size: int) -> Iterator[str]:
 
 
 def _one_hot(failure: Failure) -> Iterator[str]:
-    call, operands = failure.operation, failure.operands()
+    call = failure.operation
+    operands = failure.operands()
     if failure.operation_name == "one_hot" and isinstance(call, ast.Call) and operands:
         sizes = [
             peek(node, failure.scope) for node in (*call.args[1:], *(each.value for each in call.keywords))

@@ -27,7 +27,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
         elif type(given) is str or hasattr(type(given), "__fspath__"):
             yield "That is the name of a file. Pass `torch.load(path)`."
         return
-    missing, unexpected = _keys("Missing", failure.message), _keys("Unexpected", failure.message)
+    missing = _keys("Missing", failure.message)
+    unexpected = _keys("Unexpected", failure.message)
     # If some keys do match, a layer was renamed, and the checkpoint as a whole is the right one.
     none_match = unexpected and {key for key, _ in entries(given)} <= set(unexpected)
     if missing and none_match and (cause := _nested(given, missing) or _prefixed(missing, unexpected)):
@@ -64,7 +65,8 @@ def _nested(given: object, missing: list[str]) -> str | None:
 
 
 def _prefixed(missing: list[str], unexpected: list[str]) -> str | None:
-    saved, own = _prefixes(unexpected, missing), _prefixes(missing, unexpected)
+    saved = _prefixes(unexpected, missing)
+    own = _prefixes(missing, unexpected)
     if len(saved) > 1:
         return (
             f"The checkpoint has the model's keys under {listed([f'`{each}`' for each in saved], 3)}. "

@@ -33,10 +33,12 @@ def cause_of(message: str, frames: Sequence[Frame]) -> str | None:
             )
     elif re.search(r"\bstr\b", message):
         for frame in [frame for frame in frames if frame.library is None][-_MOST_FRAMES:]:
-            block, scope = place_of(frame).scope, scope_of(frame)
-            for statement in statements_of(block) if block else ():
-                if statement.lineno <= frame.line and (sentence := _keys_bound_by(statement, scope)):
-                    return sentence
+            block = place_of(frame).scope
+            scope = scope_of(frame)
+            if block:
+                for statement in statements_of(block):
+                    if statement.lineno <= frame.line and (sentence := _keys_bound_by(statement, scope)):
+                        return sentence
     return None
 
 
@@ -47,9 +49,11 @@ def _keys_bound_by(statement: ast.stmt, scope: Mapping[str, object]) -> str | No
         return None
     match statement:
         case ast.Assign(_, ast.Call(function)) if is_module(peek(function, scope)):
-            what, example = "the model's output", "output"
+            what = "the model's output"
+            example = "output"
         case _ if _loader_in(statement, scope) is not None or _unpacks_a_dict(statement, scope):
-            what, example = "the batch", "batch"
+            what = "the batch"
+            example = "batch"
         case _:
             return None
     return (

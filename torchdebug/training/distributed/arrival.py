@@ -17,7 +17,8 @@ def on_arrival(number: int, call: Callable[[], None]) -> Iterator[None]:
     """`call` runs in a thread. It does not while asyncio or the like listens for signals."""
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
-    set_wakeup, ours = signal.set_wakeup_fd, sender.fileno()
+    set_wakeup = signal.set_wakeup_fd
+    ours = sender.fileno()
 
     def stand_in(original: Callable[..., int], descriptor: int, **options: Any) -> int:
         """Ours is there whenever no other is."""

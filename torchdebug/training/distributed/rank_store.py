@@ -13,7 +13,8 @@ from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.reports.decision import Condition, Decision
 
 _POLL_SECONDS = 0.01
-_DIED, _TERMINATED = "died without a word", "was ended by SIGTERM"
+_DIED = "died without a word"
+_TERMINATED = "was ended by SIGTERM"
 
 T = TypeVar("T")
 
@@ -32,7 +33,8 @@ class RankStore:
     """
 
     def __init__(self, store: "dist.Store") -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
         self.client = dist.PrefixStore(f"torchdebug/run/{run}", _own_connection(store))
         self.known_fault: Fault | None = None

@@ -51,7 +51,10 @@ class Ranks:
         self._why_no_votes: str | None = None
         self._termination: Termination | None = None
         self._undo = ExitStack()
-        self._is_watching = self._has_side_channels = self._is_sharded = self._is_launching = False
+        self._is_watching = False
+        self._has_side_channels = False
+        self._is_sharded = False
+        self._is_launching = False
         self._models: WeakSet[DistributedDataParallel] = WeakSet()
         self._unsettled: list[DistributedDataParallel] = []
         self._works: deque[Any] = deque(maxlen=_MOST_WORKS)
@@ -150,8 +153,9 @@ class Ranks:
     def rewind(self) -> None:
         while self._works:
             self._works.popleft().wait()
-        for model in self._models if self._votes else ():
-            fence.reset_reducer(model)
+        if self._votes:
+            for model in self._models:
+                fence.reset_reducer(model)
 
     def share(self, own: Decision | None) -> list[Decision]:
         """The decisions of all ranks that ran out of memory. This ends the attempt."""

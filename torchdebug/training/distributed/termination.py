@@ -54,13 +54,16 @@ class Termination:
 
     def __init__(self, store: RankStore, part: Callable[[], None]) -> None:
         """`part` is called before this rank is ended for no other's fault."""
-        self._store, self._part = store, part
+        self._store = store
+        self._part = part
         self._launcher = [socket.gethostname(), os.getppid()]
-        self._is_held = self._has_come = False
+        self._is_held = False
+        self._has_come = False
         self._responding = threading.RLock()
         self._untold: PeerFailedError | None = None
         """Another rank's fault, until the main thread has heard of it."""
-        self._undo, self._listening = ExitStack(), ExitStack()
+        self._undo = ExitStack()
+        self._listening = ExitStack()
         store.post("process", {"launcher": self._launcher, "pid": os.getpid()})
         if os.name == "posix" and _is_main_thread() and _handler() is signal.SIG_DFL:
             self._undo.enter_context(undone_in_forks(self._undo.close))
@@ -74,7 +77,8 @@ class Termination:
 
     def hold(self) -> None:
         """Until `close`, the signal raises nothing."""
-        self._is_held, self._untold = True, None
+        self._is_held = True
+        self._untold = None
 
     def await_launcher(self) -> None:
         """After a rank's death the signal is on its way. Taking it now leaves time to show the error."""
@@ -125,7 +129,8 @@ class Termination:
         # A DataLoader's workers got the signal too, and it would raise over them in the middle of this.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._respond()
-        fault, self._untold = self._untold, None
+        fault = self._untold
+        self._untold = None
         if fault is not None and not self._is_held:
             raise fault
 

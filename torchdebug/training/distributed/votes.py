@@ -27,8 +27,11 @@ from torchdebug._torch_private.distributed import COLLECTIVES, group_timeout
 from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.training.distributed.rank_store import RankStore
 
-OUT_OF_MEMORY, READY_TO_RETRY = "out of memory", "a retry"
-UPDATE, END_OF_STEP, END_OF_RUN = "the optimizer's update", "the end of a step", "the end of the run"
+OUT_OF_MEMORY = "out of memory"
+READY_TO_RETRY = "a retry"
+UPDATE = "the optimizer's update"
+END_OF_STEP = "the end of a step"
+END_OF_RUN = "the end of the run"
 
 _PLACES = (OUT_OF_MEMORY, READY_TO_RETRY, UPDATE, END_OF_STEP, END_OF_RUN, *COLLECTIVES)
 # Gloo aborts the process if the ranks' sizes differ in these.
@@ -48,7 +51,8 @@ class Votes:
         self._store = store
         self._timeout = group_timeout()
         self._backend: Any = None
-        everyone, patience = list(range(store.size)), self._timeout.total_seconds()
+        everyone = list(range(store.size))
+        patience = self._timeout.total_seconds()
         # Ranks may get here far apart. Once all have, a connection that takes long will never be made.
         store.post("connecting", True)
         store.collect("connecting", everyone, patience)
@@ -91,7 +95,8 @@ class Votes:
             raise store.fault() or PeerFailedError("the ranks have parted", store.rank)
         with unobserved():
             ballots = [torch.tensor(own, device="cpu") for _ in range(store.size)]
-            pending, lost = [], []
+            pending = []
+            lost = []
             for peer in store.peers:
                 try:
                     pending.append((peer, self._backend.recv([ballots[peer]], peer, 0)))

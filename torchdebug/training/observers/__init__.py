@@ -16,7 +16,8 @@ from torchdebug.training.state import RunState
 
 
 def checks_for(state: RunState) -> list[Subscriber]:
-    options, readback = state.options, Readback()
+    options = state.options
+    readback = Readback()
     checks = [
         ActivationSurvey(state.models),
         LeakCheck(state),

@@ -34,7 +34,8 @@ class ActivationSurvey(Subscriber):
     def __init__(self, models: Models) -> None:
         self._models = models
         self._largest: tuple[Activations, ...] = ()
-        self._numbers, self._owners = [0], [OUTSIDE]
+        self._numbers = [0]
+        self._owners = [OUTSIDE]
         """From each node number on, the module that was running."""
         self._is_readable = True
 
@@ -48,7 +49,8 @@ class ActivationSurvey(Subscriber):
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates and self.wants_submodules:
             self.wants_submodules, self._largest = False, self._read(backward.roots)
-            self._numbers, self._owners = [0], [OUTSIDE]
+            self._numbers = [0]
+            self._owners = [OUTSIDE]
 
     def report_fields(self) -> dict[str, Any]:
         return {"activations": self._largest}

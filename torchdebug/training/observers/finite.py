@@ -11,7 +11,8 @@ from torchdebug.training.state.models import Models, parameters_of
 
 class StopIfNotFinite(Subscriber):
     def __init__(self, models: Models) -> None:
-        self._models, self._check = models, FiniteCheck()
+        self._models = models
+        self._check = FiniteCheck()
 
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates:

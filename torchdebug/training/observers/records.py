@@ -48,12 +48,16 @@ class _Figures:
 
 class StepFigures(Subscriber):
     def __init__(self, state: RunState, readback: Readback) -> None:
-        self._steps, self._models, self._log, self._readback = state.steps, state.models, state.log, readback
+        self._steps = state.steps
+        self._models = state.models
+        self._log = state.log
+        self._readback = readback
         self._figures = _Figures()
         self._clipped: list[tuple[set[int], list[float]]] = []
         """The ids of the gradients that were clipped together since the last backward, and their norm."""
         self._is_working = True
-        self._is_sharded = self._is_scaled = False
+        self._is_sharded = False
+        self._is_scaled = False
 
     def model_found(self, model: nn.Module) -> None:
         self._is_sharded |= is_sharded(model)  # The norm of one rank's shard would mislead.
@@ -78,7 +82,8 @@ class StepFigures(Subscriber):
         self._safely(self._read_update, optimizer)
 
     def step_ended(self, record: StepRecord) -> None:
-        figures, self._figures = self._figures, _Figures()
+        figures = self._figures
+        self._figures = _Figures()
         self._safely(self._request, [], lambda _: self._steps.annotate(record.step, *figures.totals()))
 
     def rewound(self) -> None:
@@ -86,7 +91,8 @@ class StepFigures(Subscriber):
         earlier = self._figures.losses
         for number in [number for number in earlier if number >= self._steps.backwards]:
             del earlier[number]
-        self._figures.rates, self._figures.norms = [], {}
+        self._figures.rates = []
+        self._figures.norms = {}
 
     def run_ended(self, error: BaseException | None) -> None:
         self._safely(self._readback.finish)

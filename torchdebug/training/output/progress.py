@@ -14,7 +14,9 @@ from torchdebug.training.output.listener import Listener, RunView
 if TYPE_CHECKING:
     from torchdebug.training.output.status_line import StatusLine
 
-_FIRST_SECONDS, _TERMINAL_SECONDS, _FILE_SECONDS = 1, 0.2, 30
+_FIRST_SECONDS = 1
+_TERMINAL_SECONDS = 0.2
+_FILE_SECONDS = 30
 
 
 class TextListener(Listener):
@@ -24,7 +26,8 @@ class TextListener(Listener):
     """
 
     def __init__(self, say: Callable[[str], object], warn: Callable[[str], object]) -> None:
-        self._say, self._warn = say, warn
+        self._say = say
+        self._warn = warn
         self._due = time.monotonic() + _FILE_SECONDS
         self._line: StatusLine | None = None
 

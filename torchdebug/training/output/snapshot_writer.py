@@ -22,11 +22,14 @@ class EpochSnapshots(Subscriber):
     """Writes a snapshot after each epoch, and at the end of a run that did not fail. Only rank 0 writes."""
 
     def __init__(self, folder: Path, state: RunState, rank: Callable[[], int | None]) -> None:
-        self._writer, self._state, self._rank = SnapshotWriter(folder), state, rank
+        self._writer = SnapshotWriter(folder)
+        self._state = state
+        self._rank = rank
         self._written_at = 0
 
     def epoch_ended(self, number: int) -> None:
-        models, step = self._state.models, self._state.steps.count
+        models = self._state.models
+        step = self._state.steps.count
         if not self._rank() and step != self._written_at:
             self._written_at = step
             self._writer.write(models.trained(), models.optimizers(), number, step)

@@ -16,7 +16,8 @@ class StatusLine:
 
     def __init__(self, total: int | None) -> None:
         """With a total it fills and tells the time left; without, it pulses and tells the time so far."""
-        self._terminal, self._write = sys.stderr, sys.stderr.write
+        self._terminal = sys.stderr
+        self._write = sys.stderr.write
         self._console = Console(file=sys.stderr, force_jupyter=False)
         if self._console.legacy_windows:  # It would print colour codes as they are.
             self._console = Console(file=sys.stderr, force_jupyter=False, color_system=None)
@@ -38,7 +39,8 @@ class StatusLine:
             self._console.size = self._columns() - 1, 1  # A dumb terminal ignores a width alone.
             with self._console.capture() as captured:
                 self._console.print(self._bar.get_renderable())
-            text, blank = captured.get().partition("\n")[0], " " * self._width_shown
+            text = captured.get().partition("\n")[0]
+            blank = " " * self._width_shown
             self._width_shown = Verbatim.from_ansi(text).cell_len
             self._draw(f"\r{blank}\r{text}")
 
@@ -60,7 +62,8 @@ class StatusLine:
         return write(text)
 
     def _erase(self) -> None:
-        width, self._width_shown = self._width_shown, 0
+        width = self._width_shown
+        self._width_shown = 0
         if width:
             self._draw(f"\r{' ' * width}\r")
 

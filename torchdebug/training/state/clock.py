@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-DATA, OTHER = "waiting for data", "other"
+DATA = "waiting for data"
+OTHER = "other"
 NEXT_ITEM = "the loop's next item"
 """That counts as waiting for data if a forward follows, and otherwise the loop had ended."""
 
@@ -44,7 +45,8 @@ class Clock:
 
     def add_up(self) -> None:
         """Count the stretches that the device has finished."""
-        switches, is_gpu = self._switches, self._device is not None and self._device.type == "cuda"
+        switches = self._switches
+        is_gpu = self._device is not None and self._device.type == "cuda"
         with suppress(RuntimeError):
             if is_gpu and torch.cuda.is_current_stream_capturing():
                 return

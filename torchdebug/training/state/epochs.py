@@ -33,7 +33,10 @@ class Epochs(Subscriber):
         subscribers: Sequence[Subscriber],
     ) -> None:
         self.count = 0
-        self._interval, self._steps, self._monitor, self._log = options.reset, steps, monitor, log
+        self._interval = options.reset
+        self._steps = steps
+        self._monitor = monitor
+        self._log = log
         self._subscribers = subscribers
         self._reset_at: int | None = None
 
@@ -58,8 +61,9 @@ class Epochs(Subscriber):
             self._reset_at = self._steps.count
             may_be_quick = self._interval == "epoch" and self._steps.count > 0
             self._monitor.reset(self._steps.count, is_quick=may_be_quick and not self._has_time())
-            for each in self._subscribers if self._steps.count else ():
-                each.cache_reset()
+            if self._steps.count:
+                for each in self._subscribers:
+                    each.cache_reset()
 
     def device_selected(self, *, has_changed: bool) -> None:
         # Step 1's lasting tensors would settle in the large blocks that an evaluation left, and pin them.

@@ -44,7 +44,8 @@ class Models:
         """What the latest savepoint found in each model, for the next to reuse."""
         self.find_names: Callable[[], Mapping[str, nn.Module]] = dict
         """Searches the user's variables again, for a model that was built after the run began."""
-        self._globs, self._subscribers = globs, subscribers
+        self._globs = globs
+        self._subscribers = subscribers
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._first_leaves: set[int] = set()
         self._trained_names: set[str] = set()
@@ -123,7 +124,8 @@ class Models:
             self._first_leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
     def note_update(self, optimizer: Optimizer) -> None:
-        self.expects_updates, self._stepped[optimizer] = True, None
+        self.expects_updates = True
+        self._stepped[optimizer] = None
 
     def optimizers(self) -> list[Optimizer]:
         """Return those that have stepped; before any has, the newest that holds trained weights."""

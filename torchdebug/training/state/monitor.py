@@ -34,13 +34,17 @@ class Monitor:
         self._size = None if limit is None else parse_size(limit)
         self.meter: Meter = TrackingMeter()
         self.limit: int | None = None
-        self.peak = self.reserved = self.freed = self.reset_count = 0
+        self.peak = 0
+        self.reserved = 0
+        self.freed = 0
+        self.reset_count = 0
         self.resets: list[ResetRecord] = []
         self.seconds_resetting = 0.0
         self.release_tracebacks: Callable[[], object] | None = None
         self.further: list[Meter] = []
         """The meters of the model's other devices."""
-        self._is_selected = self._is_wanted_exact = False
+        self._is_selected = False
+        self._is_wanted_exact = False
         self._limits: ExitStack | None = None
         self._fix_segments: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
@@ -59,7 +63,10 @@ class Monitor:
         if meter.name != self.meter.name:
             self.close()
             self.meter = _with_peak(meter)
-            self.peak = self.reserved = self.freed = self.reset_count = 0
+            self.peak = 0
+            self.reserved = 0
+            self.freed = 0
+            self.reset_count = 0
             self.resets.clear()
             self.meter.reset_peak()
         self.impose_limit()
@@ -205,7 +212,8 @@ class Monitor:
         One that `is_quick` walks all of the process's objects only if memory has grown since the last did.
         """
         first = self.release_tracebacks if after_failure else None
-        started, was_exact = time.perf_counter(), self.is_exact
+        started = time.perf_counter()
+        was_exact = self.is_exact
         is_full = not is_quick or self.allocated() >= self._after_full_reset + GROWTH_OF_TENSORS
         if is_full and isinstance(self.meter, TrackingMeter):
             self.meter.start()

@@ -8,7 +8,9 @@ from torchdebug.memory.tracker import TrackingMeter
 
 # What tracking CPU tensors costs an operation. A large one leaves Python with cold caches, so between
 # these two bounds the cost is a share of the step.
-_SECONDS_WARM, _SECONDS_COLD, _SHARE_OF_STEP = 12e-6, 100e-6, 0.04
+_SECONDS_WARM = 12e-6
+_SECONDS_COLD = 100e-6
+_SHARE_OF_STEP = 0.04
 _SECONDS_ON_DEVICE = 50e-6
 # Tracking may take this share of a run's time.
 _TRACKING_SHARE = 0.01
@@ -21,8 +23,12 @@ class CpuSampler:
     """Counting CPU tensors can double a step of small operations, so steady steps are sampled."""
 
     def __init__(self) -> None:
-        self._steps = self._allocated = self._operations = self._resident = 0
-        self._census_seconds = self._wake_at = 0.0
+        self._steps = 0
+        self._allocated = 0
+        self._operations = 0
+        self._resident = 0
+        self._census_seconds = 0.0
+        self._wake_at = 0.0
 
     def is_due(self, meter: TrackingMeter, resident: int) -> bool:
         has_grown = resident > self._resident + _GROWTH_OF_PROCESS

@@ -17,8 +17,11 @@ from torchdebug.training.state.clock import OTHER, Clock
 from torchdebug.training.state.models import Models
 from torchdebug.training.state.monitor import Monitor
 
-FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
-REST, BETWEEN = "the rest of the step", BETWEEN_STEPS
+FORWARD = "forward"
+BACKWARD = "backward"
+UPDATE = "update"
+REST = "the rest of the step"
+BETWEEN = BETWEEN_STEPS
 
 MOST_RECORDS = 10_000
 _MOST_EVALUATIONS = 400
@@ -64,7 +67,10 @@ class Steps:
         self.backwards = 0
         """Counts those that have accumulated gradients. Like `count`, it goes back with a rollback."""
         self.phase = BETWEEN
-        self.is_open = self.has_backward = self.is_complete = self.is_stopped = False
+        self.is_open = False
+        self.has_backward = False
+        self.is_complete = False
+        self.is_stopped = False
         self.update: Update | None = None
         self.activity = 0
         """Counts training calls, backwards and updates."""
@@ -78,11 +84,16 @@ class Steps:
         self.history: list[StepRecord] = []
         self.phases: tuple[PhaseRecord, ...] = ()
         """Of the step with the highest peak, which is the one that the report explains."""
-        self._monitor, self._models, self._subscribers = monitor, models, subscribers
-        self._most, self._measures_all = options.max_steps, options.log
+        self._monitor = monitor
+        self._models = models
+        self._subscribers = subscribers
+        self._most = options.max_steps
+        self._measures_all = options.log
         self._run_started = self._started = time.perf_counter()
         self._phases: dict[str, PhaseRecord] = {}
-        self._peak = self._highest = self._before_evaluation = 0
+        self._peak = 0
+        self._highest = 0
+        self._before_evaluation = 0
         self._is_evaluating = False
         self._steps_per_record = 1
 
@@ -146,7 +157,8 @@ class Steps:
 
     def forget_evaluations(self) -> None:
         """They were measured on a device that is no longer watched."""
-        self._is_evaluating, self.evaluations = False, []
+        self._is_evaluating = False
+        self.evaluations = []
 
     def abandon_update(self) -> None:
         """Report an update that began and never ended, even if the user's own handler swallowed the error."""
@@ -174,13 +186,16 @@ class Steps:
 
     def end(self) -> None:
         self.enter(BETWEEN)
-        reading, is_exact = self._monitor.read(), self._monitor.is_exact
+        reading = self._monitor.read()
+        is_exact = self._monitor.is_exact
         seconds = time.perf_counter() - self._started
         self.count += 1
         self.clock.add_up()
         if self.count == _STEPS_NOT_TIMED:
             self.clock.start(self._monitor.meter.device)
-        self.is_open = self.has_backward = self.is_complete = False
+        self.is_open = False
+        self.has_backward = False
+        self.is_complete = False
         allocated, peak = (reading.allocated, reading.peak) if is_exact else (None, None)
         record = StepRecord(self.count, 1, seconds, allocated, reading.reserved, peak)
         self._remember(record)
@@ -212,7 +227,10 @@ class Steps:
         self.count, self.backwards, self.has_backward = mark.steps, mark.backwards, mark.has_backward
         while self.history and self.history[-1].step > self.count:
             self.history.pop()
-        self.phase, self.is_complete, self.is_open, self.update = BETWEEN, False, True, None
+        self.phase = BETWEEN
+        self.is_complete = False
+        self.is_open = True
+        self.update = None
         self._is_evaluating = False
         self.evaluations = [each for each in self.evaluations if each.step <= self.count]
         self._restart(exactly=True)
@@ -226,7 +244,8 @@ class Steps:
     def _end_phase(self) -> None:
         self._monitor.end_phase(self.phase)
         if self.phase in (FORWARD, BACKWARD, UPDATE) and self._monitor.is_exact:
-            reading, earlier = self._monitor.meter.read(), self._phases.get(self.phase)
+            reading = self._monitor.meter.read()
+            earlier = self._phases.get(self.phase)
             peak = reading.peak if reading.peak > self._peak else earlier.peak if earlier else None
             self._phases[self.phase] = PhaseRecord(self.phase, reading.allocated, peak)
             self._peak = reading.peak

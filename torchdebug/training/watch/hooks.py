@@ -57,11 +57,14 @@ class Hooks:
     def __init__(self, state: RunState, subscribers: Sequence[Subscriber]) -> None:
         self.wants_calls = False
         """Read at every module call, so that those which no one wants cost next to nothing."""
-        self._state, self._steps, self._models = state, state.steps, state.models
+        self._state = state
+        self._steps = state.steps
+        self._models = state.models
         self._subscribers = subscribers
         self._of_submodules: list[Subscriber] = []
         self._thread: int | None = None
-        self._in_call = self._in_backward = False
+        self._in_call = False
+        self._in_backward = False
         self._scaled: list[tuple[weakref.ref[Tensor], Tensor]] = []
         """Each loss that a GradScaler has scaled and backward has not had yet, with its value before."""
 
@@ -89,7 +92,8 @@ class Hooks:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         try:
             yield
         finally:
@@ -126,7 +130,8 @@ class Hooks:
 
     @contextmanager
     def _outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[_Returned]:
-        steps, is_training = self._steps, _is_training(module, (args, kwargs))
+        steps = self._steps
+        is_training = _is_training(module, (args, kwargs))
         if is_training:
             if self._models.note_training(module):
                 self._select_devices(devices_of(module))
@@ -139,7 +144,8 @@ class Hooks:
         elif not (torch.is_grad_enabled() or module.training) and self._models.awaits_training(module):
             self._evaluate_untrained(devices_of(module)[0])
         try:
-            self._in_call, self.wants_calls = True, False
+            self._in_call = True
+            self.wants_calls = False
             with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):
                 self._of_submodules = [
                     each for each in self._subscribers if is_training and each.wants_submodules
@@ -159,7 +165,9 @@ class Hooks:
 
     @contextmanager
     def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
-        is_nested, steps, wanted = self._in_backward, self._steps, self.wants_calls
+        is_nested = self._in_backward
+        steps = self._steps
+        wanted = self.wants_calls
         if is_transformed() or not (is_nested or self._is_ours()):
             yield
             return
@@ -172,14 +180,17 @@ class Hooks:
             stack.enter_context(with_plain_derivatives(backward.roots))
             try:
                 # A scope that opened in backward would break other libraries' recomputation.
-                self._in_backward, self.wants_calls = True, False
+                self._in_backward = True
+                self.wants_calls = False
                 yield
             finally:
-                self._in_backward, self.wants_calls = is_nested, wanted
+                self._in_backward = is_nested
+                self.wants_calls = wanted
         if not is_nested:
             steps.enter(REST if backward.accumulates else FORWARD)
-            for each in self._subscribers if backward.accumulates else ():
-                each.after_backward(backward)
+            if backward.accumulates:
+                for each in self._subscribers:
+                    each.after_backward(backward)
             steps.has_backward |= backward.accumulates
             steps.backwards += backward.accumulates
 
@@ -200,7 +211,8 @@ class Hooks:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if is_transformed() or not (self._is_ours() or self._in_backward):
             return None
-        closure, update = kwargs.get("closure", args[1] if len(args) > 1 else None), self._steps.update
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        update = self._steps.update
         # A subclass that calls super().step() fires the hooks twice.
         if (
             update is not None
@@ -235,7 +247,8 @@ class Hooks:
         return run_closure
 
     def _start_update(self, update: Update) -> None:
-        steps, optimizer = self._steps, update.optimizer
+        steps = self._steps
+        optimizer = update.optimizer
         steps.activity += 1
         steps.enter(UPDATE)
         if update.is_writing:  # L-BFGS comes here after each evaluation.
@@ -245,7 +258,8 @@ class Hooks:
         steps.update = None  # A subscriber may yet prevent it.
         for each in self._subscribers:
             each.before_update(optimizer)
-        steps.update, update.is_writing = update, True
+        steps.update = update
+        update.is_writing = True
         for each in self._subscribers:
             each.update_started(optimizer)
 
@@ -268,8 +282,9 @@ class Hooks:
         return result
 
     def _unscale(self, unscale: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-        for each in self._subscribers if self._is_ours() and scaler.is_enabled() else ():
-            each.gradients_unscaled(scaler)
+        if self._is_ours() and scaler.is_enabled():
+            for each in self._subscribers:
+                each.gradients_unscaled(scaler)
         unscale(scaler, *args, **kwargs)
 
     def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
@@ -289,8 +304,9 @@ class Hooks:
         self._scaled = [pair for pair in self._scaled if not any(pair is each for each in own)]
 
     def _gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
-        for each in self._subscribers if self._is_ours() else ():
-            each.gradients_measured(gradients, norm)
+        if self._is_ours():
+            for each in self._subscribers:
+                each.gradients_measured(gradients, norm)
 
     def _watched(self, original: Callable[..., None]) -> Callable[..., None]:
         @never_compiled
@@ -328,7 +344,10 @@ class Hooks:
             each.device_selected(has_changed=has_changed)
 
     def _deactivate(self) -> None:
-        Hooks.active, self.wants_calls, self._thread, self._subscribers = None, False, None, ()
+        Hooks.active = None
+        self.wants_calls = False
+        self._thread = None
+        self._subscribers = ()
 
     def _is_ours(self) -> bool:
         return threading.get_ident() == self._thread

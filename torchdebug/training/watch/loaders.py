@@ -65,7 +65,9 @@ class LoaderPasses(Subscriber):
         return watching_batches(self._around_batch)
 
     def before_backward(self, backward: Backward) -> None:
-        current, drawn, self._drawn = self._training, self._drawn, {}
+        current = self._training
+        drawn = self._drawn
+        self._drawn = {}
         others = [each for each in drawn if each is not current]
         if others and (current not in drawn or current.is_over):
             self._end_pass()
@@ -114,7 +116,8 @@ class LoaderPasses(Subscriber):
 
     def _end_pass(self) -> None:
         """A pass that was left after one step, as by `next(iter(loader))`, is no epoch."""
-        current, steps = self._training, self._state.steps
+        current = self._training
+        steps = self._state.steps
         if (
             self.is_wanted
             and current is not None

@@ -25,7 +25,8 @@ class BatchFirst(Check):
         self._model: weakref.ref[nn.Module] | None = None
 
     def layer_called(self, call: Call) -> None:
-        layer, first = call.module, next(tensors_in((call.args, call.kwargs), 3), None)
+        layer = call.module
+        first = next(tensors_in((call.args, call.kwargs), 3), None)
         if first is None or first.is_nested or not first.dim():
             return
         if call.is_outermost:

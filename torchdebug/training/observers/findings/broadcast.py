@@ -40,7 +40,8 @@ class Broadcast(Check):
 
     def after_sample(self, sample: Sample) -> None:
         self.close()
-        was_watched, self.wants_sample = self.wants_sample, _averages_a_square(sample)
+        was_watched = self.wants_sample
+        self.wants_sample = _averages_a_square(sample)
         if self.wants_sample and self._message:
             self.report(self._message)
         elif self.wants_sample and was_watched:
@@ -82,15 +83,14 @@ class Broadcast(Check):
 
 
 def _averages_a_square(sample: Sample) -> bool:
-    pending, seen = sample.nodes[:1], set()
+    pending = sample.nodes[:1]
+    seen = set()
     while pending:
         if (node := pending.pop()) in seen or operation(node) not in _AVERAGING:
             continue
         seen.add(node)
-        shape, operands = (
-            shape_of(node) or (),
-            [(each, at) for each, at in node.next_functions if each is not None],
-        )
+        shape = shape_of(node) or ()
+        operands = [(each, at) for each, at in node.next_functions if each is not None]
         is_square = len(shape) == 2 and shape[0] == shape[1] > 1
         if is_square and len(operands) == 1 and shape_of(*operands[0]) in (shape[:1], (shape[0], 1)):
             return True

@@ -29,8 +29,11 @@ class Check(Subscriber):
     kind: str
 
     def __init__(self, state: RunState, readback: Readback, findings: Mapping[str, Finding]) -> None:
-        self.state, self.steps, self.names = state, state.steps, Names(state)
-        self.readback, self.findings = readback, findings
+        self.state = state
+        self.steps = state.steps
+        self.names = Names(state)
+        self.readback = readback
+        self.findings = findings
         self.finding: Finding | None = None
         self.is_done = False
         self.wants_sample = False
@@ -57,7 +60,8 @@ class Check(Subscriber):
 
     def report(self, message: str, step: int | None = None) -> None:
         step = step or max(1, self.steps.count + self.steps.is_open)
-        self.finding, self.is_done = Finding(self.kind, step, message[0].upper() + message[1:]), True
+        self.finding = Finding(self.kind, step, message[0].upper() + message[1:])
+        self.is_done = True
 
 
 def has_nonzero_gradient(weight: Tensor) -> bool:

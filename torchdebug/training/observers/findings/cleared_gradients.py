@@ -15,7 +15,8 @@ from torchdebug.training.observers.findings.sample import behind, is_weight_node
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
-_FIRST_STEPS, _FIRST_BACKWARDS = 8, 256
+_FIRST_STEPS = 8
+_FIRST_BACKWARDS = 256
 _WITNESSES = 4
 
 

@@ -85,7 +85,8 @@ class DetachedPart(Check):
 
     def _whole_parts(self, layers: list[nn.Module], starved: set[int]) -> list[nn.Module]:
         """Return the largest modules around these layers that have no gradient at all."""
-        parts, left = [], set(map(id, layers))
+        parts = []
+        left = set(map(id, layers))
         for module in (
             each for model in self.state.models.trained().values() for _, each in modules_in(model)
         ):

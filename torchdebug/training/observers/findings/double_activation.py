@@ -23,7 +23,8 @@ class DoubleActivation(Check):
     def _look(self, sample: Sample, loss: Node, activation: str, words: str) -> None:
         if self.is_done or (source := source_of(loss)) is None or operation(source) != activation:
             return
-        name, module = activation.lower(), sample.module_of(source)
+        name = activation.lower()
+        module = sample.module_of(source)
         if module is None:
             subject = f"A `{name}` after the model"
         elif type(module).__name__ == activation:

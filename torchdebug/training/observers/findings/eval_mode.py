@@ -51,7 +51,8 @@ class EvalMode(Check):
             since.looks += 1
             updated = {id(each) for each in parameters_of(optimizer) if each.grad is not None}
             if not updated.isdisjoint(map(id, model.parameters())):
-                since.updates, since.has_run = since.updates + 1, False
+                since.updates = since.updates + 1
+                since.has_run = False
                 if since.updates == _UPDATES and (effects := _forgotten_effects(model)):
                     name = self.names.path(model)
                     harms = {"dropout": "dropout is off", "BatchNorm": "BatchNorm's statistics are frozen"}

@@ -54,7 +54,9 @@ class Inspector(Subscriber):
     wants_submodules = True
 
     def __init__(self, state: RunState, readback: Readback) -> None:
-        self._steps, self._log, self._readback = state.steps, state.log, readback
+        self._steps = state.steps
+        self._log = state.log
+        self._readback = readback
         self._findings: dict[str, Finding] = {}
         self._checks = [kind(state, readback, self._findings) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}

@@ -15,7 +15,8 @@ from torchdebug.training.observers.findings.check import Check, fingerprint, wei
 from torchdebug.training.observers.findings.sample import Sample
 from torchdebug.training.state.models import parameters_of
 
-_AT_THE_END, _WHILE_RUNNING = 5, 20
+_AT_THE_END = 5
+_WHILE_RUNNING = 20
 
 
 @dataclass

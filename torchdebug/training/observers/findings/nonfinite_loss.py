@@ -20,7 +20,8 @@ from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
 from torchdebug.training.observers.findings.sample import behind, operation
 from torchdebug.training.observers.readback import is_readable
 
-_MOST_TENSORS, _NEAREST_NODES = 4, 4
+_MOST_TENSORS = 4
+_NEAREST_NODES = 4
 _WITH_TARGETS = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits"})
 
 

@@ -20,7 +20,8 @@ class RawImages(Check):
     kind = "raw_images"
 
     def layer_called(self, call: Call) -> None:
-        layer, images = call.module, next(tensors_in(call.args, 1), None)
+        layer = call.module
+        images = next(tensors_in(call.args, 1), None)
         if not isinstance(layer, nn.Conv2d | nn.Linear):
             return
         self.is_done = True
@@ -31,7 +32,8 @@ class RawImages(Check):
         )
         if not (is_image and is_readable(images)) or images.requires_grad:
             return
-        low, high = float(images.amin()), float(images.amax())
+        low = float(images.amin())
+        high = float(images.amax())
         # Resized photographs are not whole numbers, but other data with three channels is rare.
         is_photograph = isinstance(layer, nn.Conv2d) and layer.in_channels == 3 and high > 250
         if low >= 0 and _LEAST_BRIGHTEST <= high <= 255 and (is_photograph or not images[0].frac().any()):

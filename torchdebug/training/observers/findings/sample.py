@@ -34,7 +34,9 @@ class Sample:
     """The graph of one backward. It must not be kept, as it holds the graph."""
 
     def __init__(self, backward: Backward, spans: list[Span]) -> None:
-        self.losses, self.spans, self.hooks = backward.losses, spans, ExitStack()
+        self.losses = backward.losses
+        self.spans = spans
+        self.hooks = ExitStack()
         self.nodes = list(behind(roots_of(backward.roots)))
         """Those nearest to the loss come first, here and in `weights`."""
         self.weights = weights_in(self.nodes)

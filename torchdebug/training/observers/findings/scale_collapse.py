@@ -18,7 +18,8 @@ class ScaleCollapse(Check):
     kind = "scale_collapse"
 
     def start(self) -> None:
-        self._scale, self._falls = math.inf, 0
+        self._scale = math.inf
+        self._falls = 0
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
         # Reading the scale waits for the device, so it is done only while no step has finite gradients.
@@ -26,7 +27,8 @@ class ScaleCollapse(Check):
         if not norms or any(norm is not None and math.isfinite(norm) for norm in norms):
             self._falls = 0
             return
-        earlier, self._scale = self._scale, scaler.get_scale()
+        earlier = self._scale
+        self._scale = scaler.get_scale()
         self._falls += self._scale < earlier
         if self._falls >= _SKIPPED and self._scale < _COLLAPSED:
             name = next(

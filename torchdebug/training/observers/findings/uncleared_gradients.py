@@ -13,7 +13,8 @@ from torchdebug.training.observers.findings.check import Check, fingerprint, wei
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
-_FIRST_STEPS, _MOST_BACKWARDS = 16, 1000
+_FIRST_STEPS = 16
+_MOST_BACKWARDS = 1000
 
 
 @dataclass
@@ -49,7 +50,8 @@ class UnclearedGradients(Check):
 
     def after_backward(self, backward: Backward) -> None:
         for watch in filter(None, self._watches.values()):
-            before, watch.value = watch.value, watch.read()
+            before = watch.value
+            watch.value = watch.read()
             watch.has_grown |= watch.value != before
 
     def after_update(self, optimizer: Optimizer) -> None:

@@ -77,7 +77,8 @@ class UntrainedWeights(Check):
             return f"{names} get gradients but are in no optimizer, so they never change."
 
         for model in sorted(models, key=lambda model: -len(list(model.parameters()))):
-            inside, own = {id(each) for _, each in modules_in(model)}, list(model.parameters())
+            inside = {id(each) for _, each in modules_in(model)}
+            own = list(model.parameters())
             missing = [layer for layer in left if id(layer) in inside]
             if held.isdisjoint(map(id, own)):
                 is_only_model = len(left) == len(self._layers) and not any(

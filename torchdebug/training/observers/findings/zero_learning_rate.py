@@ -14,9 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug.training.observers.findings.check import Check
 
-_VANISHED, _TOO_SMALL = 0.99e-4, 0.99e-7
+_VANISHED = 0.99e-4
+_TOO_SMALL = 0.99e-7
 """A share of the peak, and a rate. Both count, since a search for the rate leaves a very high peak."""
-_LEAST_UPDATES, _LONGEST_WAIT = 10, 2000
+_LEAST_UPDATES = 10
+_LONGEST_WAIT = 2000
 
 
 @dataclass
@@ -41,7 +43,8 @@ class ZeroLearningRate(Check):
         numbers = [float(each) for each in groups if isinstance(each, Real)]
         if len(numbers) < len(groups):
             return
-        rate, rates = max(numbers), self._rates.setdefault(optimizer, _Rates())
+        rate = max(numbers)
+        rates = self._rates.setdefault(optimizer, _Rates())
         rates.peak, rates.updates = max(rates.peak, rate), rates.updates + 1
         rates.low = rates.low + 1 if rate <= min(_VANISHED * rates.peak, _TOO_SMALL) else 0
         if not rates.peak:
@@ -53,9 +56,10 @@ class ZeroLearningRate(Check):
             self._report_fall(optimizer, rates, rate)
 
     def run_ended(self, error: BaseException | None) -> None:
-        for rates in self._never_up.values() if error is None and not self.steps.is_stopped else ():
-            if not rates.peak and rates.updates >= _LEAST_UPDATES:
-                self._report_zero(rates)
+        if error is None and not self.steps.is_stopped:
+            for rates in self._never_up.values():
+                if not rates.peak and rates.updates >= _LEAST_UPDATES:
+                    self._report_zero(rates)
 
     def _report_zero(self, rates: _Rates) -> None:
         self.report(

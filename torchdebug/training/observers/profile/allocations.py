@@ -47,7 +47,8 @@ class AllocationLog(OperationMode):
 
     def __init__(self, device: torch.device, weights: Iterable[Tensor]) -> None:
         super().__init__()
-        self.device, self.time = device, 0
+        self.device = device
+        self.time = 0
         self.blocks: list[Block] = []
         self.nodes: list[tuple[int, int]] = []
         """From each time on, the number of the autograd node that was running."""

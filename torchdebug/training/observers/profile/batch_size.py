@@ -15,18 +15,24 @@ from torchdebug.training.state import RunState
 from torchdebug.training.watch.loaders import LoaderPasses
 
 # The shares that a batch may fill. A GPU loses the rest to gaps, and nothing stops a CPU that has no limit.
-_OF_GPU, _OF_LIMIT, _OF_HOST = 0.87, 0.97, 0.6
+_OF_GPU = 0.87
+_OF_LIMIT = 0.97
+_OF_HOST = 0.6
 # Torch's cross-entropy holds the logits three times. By chunks it holds them once, and a quarter more.
 _SPARED_BY_CHUNKS = 1.75
 
 
 class BatchEstimate:
     def __init__(self, state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> None:
-        self._state, self._checkpointing, self._loaders = state, checkpointing, loaders
+        self._state = state
+        self._checkpointing = checkpointing
+        self._loaders = loaders
         self._batches: tuple[int, float] | None = None
         """The rows of the batch that was measured, and of the largest that would fit."""
-        self._knows_batch = self._is_batch_first = True
-        self._usable, self._fixed = 0.0, 0
+        self._knows_batch = True
+        self._is_batch_first = True
+        self._usable = 0.0
+        self._fixed = 0
 
     def note_model(self, model: nn.Module) -> None:
         self._is_batch_first &= all(vars(each).get("batch_first", True) for each in model.modules())

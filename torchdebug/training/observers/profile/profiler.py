@@ -31,10 +31,12 @@ from torchdebug.training.recovery.optimizer import memory
 from torchdebug.training.state import RunState
 from torchdebug.training.watch.loaders import LoaderPasses
 
-_FIRST_STEPS, _PASSES_A_STEP = 2, 2
+_FIRST_STEPS = 2
+_PASSES_A_STEP = 2
 # An input or a peak has to be this many times the largest so far to be profiled.
 _GROWTH = 1.05
-_SHORT_SHARE, _ROOMY_SHARE = 0.8, 0.6
+_SHORT_SHARE = 0.8
+_ROOMY_SHARE = 0.6
 _DEEPEST = 4
 
 
@@ -42,7 +44,9 @@ class Profiler(Subscriber):
     """Profiles the first two steps, and later ones that have a larger input or follow a higher peak."""
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> None:
-        self._state, self._steps, self._monitor = state, state.steps, state.monitor
+        self._state = state
+        self._steps = state.steps
+        self._monitor = state.monitor
         self._checkpointing = checkpointing
         self._recording: Recording | None = None
         self._step = ProfiledStep(1)
@@ -50,15 +54,21 @@ class Profiler(Subscriber):
         self._abandoned: ProfiledStep | None = None
         self._inputs: tuple[int, list[tuple[int, ...]]] = 0, []
         self._outputs: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
-        self._largest_input = self._largest_evaluated = self._highest_seen = self._plain_peak = 0
+        self._largest_input = 0
+        self._largest_evaluated = 0
+        self._highest_seen = 0
+        self._plain_peak = 0
         self._spared_peak = 0
         """What the peak would be if scopes had spared nothing."""
         self._is_due = self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_in_pass = False
         self._batch = BatchEstimate(state, checkpointing, loaders)
-        self._has_failed_evaluating = self._has_moved_evaluating = False
+        self._has_failed_evaluating = False
+        self._has_moved_evaluating = False
         self._evaluation: dict[str, int] = {}
-        self._graph_in_evaluation = self._unused_graph = self._budget = 0
+        self._graph_in_evaluation = 0
+        self._unused_graph = 0
+        self._budget = 0
         self._fields: dict[str, Any] = {}
 
     @contextmanager
@@ -99,7 +109,8 @@ class Profiler(Subscriber):
     def after_backward(self, backward: Backward) -> None:
         self._is_in_pass = False
         if self._recording is not None and self._recording.landmarks is not None:
-            stretch, ours = self._finish(), self._checkpointing
+            stretch = self._finish()
+            ours = self._checkpointing
             start, end = stretch.phases.get("loss", (0, stretch.length))
             plain = int(stretch.total[max(0, start - 1) : end + 1].max()) + ours.spared_by_loss
             self._plain_peak = max(self._plain_peak, plain)
@@ -124,7 +135,9 @@ class Profiler(Subscriber):
 
     def step_ended(self, record: StepRecord) -> None:
         self._stop()
-        step, self._step, self._abandoned = self._step, ProfiledStep(record.step + 1), None
+        step = self._step
+        self._step = ProfiledStep(record.step + 1)
+        self._abandoned = None
         if step.forward is not None:
             step.unprofiled_peak = (record.peak or 0) * ((record.peak or 0) > _GROWTH * step.peak)
             self._keep(step)
@@ -142,7 +155,9 @@ class Profiler(Subscriber):
         if self._recording is not None:
             self._finish(has_failed=True)
             self._abandoned = self._step
-        self._step, self._is_in_pass, self._is_due = ProfiledStep(self._steps.count + 1), False, True
+        self._step = ProfiledStep(self._steps.count + 1)
+        self._is_in_pass = False
+        self._is_due = True
 
     def forked(self) -> None:
         self._is_on = False
@@ -160,7 +175,8 @@ class Profiler(Subscriber):
                 self._finish(has_failed=True, is_wanted=True)
             failed = self._step if self._step.stretches else self._abandoned
             if failed is not None:
-                failed.wanted, self._highest = shortage.wanted or 0, failed
+                failed.wanted = shortage.wanted or 0
+                self._highest = failed
         elif self._highest is None and self._recording is not None:
             self._finish(has_failed=True)
             self._highest = self._step
@@ -224,12 +240,14 @@ class Profiler(Subscriber):
     def _stop(self) -> None:
         if self._recording is not None:
             self._recording.stop()
-        self._recording, self.wants_submodules = None, False
+        self._recording = None
+        self.wants_submodules = False
 
     def _finish(self, *, has_failed: bool = False, is_wanted: bool = False) -> Stretch:
         """The stretch becomes the step's if it is the highest of its kind, or `is_wanted`."""
         assert self._recording is not None
-        stretch, step = self._recording.finish(has_failed=has_failed), self._step
+        stretch = self._recording.finish(has_failed=has_failed)
+        step = self._step
         self._stop()
         if stretch.landmarks is None:
             if is_wanted or step.update is None or stretch.peak > step.update.peak:
@@ -266,7 +284,8 @@ class Profiler(Subscriber):
                 if self._has_failed_evaluating and has_run_out
                 else {}
             )
-        peak, evaluated = self._monitor.peak, max((each.peak for each in self._steps.evaluations), default=0)
+        peak = self._monitor.peak
+        evaluated = max((each.peak for each in self._steps.evaluations), default=0)
         top = max(step.stretches, key=lambda each: each.peak) if step.wanted is None else step.stretches[-1]
         time = int(top.total.argmax()) if step.wanted is None else top.length - 1
         place = top.phase_at(time), top.module_at(time)

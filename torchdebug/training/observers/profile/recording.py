@@ -39,7 +39,8 @@ class Recording:
     ) -> None:
         """`known` has the storages of earlier outputs, each with its tag."""
         state.monitor.measure()
-        self._state, self._device = state, state.monitor.meter.device
+        self._state = state
+        self._device = state.monitor.meter.device
         weights, gradients, optimizer_state = state.models.tensors()
         self._log = AllocationLog(self._device, weights)
         self.landmarks = None if is_update else Landmarks()
@@ -48,7 +49,8 @@ class Recording:
         self.tag(gradients, OLD_GRADIENT)
         self._trained = self._bytes(each for each in weights if each.requires_grad)
         self._resting = {WEIGHTS: self._bytes(weights), STATE: self._bytes(optimizer_state)}
-        self._start, self._has_moved = state.monitor.meter.read(), bool(MOVED)
+        self._start = state.monitor.meter.read()
+        self._has_moved = bool(MOVED)
         self._in_use = self._start.allocated + moved_bytes()
         put_at_bottom(self._log)
 
@@ -67,9 +69,12 @@ class Recording:
 
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
-        marks, log, path = self.landmarks, self._log, self._state.models.path_of(module)
+        marks = self.landmarks
+        log = self._log
+        path = self._state.models.path_of(module)
         assert marks is not None
-        caller, started = marks.by_time[-1][2], log.time
+        caller = marks.by_time[-1][2]
+        started = log.time
         name = caller if path is None else path.model if path.path == ROOT else path.path
         marks.by_time.append((started, next_number(), name))
         is_layer = next(module.children(), None) is None and next(module.parameters(), None) is not None
@@ -83,7 +88,8 @@ class Recording:
 
     def begin_backward(self) -> None:
         if self.landmarks is not None and self.landmarks.backward is None:
-            self.landmarks.backward, self._log.is_in_backward = self._log.time, True
+            self.landmarks.backward = self._log.time
+            self._log.is_in_backward = True
 
     def stop(self) -> None:
         take_out(self._log)

@@ -14,9 +14,13 @@ from torchdebug.training.observers.profile.allocations import AllocationLog, Blo
 Levels = NDArray[np.int64]
 
 # What a block is known to be.
-INPUT, OUTPUT, CACHE = "input", "output", "key-value cache"
-OLD_OUTPUT, OLD_GRADIENT = "last step's output", "last step's gradient"
-NEW_GRADIENT, NEW_STATE = "new gradient", "new optimizer state"
+INPUT = "input"
+OUTPUT = "output"
+CACHE = "key-value cache"
+OLD_OUTPUT = "last step's output"
+OLD_GRADIENT = "last step's gradient"
+NEW_GRADIENT = "new gradient"
+NEW_STATE = "new optimizer state"
 
 _MOMENTS_A_PHASE = 100
 _KINDS_BY_TAG = {
@@ -55,7 +59,9 @@ class Stretch:
         An update has no landmarks.
         """
         self.trained = trained
-        self.blocks, self.length, self.landmarks = log.blocks, log.time + 1, landmarks
+        self.blocks = log.blocks
+        self.length = log.time + 1
+        self.landmarks = landmarks
         self._nodes = log.nodes
         self.phases = self._phases()
         loss_end = self.phases.get("loss", (0, 0))[1]
@@ -87,7 +93,8 @@ class Stretch:
 
     def match(self, measured: int) -> None:
         """Make the peak the allocator's, which also saw operators' own buffers and older tensors' ends."""
-        at, extra = int(self.total.argmax()), measured - self.peak
+        at = int(self.total.argmax())
+        extra = measured - self.peak
         if extra < 0:
             self.levels[OTHER] = np.maximum(self.levels[OTHER] + extra, 0)
         elif self.landmarks is None:
@@ -112,7 +119,8 @@ class Stretch:
 
     def moments(self) -> list[Moment]:
         """Return the highest moment of each short run of operators, and the last moment of all."""
-        total, moments = self.total, []
+        total = self.total
+        moments = []
         for name, (start, end) in self.phases.items():
             bounds = np.unique(np.linspace(start, end, _MOMENTS_A_PHASE + 1, dtype=int))
             times = [first + int(total[first:last].argmax()) for first, last in pairwise(bounds)]

@@ -35,7 +35,10 @@ class UpdateGuard(Subscriber):
     """
 
     def __init__(self, state: RunState, resumer: Resumer, rank: Callable[[], int | None]) -> None:
-        self._state, self._monitor, self._resumer, self._rank = state, state.monitor, resumer, rank
+        self._state = state
+        self._monitor = state.monitor
+        self._resumer = resumer
+        self._rank = rank
         self._regrouped: tuple[Optimizer, list[dict[str, Any]]] | None = None
         self._was_fresh = False
         self._bucket_sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -83,20 +86,24 @@ class UpdateGuard(Subscriber):
 
     def _restore_groups(self) -> None:
         if self._regrouped is not None:
-            (optimizer, groups), self._regrouped = self._regrouped, None
+            (optimizer, groups) = self._regrouped
+            self._regrouped = None
             optimizer.param_groups = groups
 
     def _sets_peak(self, optimizer: Optimizer, meter: Meter) -> bool:
         if self._state.options.checkpoint != "all" or not self._monitor.is_exact:
             return False
-        reading, temporaries = meter.read(), memory.temporaries(optimizer, meter.device, one_at_a_time=False)
+        reading = meter.read()
+        temporaries = memory.temporaries(optimizer, meter.device, one_at_a_time=False)
         is_spread = sum(temporaries) > max(
             _BUCKET, sum(memory.temporaries(optimizer, meter.device, one_at_a_time=True))
         )
         return is_spread and reading.allocated + sum(temporaries) > reading.peak
 
     def _make_room(self, optimizer: Optimizer, meter: Meter) -> None:
-        monitor, device, bucket = self._monitor, meter.device, self._bucket_sizes.get(optimizer)
+        monitor = self._monitor
+        device = meter.device
+        bucket = self._bucket_sizes.get(optimizer)
         usable = monitor.obtainable(meter) * (1 if device.type == "cpu" else USABLE_SHARE)
         free = usable - monitor.allocated(meter)
         state = memory.state_to_come(optimizer, device, with_gradient=True)
@@ -114,7 +121,8 @@ class UpdateGuard(Subscriber):
             foreseen = Condition(True, "it was foreseen", "no weight had been written")
             conditions = foreseen, Condition(True, "one parameter's update fits")
             figures = whole, monitor.allocated(meter), monitor.ceiling(meter)
-            step, action = self._state.steps.count + 1, "update one parameter at a time"
+            step = self._state.steps.count + 1
+            action = "update one parameter at a time"
             self._state.log.decide(
                 Decision(step, UPDATE, None, *figures, conditions, action, retried=True, rank=self._rank())
             )

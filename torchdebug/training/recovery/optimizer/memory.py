@@ -41,12 +41,13 @@ def is_known(optimizer: Optimizer) -> bool:
 def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: bool) -> list[int]:
     """The sizes of the tensors that the first update adds. `with_gradient` counts only what has one."""
     sizes = []
-    for group in optimizer.param_groups if is_known(optimizer) else ():
-        extras = sum(bool(group.get(option)) for option in ("amsgrad", "momentum", "centered"))
-        for parameter in _on(device, group["params"]):
-            is_trained = parameter.grad is not None if with_gradient else parameter.requires_grad
-            if is_trained and not optimizer.state.get(parameter):
-                sizes += [parameter.nbytes] * (_NEEDS[type(optimizer).__name__].state + extras)
+    if is_known(optimizer):
+        for group in optimizer.param_groups:
+            extras = sum(bool(group.get(option)) for option in ("amsgrad", "momentum", "centered"))
+            for parameter in _on(device, group["params"]):
+                is_trained = parameter.grad is not None if with_gradient else parameter.requires_grad
+                if is_trained and not optimizer.state.get(parameter):
+                    sizes += [parameter.nbytes] * (_NEEDS[type(optimizer).__name__].state + extras)
     return sizes
 
 

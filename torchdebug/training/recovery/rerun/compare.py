@@ -51,7 +51,8 @@ class Comparison:
         execution.state.monitor.meter.release_cache()
         self._mode = self._pending.pop(0) if self._pending else None
         checkpointing = execution.checkpointing
-        checkpointing.mode, checkpointing.spared = self._mode or self._own_mode or checkpointing.mode, 0
+        checkpointing.mode = self._mode or self._own_mode or checkpointing.mode
+        checkpointing.spared = 0
         self._started = _now(execution)
 
 

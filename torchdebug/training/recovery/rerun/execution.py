@@ -32,8 +32,12 @@ class UnitExecution:
         ranks: Ranks,
         savepoint: Savepoint | None = None,
     ) -> None:
-        self.unit, self.state, self.checkpointing, self.ranks = unit, state, checkpointing, ranks
-        self.mark, self._epochs = state.steps.mark(), state.epochs.count
+        self.unit = unit
+        self.state = state
+        self.checkpointing = checkpointing
+        self.ranks = ranks
+        self.mark = state.steps.mark()
+        self._epochs = state.epochs.count
         self.retries = state.options.retries_for(is_run_step=unit.is_function)
         """How often it may be run again after running out of memory."""
         self.savepoint = savepoint or self._take_savepoint()
@@ -44,9 +48,13 @@ class UnitExecution:
         """Remembered, since a bare `except` of the user's may swallow it."""
         self.updates: Counter[int] = Counter()
         """By the id of the optimizer."""
-        self.backwards = self.draws_before = 0
+        self.backwards = 0
+        self.draws_before = 0
         self.has_inner_update = False
-        self.has_forward = self.has_inner = self.has_ended_steps = self.had_prompt = False
+        self.has_forward = False
+        self.has_inner = False
+        self.has_ended_steps = False
+        self.had_prompt = False
         self.start_split()
 
     @property
@@ -108,7 +116,10 @@ class UnitExecution:
         self.ranks.rewind()
         self.savepoint.roll_back()
         self.updates.clear()
-        self.backwards, self.has_inner, self.has_ended_steps, self.split = 0, False, False, None
+        self.backwards = 0
+        self.has_inner = False
+        self.has_ended_steps = False
+        self.split = None
         self.state.epochs.count = self._epochs
         self.state.steps.rewind(self.mark)
         for label in self.savepoint.journal.cudnn_dropouts:
@@ -144,7 +155,8 @@ class UnitExecution:
         self.savepoint.exempt = exempt
 
     def _take_savepoint(self) -> Savepoint | None:
-        unit, options = self.unit, self.state.options
+        unit = self.unit
+        options = self.state.options
         if not self.wants_savepoint or unit.role is UnitRole.OUTER:
             return None
         if unit.role is UnitRole.EPOCH and not options.snapshots_epochs:

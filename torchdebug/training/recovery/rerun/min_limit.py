@@ -12,7 +12,8 @@ from torchdebug.training.recovery.rerun.execution import UnitExecution
 from torchdebug.training.state.models import Models, parameters_of
 
 # For rounding, and on a GPU for the gaps between blocks.
-_CPU_MARGIN, _DEVICE_MARGIN = 1.02, 1.15
+_CPU_MARGIN = 1.02
+_DEVICE_MARGIN = 1.15
 
 
 def fixed_needs(models: Models, device: torch.device) -> int:
@@ -34,7 +35,9 @@ class MinLimitProbe:
     """Runs the failed unit through backward once more with the limit lifted, and then takes that back."""
 
     def __init__(self, execution: UnitExecution, give_up: Callable[[], NoReturn]) -> None:
-        self._execution, self._monitor, self._give_up = execution, execution.state.monitor, give_up
+        self._execution = execution
+        self._monitor = execution.state.monitor
+        self._give_up = give_up
         self._pinned = 0
 
     @staticmethod
@@ -59,7 +62,9 @@ class MinLimitProbe:
         execution.start_split()
 
     def after_backward(self) -> None:
-        state, device, reading = self._execution.state, self._monitor.meter.device, self._monitor.meter.read()
+        state = self._execution.state
+        device = self._monitor.meter.device
+        reading = self._monitor.meter.read()
         known = filter(memory.is_known, state.models.optimizers())
         update = max((sum(memory.temporaries(each, device, one_at_a_time=True)) for each in known), default=0)
         gradients = sum(

@@ -30,7 +30,9 @@ def describe_failure(
     state: RunState, rank: int | None, error: BaseException, *conditions: Condition
 ) -> Decision:
     """Return a decision to give up, for `dataclasses.replace` to make a better one of."""
-    memory, monitor, meter = out_of_memory(error), state.monitor, _meter_for(state, error)
+    memory = out_of_memory(error)
+    monitor = state.monitor
+    meter = _meter_for(state, error)
     assert memory is not None
     monitor.measure()
     return Decision(
@@ -54,7 +56,9 @@ class Recovery:
     """
 
     def __init__(self, execution: UnitExecution, host_room: Callable[[Meter], int]) -> None:
-        self._execution, self._state, self._ranks = execution, execution.state, execution.ranks
+        self._execution = execution
+        self._state = execution.state
+        self._ranks = execution.ranks
         self._remedies = Remedies(execution)
         self._host_room = host_room
         self._reset: Condition | None = None
@@ -89,7 +93,8 @@ class Recovery:
         return None
 
     def on_peer_failure(self, unwinding: BaseException) -> Callable[[], None]:
-        ranks, step = self._ranks, self._state.steps.count + 1
+        ranks = self._ranks
+        step = self._state.steps.count + 1
         self._close("out of memory again")
         if reason := self._execution.why_not_restorable(unwinding) or ranks.obstacle(step):
             self._error = ranks.refuse_retry(reason)
@@ -133,7 +138,8 @@ class Recovery:
             conditions.append(self._restorable(error))
         if too_large := self._weights_do_not_fit(error):
             return [*conditions, too_large]
-        has_progressed, has_remedy = state.steps.count > self._furthest, self._remedies.any_left()
+        has_progressed = state.steps.count > self._furthest
+        has_remedy = self._remedies.any_left()
         self._furthest = max(self._furthest, state.steps.count)
         if retries and conditions[-1].holds and (self._execution.spans_steps or not has_remedy):
             reason = "another remedy is left" if has_remedy else "every remedy has been tried"
@@ -183,7 +189,8 @@ class Recovery:
             return Condition(
                 False, RESTORABLE, "ranks retry single steps only, and an update has been applied"
             )
-        reason, loop = execution.why_not_restorable(error), execution.unit.closed_loop
+        reason = execution.why_not_restorable(error)
+        loop = execution.unit.closed_loop
         is_a_trainers = loop is not None and loop.is_a_trainers
         if execution.spans_steps and not (is_a_trainers or (reason and execution.has_snapshot)):
             return Condition(not reason, "a snapshot of the epoch's start exists", reason or "")
@@ -194,7 +201,9 @@ class Recovery:
 
     def _retry(self, decision: Decision | None, failed: list[BaseException]) -> None:
         """Without a decision, it was another rank that ran out of memory."""
-        state, execution, meter = self._state, self._execution, _meter_for(self._state, failed[0])
+        state = self._state
+        execution = self._execution
+        meter = _meter_for(self._state, failed[0])
         release(failed.pop())
         what = (
             "the epoch " if execution.spans_steps else "on all ranks " if self._ranks.rank is not None else ""
@@ -255,7 +264,8 @@ def release(error: BaseException) -> None:
 
 
 def _meter_for(state: RunState, error: BaseException) -> Meter:
-    named, monitor = getattr(out_of_memory(error), "device", None), state.monitor
+    named = getattr(out_of_memory(error), "device", None)
+    monitor = state.monitor
     # Before the first step, the run may still be watching the CPU.
     others = meters() if monitor.meter.name == "cpu" and named != "cpu" else monitor.further
     return next((meter for meter in others if meter.name == named), monitor.meter)

@@ -20,7 +20,8 @@ class Remedy(ABC):
     """What a decision to give up says did not hold."""
 
     def __init__(self, execution: UnitExecution) -> None:
-        self.execution, self.state = execution, execution.state
+        self.execution = execution
+        self.state = execution.state
         self.step = execution.mark.steps + 1
 
     @abstractmethod

@@ -58,10 +58,14 @@ class RetryRunner(Subscriber):
         self.stack: list[UnitExecution] = []
         self.failed: tuple[BaseException, UnitExecution] | None = None
         """The propagating error and the execution that has considered retrying it, so none decides twice."""
-        self._state, self._steps = state, state.steps
-        self._checkpointing, self._guard, self._ranks = checkpointing, guard, ranks
+        self._state = state
+        self._steps = state.steps
+        self._checkpointing = checkpointing
+        self._guard = guard
+        self._ranks = ranks
         self._comparison = Comparison(is_wanted=state.options.compare)
-        self._resumer, self._loaders = resumer, loaders
+        self._resumer = resumer
+        self._loaders = loaders
         resumer.is_suspended = lambda: self._comparison.is_measuring
         self._recoveries: dict[UnitExecution, Recovery] = {}
         self._is_running = False
@@ -71,7 +75,8 @@ class RetryRunner(Subscriber):
     ) -> Iterator[AbstractContextManager[None]]:
         """Yield a context manager for each attempt. `savepoint` is one that has been taken already."""
         if unit.role is UnitRole.UNKNOWN and not unit.has_trained:
-            is_idle, unit.activity_seen = unit.activity_seen == self._steps.activity, self._steps.activity
+            is_idle = unit.activity_seen == self._steps.activity
+            unit.activity_seen = self._steps.activity
             unit.idle_executions = unit.idle_executions + 1 if is_idle else 0
             if unit.idle_executions > _IDLE_EXECUTIONS:
                 yield nullcontext()
@@ -83,7 +88,8 @@ class RetryRunner(Subscriber):
                 if attempt.then is None:
                     return
                 # Only now has the handler been left, which pinned the failed frames.
-                then, attempt.then = attempt.then, None
+                then = attempt.then
+                attempt.then = None
                 try:
                     then()
                 except Exception as error:
@@ -122,8 +128,9 @@ class RetryRunner(Subscriber):
     def device_selected(self, *, has_changed: bool) -> None:
         for savepoint in self._savepoints():
             savepoint.journal.randomness.add_started_devices()
-        for execution in self.stack if has_changed else ():
-            execution.start_allocated = self._state.monitor.allocated()
+        if has_changed:
+            for execution in self.stack:
+                execution.start_allocated = self._state.monitor.allocated()
 
     def around_call(self, call: Call) -> None:
         for savepoint in self._savepoints():
@@ -296,7 +303,8 @@ class RetryRunner(Subscriber):
         return then
 
     def _finish(self, execution: UnitExecution) -> None:
-        steps, unit = self._steps, execution.unit
+        steps = self._steps
+        unit = execution.unit
         has_trained = bool(execution.backwards or execution.updates or execution.has_inner)
         execution.savepoint = None
         if has_trained or unit.role is UnitRole.STEP:
@@ -328,7 +336,8 @@ class _Attempt:
     """A class and not a generator, which would add its frames to the user's traceback."""
 
     def __init__(self, runner: RetryRunner, execution: UnitExecution) -> None:
-        self._runner, self._execution = runner, execution
+        self._runner = runner
+        self._execution = execution
         self.then: Callable[[], None] | None = None
 
     def __enter__(self) -> None:

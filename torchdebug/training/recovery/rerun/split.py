@@ -78,8 +78,9 @@ class Split:
             self._gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
             for leaf, _ in self._gradients:
                 leaf.grad = None
-            for name in losses if variables is self._namespace else ():
-                self._namespace[name] = losses[name].detach()
+            if variables is self._namespace:
+                for name in losses:
+                    self._namespace[name] = losses[name].detach()
             return
         self._scale_to_total(leaves)
         # Joining a batch that the step has moved to the device could take the very memory that is short.
@@ -109,7 +110,8 @@ class Split:
         return self._bounds[part + 1] - self._bounds[part]
 
     def _join(self, parts: list[Any]) -> Any:
-        last, sizes = parts[-1], [self._size(part) for part in range(len(parts))]
+        last = parts[-1]
+        sizes = [self._size(part) for part in range(len(parts))]
         if any(type(part) is not type(last) for part in parts):
             return last
         if isinstance(last, Tensor):

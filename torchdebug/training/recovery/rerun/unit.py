@@ -53,4 +53,5 @@ class RestartAttempt(BaseException):
     """Ends an attempt of `execution` from inside, just after backward. `then` prepares the next."""
 
     def __init__(self, execution: object, then: Callable[[], None]) -> None:
-        self.execution, self.then = execution, then
+        self.execution = execution
+        self.then = then

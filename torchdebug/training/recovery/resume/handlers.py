@@ -43,7 +43,9 @@ class Handlers:
     """Reads the stack of the thread that has called `start`, as far as it has grown since."""
 
     def __init__(self) -> None:
-        self._thread = self._start = self._line = 0
+        self._thread = 0
+        self._start = 0
+        self._line = 0
         self._known: dict[tuple[str, CodeType, int], _Place] = {}
 
     def start(self) -> None:

@@ -45,7 +45,9 @@ class ResumingMode(OperationMode):
 
     def __init__(self, room: RoomMaker, storages: Storages, is_wanted: Callable[[], bool]) -> None:
         super().__init__()
-        self._room, self._storages, self._is_wanted = room, storages, is_wanted
+        self._room = room
+        self._storages = storages
+        self._is_wanted = is_wanted
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # NumPy is given the address of a detached tensor, and keeps it.
@@ -76,7 +78,8 @@ class ResumingMode(OperationMode):
         """`call` has failed. Make room and repeat it, and return the result or `_NOT_RESUMED`."""
         memory = out_of_memory(error)
         if memory is not None and memory.certain and self._is_wanted():
-            shortage, started = Shortage(memory, why_not_repeatable, in_use), time.perf_counter()
+            shortage = Shortage(memory, why_not_repeatable, in_use)
+            started = time.perf_counter()
             for _ in self._room.remedies(shortage):
                 try:
                     result = call()
@@ -104,7 +107,8 @@ class ResumingMode(OperationMode):
         self._storages.note_use(in_use)
         for storage in in_use:
             if id(storage) in MOVED:
-                seconds, started = self._room.seconds, time.perf_counter()
+                seconds = self._room.seconds
+                started = time.perf_counter()
                 self._call(partial(self._storages.move_back, storage), in_use)
                 self._room.seconds = seconds + time.perf_counter() - started
         if _is_opaque(operator):

@@ -32,7 +32,8 @@ from torchdebug.training.state import RunState
 # The second step is the first that holds the optimizer's state.
 _STEPS_ARMED = 2
 # Of what the process can get: a step that takes the first is watched, as is a cache that takes the second.
-_LARGE_SHARE, _TIGHT_SHARE = 1 / 3, 0.8
+_LARGE_SHARE = 1 / 3
+_TIGHT_SHARE = 0.8
 # Other processes always come and go a little.
 _NOTABLE_FALL = 0.02
 # At the end, the rest is left for printing and saving.
@@ -56,11 +57,14 @@ class Resumer(Subscriber):
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, rank: Callable[[], int | None]) -> None:
         self.is_suspended: Callable[[], bool] = lambda: False
-        self._state, self._monitor = state, state.monitor
-        self._storages, self._handlers = Storages(state), Handlers()
+        self._state = state
+        self._monitor = state.monitor
+        self._storages = Storages(state)
+        self._handlers = Handlers()
         self._room = RoomMaker(state, checkpointing, self._storages, self._handlers, rank)
         self._mode = ResumingMode(self._room, self._storages, lambda: not self.is_suspended())
-        self._is_on = self._is_armed = False
+        self._is_on = False
+        self._is_armed = False
         self._steps_left = _STEPS_ARMED
         self._safe_sizes = module_table()
         """For each module and kind of call, the largest input of a step that had room."""
@@ -137,7 +141,8 @@ class Resumer(Subscriber):
     def step_ended(self, record: StepRecord) -> None:
         if not self._is_on:
             return
-        monitor, has_failed = self._monitor, self._room.last_short_step >= record.step
+        monitor = self._monitor
+        has_failed = self._room.last_short_step >= record.step
         self._steps_left -= 1
         if has_failed or self._may_run_out(record):
             self._arm()
@@ -156,11 +161,13 @@ class Resumer(Subscriber):
                 put_at_bottom(self._mode)
 
     def forked(self) -> None:
-        self._is_on = self._is_armed = False
+        self._is_on = False
+        self._is_armed = False
         take_out(self._mode)
 
     def report_fields(self) -> dict[str, Any]:
-        room, most = self._room, self._storages.most_moved
+        room = self._room
+        most = self._storages.most_moved
         kinds = tuple(kind for kind in KINDS if kind in room.kinds_moved)
         resuming = Resuming(room.steps_short, room.seconds, kinds, tuple(room.short_steps))
         return {"moved": most, "resuming": resuming if room.seconds else None}
@@ -172,7 +179,8 @@ class Resumer(Subscriber):
         return any(map(self._is_crowded, (monitor.meter, *monitor.further)))
 
     def _is_crowded(self, meter: Meter) -> bool:
-        reading, room = meter.read(), obtainable(meter)
+        reading = meter.read()
+        room = obtainable(meter)
         before = self._obtainable.get(meter.name, room)
         has_fallen = room < before * (1 - _NOTABLE_FALL)
         self._obtainable[meter.name] = room if has_fallen else max(room, before)

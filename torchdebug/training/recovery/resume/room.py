@@ -33,7 +33,8 @@ _SPARE_SHARE = 1 / 16
 # More than one page of an expandable segment.
 _MARGIN = 24 * MIB
 _MOST_STEPS_KEPT = 1000
-_REPEATABLE, _HOST = "the operator can be repeated", "the host has room"
+_REPEATABLE = "the operator can be repeated"
+_HOST = "the host has room"
 RESET_IS_ENOUGH = "a cache reset is enough"
 
 
@@ -67,13 +68,18 @@ class RoomMaker:
         handlers: Handlers,
         rank: Callable[[], int | None],
     ) -> None:
-        self.steps_short = self.last_short_step = 0
+        self.steps_short = 0
+        self.last_short_step = 0
         self.short_steps: deque[int] = deque(maxlen=_MOST_STEPS_KEPT)
         self.seconds = 0.0
         """Spent on freeing memory and on fetching storages."""
         self.kinds_moved: Counter[str] = Counter()
-        self._state, self._monitor, self._checkpointing = state, state.monitor, checkpointing
-        self._storages, self._handlers, self._rank = storages, handlers, rank
+        self._state = state
+        self._monitor = state.monitor
+        self._checkpointing = checkpointing
+        self._storages = storages
+        self._handlers = handlers
+        self._rank = rank
         self._decisions: dict[tuple[str, str], Decision] = {}
         self._useless_reset: Condition | None = None
         self._has_expanded = False
@@ -82,7 +88,8 @@ class RoomMaker:
     def remedies(self, shortage: Shortage) -> Iterator[None]:
         """Free some more memory each time that this is advanced. It ends when nothing more can be done."""
         if (step := self._state.steps.count + 1) != self.last_short_step:
-            self.steps_short, self.last_short_step = self.steps_short + 1, step
+            self.steps_short = self.steps_short + 1
+            self.last_short_step = step
             self.short_steps.append(step)
         meter = self._meter(shortage)
         shortage.allocated = self._monitor.allocated(meter)
@@ -155,14 +162,16 @@ class RoomMaker:
         freed = reset.before.allocated - reset.after.allocated if meter.name == "cpu" else reset.freed
         reason = f"it freed {format_size(max(0, freed))}"
         if not shortage.moved:
-            self._useless_reset, shortage.remedy = None, "reset the caches"
+            self._useless_reset = None
+            shortage.remedy = "reset the caches"
             shortage.check(True, RESET_IS_ENOUGH, reason)
         yield
         shortage.check(False, RESET_IS_ENOUGH, reason)
         self._useless_reset = Condition(False, RESET_IS_ENOUGH, "it has been tried")
 
     def _move(self, shortage: Shortage, meter: Meter) -> Iterator[None]:
-        storages, device = self._storages, meter.device
+        storages = self._storages
+        device = meter.device
         if reason := self._why_not_move(meter) or self._why_addresses_are_kept(meter):
             shortage.check(False, "tensors can move to the host", reason)
             return
@@ -211,11 +220,13 @@ class RoomMaker:
     def _within_allowance(
         self, idle: list[tuple[str, UntypedStorage]], goal: int
     ) -> list[tuple[str, UntypedStorage]]:
-        chosen, room = [], self._storages.allowance - moved.host_bytes()
+        chosen = []
+        room = self._storages.allowance - moved.host_bytes()
         for kind, storage in idle:
             if goal > 0 and (size := moved.size_on_host(storage.nbytes(), storage.device)) <= room:
                 chosen.append((kind, storage))
-                goal, room = goal - storage.nbytes(), room - size
+                goal = goal - storage.nbytes()
+                room = room - size
         return chosen
 
     def _why_not_move(self, meter: Meter) -> str:
@@ -238,7 +249,8 @@ class RoomMaker:
             self._uncap = impose(meter, obtainable(meter) - _MARGIN)
 
     def _meter(self, shortage: Shortage) -> Meter:
-        own, named = self._monitor.meter, shortage.memory.device
+        own = self._monitor.meter
+        named = shortage.memory.device
         return own if named in (None, own.name) else meter_for(str(named))
 
     def _running_module(self) -> str | None:

@@ -24,7 +24,8 @@ from torchdebug.training.state import RunState
 # In the order in which they move.
 KINDS = STATE, OTHER, GRADIENTS, WEIGHTS = "optimizer state", "activations or data", "gradients", "weights"
 
-_LEAST_ON_CPU, _LEAST_ON_GPU = 4 * KIB, 64 * KIB
+_LEAST_ON_CPU = 4 * KIB
+_LEAST_ON_GPU = 64 * KIB
 # The next operators are likely to want these, and a C++ extension may be holding their addresses.
 _RECENT = 8
 

@@ -41,10 +41,15 @@ MOST_OBJECTS = 50_000
 _LONGEST_COPIED = 10_000
 # A step's cost must not grow with data of which it changes little. Past these, a change is refused: the items
 # of a container that are walked, those that are copied, and the bytes of an array that is assigned by items.
-_MOST_ITEMS_WALKED, _MOST_ITEMS_COPIED, _ASSIGNED = 1000, 50_000, MIB
+_MOST_ITEMS_WALKED = 1000
+_MOST_ITEMS_COPIED = 50_000
+_ASSIGNED = MIB
 _LIBRARY_DEPTH = 6
 # Tensors and arrays are copied up to these sizes, and watched beyond them.
-_SMALL, _ARRAY, _BUFFER, _MUTATED = 4 * KIB, 64 * KIB, MIB, 256 * MIB
+_SMALL = 4 * KIB
+_ARRAY = 64 * KIB
+_BUFFER = MIB
+_MUTATED = 256 * MIB
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
 _NUMBERS = (int, float, Tensor, np.ndarray)
 
@@ -61,7 +66,8 @@ class StateCollector:
     def __init__(self, usage: Usage, *, snapshot: bool = False, earlier: Surveys | None = None) -> None:
         self.surveys: Surveys = module_table()
         self._earlier = earlier or module_table()
-        self.journal, self.snapshot = Journal(), snapshot
+        self.journal = Journal()
+        self.snapshot = snapshot
         self.generators: list[object] = []
         self.models: dict[str, nn.Module] = {}
         self.trainers: dict[int, Label] = {}
@@ -124,7 +130,8 @@ class StateCollector:
 
     def _most_copied(self, label: Label, name: str, value: Any, usual: int) -> int:
         """For a value that some code changes in place. It is given up on if that needs too large a copy."""
-        is_array, path = isinstance(value, Tensor | np.ndarray), path_of(label, name)
+        is_array = isinstance(value, Tensor | np.ndarray)
+        path = path_of(label, name)
         if self.snapshot or (value.nbytes <= _ASSIGNED if is_array else len(value) <= _LONGEST_COPIED):
             return _MUTATED
         usages = self._running_usages()
@@ -260,7 +267,9 @@ class StateCollector:
         self._later(label, own_name, getattr(function, "__wrapped__", None))
         if not kinds.is_users_module(function.__globals__.get("__name__", "__main__")):
             return
-        usage, namespace, undo = usage_of_function(function.__code__), function.__globals__, self.journal.undo
+        usage = usage_of_function(function.__code__)
+        namespace = function.__globals__
+        undo = self.journal.undo
         self._mutated |= usage.mutated
         self.usages.append(usage)
         for name in usage.read:
@@ -283,7 +292,8 @@ class StateCollector:
             self._settable(members, partial(containers.reset_member, base), (*ATOMS, Tensor, *_CONTAINERS))
 
     def _instance(self, label: Label, name: str, value: Any, depth: int) -> None:
-        kind, attributes = kinds.kind_of(value), kinds.attributes_of(value)
+        kind = kinds.kind_of(value)
+        attributes = kinds.attributes_of(value)
         if kinds.is_trainer(value):
             self.trainers[id(value)] = label
         if isinstance(value, Optimizer) and "param_groups" in attributes:
@@ -327,13 +337,14 @@ class StateCollector:
             self._attributes(label, {key: item for key, item in group.items() if key != "params"})
             for parameter in group["params"]:
                 self._later((label, "param_groups"), "", parameter)
-        for entry in optimizer.state.values() if self.snapshot else ():
-            self._table(entry)
-            for key, item in entry.items():
-                if isinstance(item, Tensor):
-                    self.journal.tensors.copy((label, key), item, to_host=True)
-                else:
-                    self._later((label, key), key, item)
+        if self.snapshot:
+            for entry in optimizer.state.values():
+                self._table(entry)
+                for key, item in entry.items():
+                    if isinstance(item, Tensor):
+                        self.journal.tensors.copy((label, key), item, to_host=True)
+                    else:
+                        self._later((label, key), key, item)
 
 
 def _is_bounded(container: object) -> bool:

@@ -133,7 +133,8 @@ class Gradients:
             elif (carried := self._carried.get(key)) is None:
                 leaf.grad = None
             else:
-                carried.to_discard, carried.awaits_retry = self._absorbed(key, carried), True
+                carried.to_discard = self._absorbed(key, carried)
+                carried.awaits_retry = True
 
     def arm_write_detector(self) -> None:
         """Watch for writes until the next backward. Unscaling and `.data` bump no version."""
@@ -151,7 +152,8 @@ class Gradients:
     def disarm_write_detector(self) -> None:
         for key, carried in self._carried.items():
             if carried.armed_at is not None and (gradient := self.leaves[key].grad) is not None:
-                carried.is_spoiled, carried.armed_at = self._is_lost(key, carried), None
+                carried.is_spoiled = self._is_lost(key, carried)
+                carried.armed_at = None
                 disarm_write_detector(gradient.untyped_storage())
 
     def _before_accumulation(self, node: Any, hooks: ExitStack) -> None:
@@ -170,7 +172,8 @@ class Gradients:
             if leaf.grad is not None:
                 self._carried[key] = _Carried(weakref.ref(leaf.grad), version(leaf.grad))
         elif carried is not None:
-            carried.is_spoiled, carried.armed_at = self._is_lost(key, carried), None
+            carried.is_spoiled = self._is_lost(key, carried)
+            carried.armed_at = None
             if carried.to_discard:
                 hooks.enter_context(node.register_prehook(lambda _: _discard(carried)))
 

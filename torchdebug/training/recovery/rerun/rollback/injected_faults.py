@@ -37,7 +37,8 @@ def triggers_of(error: BaseException) -> Triggers:
     is_reraised = any(link is not error and out_of_memory(link) for link in chain(error))
     if not frames or frames[-1].library is not None or is_reraised:
         return Triggers()
-    place, scope = place_of(frames[-1]), scope_of(frames[-1])
+    place = place_of(frames[-1])
+    scope = scope_of(frames[-1])
     if place.guard is None or place.scope is None:
         return Triggers()
     tests: list[ast.stmt] = [ast.Expr(block.test) for block in place.blocks if isinstance(block, ast.If)]

@@ -34,7 +34,9 @@ class Journal:
     """Each piece of state that a unit can reach, with a way to restore it or to tell that it has changed."""
 
     def __init__(self) -> None:
-        self.tensors, self.gradients, self.randomness = Tensors(), Gradients(), Randomness()
+        self.tensors = Tensors()
+        self.gradients = Gradients()
+        self.randomness = Randomness()
         self._is_grad_enabled = torch.is_grad_enabled()
         self.undo: list[tuple[str, Undo]] = []
         """Each with the last name on the way to what it restores."""

@@ -15,7 +15,10 @@ from torchdebug.training.recovery.rerun.rollback.kinds import ATOMS, Kind, attri
 from torchdebug.training.recovery.rerun.rollback.tensors import spell
 from torchdebug.training.recovery.rerun.rollback.usage import LAST_ITEMS, Usage
 
-_MOST_ITEMS, _MOST_PARTS, _DEEPEST, _LARGEST_ARRAY = 20_000, 16, 2, KIB
+_MOST_ITEMS = 20_000
+_MOST_PARTS = 16
+_DEEPEST = 2
+_LARGEST_ARRAY = KIB
 
 
 class LongContainers:
@@ -29,7 +32,8 @@ class LongContainers:
         """By the id of a container: its length, and its items' fingerprints by their ids."""
 
     def note(self, collector: StateCollector) -> None:
-        known, self._known = self._known, {}
+        known = self._known
+        self._known = {}
         for _, container in collector.unopened:
             if not isinstance(container, np.ndarray):
                 length, prints = known.get(id(container), (0, {}))

@@ -35,7 +35,8 @@ class ModuleSurvey:
         self._add(label, module, module)
         self._containers += [table for table, _ in self.tables]
         self._dicts = [each for each in self._containers if isinstance(each, dict) and each]
-        self._sizes, self._items = list(map(len, self._containers)), list(self._current_items())
+        self._sizes = list(map(len, self._containers))
+        self._items = list(self._current_items())
 
     def is_current(self) -> bool:
         """Whether every table still holds the same objects. No Python code runs for each."""

@@ -192,7 +192,8 @@ class _Total:
     """`total += loss` ties `total` to the failed graph for good, so a rollback puts a twin in its place."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._node = tensor, tensor.grad_fn
+        self._tensor = tensor
+        self._node = tensor.grad_fn
         with NoDispatch():
             self._twin = tensor.clone()
 

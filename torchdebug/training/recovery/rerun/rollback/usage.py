@@ -71,7 +71,8 @@ def usage_of_function(code: CodeType) -> Usage:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError, TypeError):
         nodes = []
-    usage, name = _changes(nodes), code.co_name
+    usage = _changes(nodes)
+    name = code.co_name
     is_method = code.co_varnames[:1] == ("self",) and name != "forward" and not name.startswith("__")
     return replace(
         usage,
@@ -119,7 +120,8 @@ def _find_reads(statements: Sequence[ast.stmt], bound: set[str], read: set[str])
                 _find_reads(body, bound, read)
             case ast.If(test=test, body=body, orelse=orelse) | ast.While(test=test, body=body, orelse=orelse):
                 read |= _loads([test]) - bound
-                one, other = set(bound), set(bound)
+                one = set(bound)
+                other = set(bound)
                 _find_reads(body, one, read)
                 _find_reads(orelse, other, read)
                 bound |= one & other if isinstance(statement, ast.If) else set()
