@@ -48,6 +48,19 @@ class OperationMode(TorchDispatchMode):
     """Of our modes, a lower one lies nearer to the kernels. The CPU's limit is at 0, and resuming at 1."""
     defers_to = ""
     """Tensor subclasses from this package get the operator first, and the mode sees what they run."""
+    is_active = False
+    """True between `start` and `stop`."""
+
+    def start(self) -> None:
+        """Activate the mode beneath the user's, unless it is active. Unlike `with`, this need not nest."""
+        if not self.is_active:
+            self.is_active = True
+            put_at_bottom(self)
+
+    def stop(self) -> None:
+        if self.is_active:
+            self.is_active = False
+            take_out(self)
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `operator.function`, and return its result."""

@@ -30,10 +30,11 @@ from torchdebug._torch_private.dispatch import (
 )
 from torchdebug._torch_private.graph import roots_of, walk
 from torchdebug._torch_private.operators import Operator
+from torchdebug._torch_private.sharing import references_to_storage
 from torchdebug._torch_private.transforms import privately
 
 _keys_below = private("torch._C:_dispatch_keyset_full_after", WATCHING)
-_storage_use_count = private("torch._C:_storage_Use_Count", WATCHING)
+private("torch._C:_storage_Use_Count", WATCHING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", WATCHING)
 _use_count = private("torch:Tensor._use_count", WATCHING)
 private("torch:UntypedStorage._cdata", WATCHING)
@@ -116,7 +117,7 @@ def with_plain_derivatives(outputs: Iterable[Any]) -> Iterator[None]:
                     senders[following, position].append(node)
         summing = _SummingInPlace(_holders_of_unshared_gradient())
         for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
-            hooks.enter_context(node.register_hook(summing.start))
+            hooks.enter_context(node.register_hook(summing.after_node))
         senders.clear()
         yield
 
@@ -133,7 +134,7 @@ class _SummingInPlace(OperationMode):
         self.latest: _Holders | None = None
 
     @never_compiled
-    def start(self, results: object, given: object) -> None:
+    def after_node(self, results: object, given: object) -> None:
         if not torch.is_grad_enabled():
             put_on_top(self)
 
@@ -154,7 +155,7 @@ def _holders_of_unshared_gradient() -> _Holders | None:
         uses = leaf.neg(), leaf.neg()
         for use in uses:
             assert use.grad_fn is not None
-            use.grad_fn.register_hook(probe.start)
+            use.grad_fn.register_hook(probe.after_node)
         _run_backward(
             uses, (torch.ones_like(leaf), torch.ones_like(leaf)), False, False, (leaf,), False, False
         )
@@ -162,9 +163,7 @@ def _holders_of_unshared_gradient() -> _Holders | None:
 
 
 def _holders(tensor: Tensor) -> _Holders:
-    storage: Any = tensor.untyped_storage()
-    of_storage = _storage_use_count(storage._cdata), sys.getrefcount(storage)
-    return _use_count(tensor), sys.getrefcount(tensor), *of_storage
+    return _use_count(tensor), sys.getrefcount(tensor), *references_to_storage(tensor)
 
 
 def _is_dense(value: object) -> bool:

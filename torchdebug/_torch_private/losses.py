@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,14 @@ from torch.autograd.graph import GradientEdge
 
 from torchdebug._torch_private import private, unavailable
 from torchdebug._torch_private.compiler import never_compiled, wrapped_builtin
+from torchdebug._torch_private.sharing import references_to_storage
 from torchdebug._util.patching import wrapped
 
 CHUNKING = "Cross-entropy by chunks"
 
 _functions = private("torch._C:_nn", CHUNKING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
-_use_count = private("torch._C:_storage_Use_Count", CHUNKING)
+private("torch._C:_storage_Use_Count", CHUNKING)
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", CHUNKING)
 _swap_impl = private("torch._C:_swap_tensor_impl", CHUNKING)
 private("torch:UntypedStorage._cdata", CHUNKING)
@@ -75,9 +75,4 @@ def swap_identities(tensor: Tensor, other: Tensor) -> None:
 
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no other tensor lies on its storage, and no Python object holds that, as a recipe may."""
-    return _holders(tensor) == _holders(torch.empty(0, device="cpu"))
-
-
-def _holders(tensor: Tensor) -> tuple[int, int]:
-    storage: Any = tensor.untyped_storage()
-    return _use_count(storage._cdata), sys.getrefcount(storage)
+    return references_to_storage(tensor) == references_to_storage(torch.empty(0, device="cpu"))

@@ -13,6 +13,7 @@ request for a writable pointer clears the flag, and copies nothing, since the st
 - Whoever arms the detector disarms it. `resize_` and `record_stream` go wrong on a flagged storage.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -78,6 +79,22 @@ def strong(reference: "weakref.ref[UntypedStorage]") -> UntypedStorage | None:
 def is_in_use(storage: UntypedStorage) -> bool:
     """Whether any tensor lies on `storage`; the Python object itself counts as one user."""
     return bool(_use_count(storage._cdata) > 1)
+
+
+def references_to_storage(tensor: Tensor) -> tuple[int, int]:
+    """Count the references to a tensor's storage from C++ and from Python, this call's own included."""
+    storage: Any = tensor.untyped_storage()
+    return _use_count(storage._cdata), sys.getrefcount(storage)
+
+
+def any_storage(value: object) -> UntypedStorage | None:
+    """Return the storage of a dense tensor of any subclass, and None for anything else."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return None
+    try:
+        return value.untyped_storage()
+    except RuntimeError:  # Inside a torch.func transform.
+        return None
 
 
 def version(tensor: Tensor) -> int:

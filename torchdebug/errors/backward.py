@@ -11,7 +11,7 @@ from torch.utils.hooks import BackwardHook
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, is_a
-from torchdebug._torch_private.backward_frames import backward_in, checkpointed_function
+from torchdebug._torch_private.frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
 from torchdebug._util.describe import is_tensor
 from torchdebug._util.oom import is_sticky, out_of_memory

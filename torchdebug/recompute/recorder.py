@@ -48,7 +48,13 @@ from torchdebug._torch_private.operators import (
     varies_on_gpu,
     written_by,
 )
-from torchdebug._torch_private.sharing import NoDispatch, arm_write_detector, can_detect_writes, is_unwritten
+from torchdebug._torch_private.sharing import (
+    NoDispatch,
+    any_storage,
+    arm_write_detector,
+    can_detect_writes,
+    is_unwritten,
+)
 from torchdebug._torch_private.switches import switches_for
 from torchdebug._torch_private.transforms import is_in_dual_level
 from torchdebug.recompute.kept import Input, geometry_of, protect
@@ -237,7 +243,7 @@ class Recorder(OperationMode):
             self.policy.hidden_products += 1
         armed = []
         for tensor in flatten([*args, *kwargs.values()]):
-            if (storage := _any_storage(tensor)) is None:
+            if (storage := any_storage(tensor)) is None:  # A write through a subclass counts too.
                 continue
             # Collectives write to their arguments, later, and do not say so.
             is_written = any(tensor is other for other in written) or (
@@ -261,13 +267,3 @@ def _arm(tensor: Tensor) -> bool:
     """False for memory that another library owns."""
     with NoDispatch():
         return not can_detect_writes(tensor) or arm_write_detector(tensor)
-
-
-def _any_storage(value: object) -> UntypedStorage | None:
-    """Of any kind of tensor, since a write through a subclass or a conjugate view is a write all the same."""
-    if not isinstance(value, Tensor) or value.layout is not torch.strided:
-        return None
-    try:
-        return value.untyped_storage()
-    except RuntimeError:
-        return None

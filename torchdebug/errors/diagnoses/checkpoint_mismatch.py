@@ -8,7 +8,7 @@ from typing import Any
 
 from torchdebug._introspect.module_paths import ROOT, forward_code, modules_in
 from torchdebug._introspect.source import definition_of, statements_of, targets_of
-from torchdebug._torch_private.backward_frames import checkpointed_function
+from torchdebug._torch_private.frames import checkpointed_function
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure

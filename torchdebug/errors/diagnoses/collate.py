@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy
 
 from torchdebug._introspect.peek import entries, is_a
-from torchdebug._torch_private.loader_frames import awaited_indices, collated_samples, fetched_indices
+from torchdebug._torch_private.frames import awaited_indices, collated_samples, fetched_indices
 from torchdebug._torch_private.module_names import COLLATION
 from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure, shape_of

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.dispatch import WATCHING, constructors_seen_by_modes, put_at_bottom, take_out
+from torchdebug._torch_private.dispatch import WATCHING, constructors_seen_by_modes
 from torchdebug._torch_private.pointers import watching_exports
 from torchdebug._torch_private.sequence import running_node
 from torchdebug._util.sizes import format_size
@@ -64,7 +64,6 @@ class Resumer(Subscriber):
         self._room = RoomMaker(state, checkpointing, self._storages, self._handlers, rank)
         self._mode = ResumingMode(self._room, self._storages, lambda: not self.is_suspended())
         self._is_on = False
-        self._is_armed = False
         self._steps_left = _STEPS_ARMED
         self._safe_sizes = module_table()
         """For each module and kind of call, the largest input of a step that had room."""
@@ -76,11 +75,11 @@ class Resumer(Subscriber):
 
     @property
     def is_armed(self) -> bool:
-        return self._is_armed
+        return self._mode.is_active
 
     def host_room(self, meter: Meter) -> int:
         """Return how much could be moved off the device if memory ran out here."""
-        return self._room.host_room(meter) if self._is_armed else 0
+        return self._room.host_room(meter) if self._mode.is_active else 0
 
     def try_allocating(self, sizes: Iterable[int], device: torch.device) -> None:
         """Raise the allocator's own error unless these can all be on the device at once."""
@@ -154,16 +153,15 @@ class Resumer(Subscriber):
                 self._disarm()
         self._untried.clear()
         if moved.MOVED and not has_failed and record.peak is not None:
-            take_out(self._mode)  # It would move other storages to make room.
+            self._mode.stop()  # It would move other storages to make room.
             try:
                 self._storages.move_back_within(int(obtainable(monitor.meter) * _TIGHT_SHARE) - record.peak)
             finally:
-                put_at_bottom(self._mode)
+                self._mode.start()
 
     def forked(self) -> None:
         self._is_on = False
-        self._is_armed = False
-        take_out(self._mode)
+        self._mode.stop()
 
     def report_fields(self) -> dict[str, Any]:
         room = self._room
@@ -188,15 +186,13 @@ class Resumer(Subscriber):
 
     def _arm(self) -> None:
         self._steps_left = _STEPS_ARMED
-        if self._is_on and not self._is_armed:
-            self._is_armed = True
-            put_at_bottom(self._mode)
+        if self._is_on and not self._mode.is_active:
+            self._mode.start()
             self._undo_arming.enter_context(constructors_seen_by_modes())
 
     def _disarm(self) -> None:
-        if self._is_armed:
-            self._is_armed = False
-            take_out(self._mode)
+        if self._mode.is_active:
+            self._mode.stop()
             self._undo_arming.close()
             self._storages.forget()
             self._room.uncap()
