@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+import signal
 import socket
 import subprocess
 import sys
@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_manual import samples_in
 from tests.training.ranks_job import FAULTY, SCENARIOS
 
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 RECOVERED = ["forward 1", "forward 3", "backward 1", "backward 2", "backward 4", "clipped 2", "snapshot"]
 
 
@@ -25,10 +27,13 @@ def torchrun(ranks, *arguments):
     launcher = (
         f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
     )
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, *launcher.split(), *map(str, arguments)]
+    return python(*launcher.split(), *arguments)
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True, timeout=400
+        command, cwd=ROOT, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=400
     )
 
 
@@ -98,6 +103,11 @@ def test_every_rank_raises_and_names_the_one_at_fault(job, name, own, told, deci
     assert decided in job[name][FAULTY]["report"]
 
 
+def test_the_manuals_sample(job):
+    (sample,) = samples_in(ROOT / "docs/distributed.md")
+    assert "{error}: {message}".format(**job["bug"][0]).startswith(sample.partition(" ...")[0])
+
+
 def test_a_dead_rank_is_named(job):
     assert [result and result["message"] for result in job["dead"]] == [
         "rank 1 died without a word",
@@ -107,25 +117,12 @@ def test_a_dead_rank_is_named(job):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
-@pytest.mark.parametrize(
-    ("job", "told"),
-    [
-        ("1 SIGKILL 3 0", ["rank 1 died without a word"]),
-        ("0 SIGKILL 0 100", ["rank 0 died without a word"]),
-        ("1 SIGTERM 3 0", ["rank 1 was ended by SIGTERM"]),
-        ("1 SIGKILL 3 finalizer", ["rank 1 died without a word"]),
-        ("1 SIGTERM 0 0", ["rank 1 was ended by SIGTERM"]),
-        ("1 SIGTERM 3 100", ["rank 1 was ended by SIGTERM"]),
-        ("launcher SIGTERM 3 0", []),
-        ("launcher SIGTERM 0 0", []),
-        ("1 SIGKILL 3 stuck", ["rank 1 died without a word."]),
-    ],
-)
-def test_a_killed_rank_is_named_and_a_stopped_job_blames_nobody(job, told):
-    finished = torchrun(2, "tests/training/ended_job.py", *job.split())
-    assert finished.returncode and "step 3" in finished.stdout and "step 4" not in finished.stdout
-    assert re.findall("(?:PeerFailedError:|Rank 0 is stuck .*, and) (.*)", finished.stderr) == told
-    assert "forcefully exiting" not in finished.stderr and "Exception ignored" not in finished.stderr
+@pytest.mark.parametrize("retries", [0, 3])
+def test_sigterm_ends_a_rank_and_the_other_raises(retries, tmp_path):
+    finished = python("tests/training/ended_job.py", retries, tmp_path / "store")
+    assert finished.stdout.split() == ["1", str(-signal.SIGTERM)], finished.stderr
+    # Without retries there are no votes, so the error is gloo's own.
+    assert ("PeerFailedError: rank 1 died without a word" in finished.stderr) == (retries > 0)
 
 
 def test_the_example_recovers_on_two_ranks():

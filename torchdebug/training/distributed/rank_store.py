@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -13,15 +12,14 @@ from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.reports.decision import Condition, Decision
 
 _POLL_SECONDS = 0.01
-_DIED = "died without a word"
-_TERMINATED = "was ended by SIGTERM"
-
-T = TypeVar("T")
 
 
 class Fault(NamedTuple):
+    """Which rank made the run fail, and how."""
+
     rank: int
     what: str
+    """The rest of a sentence that starts with `rank N`."""
     is_gone: bool
     """Whether the rank's process has ended, as opposed to having raised an error."""
 
@@ -36,7 +34,7 @@ class RankStore:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
-        self.client = dist.PrefixStore(f"torchdebug/run/{run}", _own_connection(store))
+        self.client = dist.PrefixStore(f"torchdebug/run/{run}", store)
         self.known_fault: Fault | None = None
 
     @property
@@ -48,57 +46,40 @@ class RankStore:
             self.client.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def collect(self, topic: str, ranks: list[int], seconds: float) -> dict[int, Any]:
-        """What these ranks have posted, once all have or the time is up."""
+        """Wait up to `seconds` for all of `ranks` to post on `topic`. Return what was posted, by rank."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
+        deadline = time.monotonic() + seconds
         with suppress(RuntimeError):
-            wait_for(lambda: not keys or self.client.check(list(keys.values())), seconds)
-            return {
-                rank: json.loads(self.client.get(key))
-                for rank, key in keys.items()
-                if self.client.check([key])
-            }
+            while keys and not self.client.check(list(keys.values())) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            posted = [rank for rank in ranks if self.client.check([keys[rank]])]
+            return {rank: json.loads(self.client.get(keys[rank])) for rank in posted}
         return {}
 
     def blame(self, rank: int, what: str, *, is_gone: bool = False) -> PeerFailedError:
-        """The first fault to be posted stands, so that every rank names the same one."""
+        """Post a fault, and return the error for the first one posted, so that all ranks name the same."""
         fault = json.dumps(Fault(rank, what, is_gone))
         with suppress(RuntimeError):
             fault = self.client.compare_set("fault", "", fault).decode()
         return self._error(fault)
 
-    def blame_gone(self, rank: int) -> PeerFailedError:
-        return self.blame(rank, _TERMINATED if self.collect("terminated", [rank], 0) else _DIED, is_gone=True)
-
     def fault(self) -> PeerFailedError | None:
+        """Return the error for the fault that some rank has posted, if any has."""
         with suppress(RuntimeError):
-            return self._error(self.client.get("fault").decode()) if self.client.check(["fault"]) else None
+            if self.client.check(["fault"]):
+                return self._error(self.client.get("fault").decode())
         return None
 
     def post_decision(self, topic: str, decision: Decision) -> None:
         self.post(topic, asdict(decision))
 
     def decisions(self, topic: str, ranks: list[int], seconds: float) -> list[Decision]:
-        return [
-            Decision(**fields | {"conditions": tuple(Condition(**each) for each in fields["conditions"])})
-            for fields in self.collect(topic, ranks, seconds).values()
-        ]
+        decisions = []
+        for fields in self.collect(topic, ranks, seconds).values():
+            fields["conditions"] = tuple(Condition(**condition) for condition in fields["conditions"])
+            decisions.append(Decision(**fields))
+        return decisions
 
     def _error(self, fault: str) -> PeerFailedError:
         known = self.known_fault = Fault(*json.loads(fault))
         return PeerFailedError(f"rank {known.rank} {known.what}", known.rank)
-
-
-def _own_connection(store: "dist.Store") -> "dist.Store":
-    """The job's own is locked while the main thread waits on it, as it does in `new_group`."""
-    inner = store
-    while isinstance(inner, dist.PrefixStore):
-        inner = inner.underlying_store
-    return store.clone() if isinstance(inner, dist.TCPStore) else store
-
-
-def wait_for(find: Callable[[], T], seconds: float) -> T:
-    """It polls, and so holds no lock that a signal's handler could want."""
-    deadline = time.monotonic() + seconds
-    while not (found := find()) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return found

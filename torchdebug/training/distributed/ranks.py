@@ -21,14 +21,11 @@ from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
 from torchdebug.training.distributed.rank_store import RankStore
-from torchdebug.training.distributed.termination import Termination
 from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
 
 # A failed rank waits this long for the others to raise too, since torchrun ends them all once one exits.
 _PARTING_SECONDS = 5
 _DECISION_SECONDS = 60
-# When a whole job is stopped, its ranks get their signals within this time.
-_SIGNAL_SECONDS = 2
 _MOST_WORKS = 1024
 
 
@@ -49,15 +46,17 @@ class Ranks:
         self._store: RankStore | None = None
         self._votes: Votes | None = None
         self._why_no_votes: str | None = None
-        self._termination: Termination | None = None
         self._undo = ExitStack()
         self._is_watching = False
         self._has_side_channels = False
         self._is_sharded = False
         self._is_launching = False
+        """Whether a collective has been voted on, and the call that starts it has not returned."""
         self._models: WeakSet[DistributedDataParallel] = WeakSet()
         self._unsettled: list[DistributedDataParallel] = []
+        """The models whose gradient buckets DDP had not finally laid out when this step began."""
         self._works: deque[Any] = deque(maxlen=_MOST_WORKS)
+        """The handles of the collectives that may still be running."""
         self._failed: list[int] = []
         """The ranks that have run out of memory in this attempt."""
         self._round = 0
@@ -68,16 +67,17 @@ class Ranks:
         return None if self._store is None else self._store.rank
 
     def start(self) -> None:
+        """Begin to vote before each collective."""
         if self._wants_votes and not self._is_watching and _is_distributed():
             self._is_watching = True
             self._undo.enter_context(fence.watching_collectives(self._before_collective, self._launched))
 
     def stop(self) -> None:
-        self._stop_watching()
-        if self._termination is not None:
-            self._termination.close()
+        self._undo.close()
+        self._works.clear()
 
     def meet(self, model: nn.Module) -> None:
+        """Take note of a model of the run, and join the other ranks if it is distributed."""
         if not _is_distributed():
             return
         wrapped = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
@@ -88,14 +88,17 @@ class Ranks:
             self._join()
 
     def before_unit(self) -> None:
+        """Have DDP lay out its gradient buckets now, since a step that does so cannot be retried."""
         if self._votes is not None and not self._is_uneven():
             for model in self._models:
                 fence.settle_buckets(model)
             self._unsettled = [model for model in self._models if not fence.has_final_buckets(model)]
 
     def shared_weights(self) -> list[Tensor]:
-        """Those whose gradients the reducer overwrites."""
-        return [each for model in self._models for each in model.parameters()] if self._votes else []
+        """Return the parameters whose gradients DDP overwrites in backward, which a retry must restore."""
+        if self._votes is None:
+            return []
+        return [parameter for model in self._models for parameter in model.parameters()]
 
     def vote(self, place: str, tensors: object = None) -> None:
         """Wait until all ranks are here, or raise because one never will be."""
@@ -114,8 +117,9 @@ class Ranks:
             return self._why_no_votes or unavailable(fence.RETRYING_TOGETHER)
         if self._is_launching:
             return "a collective failed on this rank after the others had entered it"
-        if reason := next(filter(None, map(fence.why_not_rewindable, self._models)), None):
-            return reason
+        for model in self._models:
+            if reason := fence.why_not_rewindable(model):
+                return reason
         if self._is_sharded:
             return "a sharded model, such as FSDP's, cannot be rolled back exactly"
         if self._is_uneven():
@@ -130,7 +134,7 @@ class Ranks:
         return None
 
     def agree_to_retry(self) -> str | None:
-        """Called by each rank that can roll back. Returns why another cannot."""
+        """Vote that this rank can roll back. Return why another cannot, or None if all can."""
         if self._votes is None:
             return None
         try:
@@ -141,16 +145,18 @@ class Ranks:
         return None
 
     def refuse_retry(self, reason: str) -> PeerFailedError:
+        """Tell the others that this rank cannot roll back, and return the error to raise."""
         assert self._store is not None
         what = f"ran out of memory, and rank {self._store.rank} cannot roll back: {reason}"
         return self._store.blame(self._failed[0], what)
 
     def failure(self) -> PeerFailedError:
-        """Why a retry that this rank was ready for is off."""
+        """Return the error to raise when this rank could have retried, but another could not."""
         assert self._store is not None
         return self._store.blame(self._failed[0], "ran out of memory")
 
     def rewind(self) -> None:
+        """Wait for the running collectives, and make DDP forget the backward that failed."""
         while self._works:
             self._works.popleft().wait()
         if self._votes:
@@ -158,55 +164,40 @@ class Ranks:
                 fence.reset_reducer(model)
 
     def share(self, own: Decision | None) -> list[Decision]:
-        """The decisions of all ranks that ran out of memory. This ends the attempt."""
+        """End the attempt: post this rank's decision, and return those of all that ran out of memory."""
+        decisions = [] if own is None else [own]
         if self._store is None or not self._failed:
-            return [] if own is None else [own]
-        failed, self._failed, self._round = self._failed, [], self._round + 1
+            return decisions
+        others = [rank for rank in self._failed if rank != self._store.rank]
+        self._failed = []
+        self._round += 1
+        topic = f"decision/{self._round}"
         if own is not None:
-            self._store.post_decision(f"decision/{self._round}", own)
-        others = [rank for rank in failed if rank != self._store.rank]
-        found = self._store.decisions(f"decision/{self._round}", others, _DECISION_SECONDS)
-        return sorted([*found, *([own] if own else [])], key=lambda decision: decision.rank or 0)
+            self._store.post_decision(topic, own)
+        decisions += self._store.decisions(topic, others, _DECISION_SECONDS)
+        return sorted(decisions, key=lambda decision: decision.rank or 0)
 
     def leave(self, error: BaseException | None, step: int, peak: int) -> PeerFailedError | None:
-        """Returns the error to raise in place of `error`, if another rank is at fault."""
-        self._stop_watching()
-        if (store := self._store) is None or (termination := self._termination) is None:
+        """End the run on this rank. If another is at fault, return the error to raise in place of `error`."""
+        self.stop()
+        store = self._store
+        if store is None:
             return None
-        termination.hold()
         store.post("peak", peak)
-        fault = self._fault(store, termination, error, step)
+        fault = self._find_fault(store, error, step)
         if self._votes is not None:
             self._votes.close()
         store.post("left", True)
-        if fault is not None and store.known_fault is not None and store.known_fault.is_gone:
-            termination.await_launcher()
-        elif error is not None or fault is not None:
-            store.collect("left", store.peers, _PARTING_SECONDS)
-        else:
-            peaks = store.collect("peak", list(range(store.size)), _PARTING_SECONDS * (store.rank == 0))
+        if error is None and fault is None:
+            seconds = _PARTING_SECONDS if store.rank == 0 else 0  # Only rank 0 prints the peaks.
+            peaks = store.collect("peak", list(range(store.size)), seconds)
             self.peaks = tuple((f"rank {rank}", size) for rank, size in peaks.items())
+        elif store.known_fault is not None and not store.known_fault.is_gone:
+            store.collect("left", store.peers, _PARTING_SECONDS)
         return fault
 
-    def _stop_watching(self) -> None:
-        self._undo.close()
-        self._works.clear()
-
-    def _part(self) -> None:
-        """SIGTERM is about to end this rank. If the others were not sent one too, they are to name it."""
-        store = self._store
-        assert store is not None
-        store.post("terminated", True)
-        store.post("left", True)
-        if len(store.collect("left", store.peers, _SIGNAL_SECONDS)) < len(store.peers):
-            store.blame_gone(store.rank)
-            if self._votes is not None:  # They can read the store only while the rank that hosts it lives.
-                self._votes.close()
-                store.collect("left", store.peers, _PARTING_SECONDS)
-
-    def _fault(
-        self, store: RankStore, termination: Termination, error: BaseException | None, step: int
-    ) -> PeerFailedError | None:
+    def _find_fault(self, store: RankStore, error: BaseException | None, step: int) -> PeerFailedError | None:
+        """Return the error that names another rank. If this rank is at fault, post that and return None."""
         if isinstance(error, PeerFailedError):
             return error
         try:
@@ -216,30 +207,39 @@ class Ranks:
             if isinstance(error, RuntimeError) and any(words in str(error) for words in LOST_PEER):
                 if self._votes is not None and store.fault() is None:
                     self._votes.cast(END_OF_RUN)  # To learn who is gone.
-                return termination.await_fault()
+                return store.fault()
         except PeerFailedError as found:
             return found
         except PeerOutOfMemory as unwinding:
             error = unwinding
         if isinstance(error, PeerOutOfMemory):
             return self.refuse_retry("it was outside its training step")
-        where = f" in {module}" if (module := failing_module(error)) else ""
+        module = failing_module(error)
+        where = f" in {module}" if module else ""
         summary = str(error).partition("\n")[0]
         store.blame(store.rank, f"failed{where} at step {step}: {type(error).__name__}: {summary}")
         return None
 
     def _is_uneven(self) -> bool:
-        """Then ranks do not all come to the same places, and cannot vote."""
+        """Return whether DDP's `join()` is in use. Ranks then take different steps, and cannot vote."""
         return any(map(fence.allows_uneven_inputs, self._models))
 
     def _join(self) -> None:
-        if self._store is None and (job_store := default_store()) is not None:
-            self._store = RankStore(job_store)
-            self._termination = Termination(self._store, self._part)
-            try:
-                self._votes = Votes(self._store) if self._wants_votes else None
-            except ConnectionError as error:
-                self._why_no_votes = str(error)
+        """Connect to the other ranks, once."""
+        if self._store is not None:
+            return
+        job_store = default_store()
+        if job_store is None:
+            return
+        self._store = RankStore(job_store)
+        if not self._wants_votes:
+            return
+        try:
+            self._votes = Votes(self._store)
+        except ConnectionError as error:
+            self._why_no_votes = str(error)
+            if self._store.rank == 0:
+                logging.getLogger("torchdebug").warning("Steps will not be retried: %s.", error)
                 if self._store.rank == 0:
                     logging.getLogger("torchdebug").warning("Steps will not be retried: %s.", error)
 

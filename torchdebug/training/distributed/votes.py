@@ -40,8 +40,12 @@ _TIME_TO_CONNECT = timedelta(seconds=20)
 
 
 class Ballot(NamedTuple):
+    """What a rank is about to do."""
+
     place: int
+    """An index into `_PLACES`."""
     sizes: int
+    """A checksum of the sizes and dtypes of the tensors that it will send."""
 
 
 class Votes:
@@ -63,25 +67,25 @@ class Votes:
         except RuntimeError as error:
             store.post("connection error", str(error).partition("\n")[0] or repr(error))
         errors = store.collect("connection error", everyone, patience)
-        if failed := [
-            f"rank {rank}: {errors.get(rank, 'no answer')}" for rank in everyone if errors.get(rank) != ""
-        ]:
-            self.close()
-            raise ConnectionError(
-                f"the ranks could not connect over gloo ({failed[0]}); set GLOO_SOCKET_IFNAME"
-            )
+        for rank in everyone:
+            if problem := errors.get(rank, "no answer"):
+                self.close()
+                raise ConnectionError(
+                    f"the ranks could not connect over gloo (rank {rank}: {problem}); set GLOO_SOCKET_IFNAME"
+                )
 
     def close(self) -> None:
         """Peers that wait in a vote, or come to one later, fail at once and look at the store."""
         self._backend = None
 
     def cast(self, place: str, tensors: object = None) -> list[int]:
-        """Returns the ranks that ran out of memory. Raises `PeerFailedError` if one is gone or elsewhere."""
-        shapes = (
-            [(each.numel(), each.dtype) for each in tensors]
-            if place in _SIZED and isinstance(tensors, list)
-            else ()
-        )
+        """Vote, and return the ranks that ran out of memory.
+
+        Raises `PeerFailedError` if a rank is gone, or is at another place.
+        """
+        shapes = []
+        if place in _SIZED and isinstance(tensors, list):
+            shapes = [(tensor.numel(), tensor.dtype) for tensor in tensors]
         ballots = self._exchange(Ballot(_PLACES.index(place), zlib.crc32(repr(shapes).encode())))
         if failed := [rank for rank, ballot in enumerate(ballots) if _PLACES[ballot.place] == OUT_OF_MEMORY]:
             return failed
@@ -90,6 +94,7 @@ class Votes:
         return []
 
     def _exchange(self, own: Ballot) -> list[Ballot]:
+        """Send `own` to every peer, and return all the ballots in the order of the ranks."""
         store = self._store
         if self._backend is None:
             raise store.fault() or PeerFailedError("the ranks have parted", store.rank)
@@ -114,20 +119,23 @@ class Votes:
         pending.clear()
         peer, reason = lost[0]
         # A rank that leaves on purpose has posted the fault first, so that one stands.
-        raise store.blame(peer, "did not answer in time") if "Timed out" in reason else store.blame_gone(peer)
+        if "Timed out" in reason:
+            raise store.blame(peer, "did not answer in time")
+        raise store.blame(peer, "died without a word", is_gone=True)
 
     def _out_of_step(self, ballots: list[Ballot]) -> PeerFailedError:
-        (usual, count), *_ = Counter(ballots).most_common()
-        odd = next(rank for rank, ballot in enumerate(ballots) if ballot != usual)
-        its, theirs = (_PLACES[ballot.place].strip("_") for ballot in (ballots[odd], usual))
-        if 2 * count <= len(ballots) and usual.place > ballots[odd].place:
-            # With no majority, the one in a collective is the one that made an extra call.
-            odd, its, theirs = ballots.index(usual), theirs, its
-        what = (
-            f"reached {its} with tensors of another size"
-            if its == theirs
-            else f"reached {its}, and another rank {theirs}"
-        )
+        """Blame the rank whose ballot differs from the most common one."""
+        usual, count = Counter(ballots).most_common(1)[0]
+        odd = next(ballot for ballot in ballots if ballot != usual)
+        has_majority = 2 * count > len(ballots)
+        if not has_majority and usual.place > odd.place:
+            # Collectives come last in `_PLACES`, and the rank in one has made an extra call.
+            usual, odd = odd, usual
+        what = f"reached {_PLACES[odd.place].strip('_')}"
+        if odd.place == usual.place:
+            what += " with tensors of another size"
+        else:
+            what += f", and another rank {_PLACES[usual.place].strip('_')}"
         return self._store.blame(
-            odd, f"is out of step: it {what}; every rank must make the same collective calls"
+            ballots.index(odd), f"is out of step: it {what}; every rank must make the same collective calls"
         )

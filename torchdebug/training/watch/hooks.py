@@ -3,7 +3,7 @@
 A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data`, `GradScaler`, the entries to
 `torch.jit.trace`, the exit from `inference_mode` and four operators, and adds two global optimizer hooks. Its
 other parts patch a `DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy`, the DLPack exports, the
-entry to compiled code, and under torch.distributed the collectives and SIGTERM. All are restored on an error
+entry to compiled code, and under torch.distributed the collectives. All are restored on an error
 or an interrupt too.
 
 No event is published while something else traces or transforms. See Note [Stepping aside].
