@@ -1,4 +1,11 @@
-"""The manual's examples run as they are written."""
+"""The manual's examples run as they are written, and its samples of output are what the product prints.
+
+- A `python` block is run as a cell. An `output` block right after it holds lines that the cell must print.
+- A `text` block is a sample that no cell on the page prints. `SAMPLES` must have a hidden cell that does.
+- Code that is not to be run goes in an `ipython` or `py` block.
+
+Sizes and times are not compared, nor are the numbers of cells, or of lines and frames in torch.
+"""
 
 import re
 from pathlib import Path
@@ -13,9 +20,49 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 EXAMPLE = re.compile(r"^```python\n(.*?)^```(?:\n\n```output\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 
 
+TEXT = re.compile(r"^ *```text\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+
+# For the first words of each `text` block, a cell that prints it. `torch` and `nn` are imported.
+SAMPLES = {
+    "Step 2: out of memory in backward": """
+        %%train_step --limit 19MiB --checkpoint off
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        optimizer = torch.optim.Adam(model.parameters())
+        for rows in (8, 512):
+            model(torch.ones(rows, 512)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """,
+    "Leak: memory on cpu": """
+        %%train_step --limit 128MiB
+        model = nn.Linear(8, 1000)
+        optimizer = torch.optim.SGD(model.parameters())
+        history = {"train": []}
+        for _ in range(40):
+            history["train"].append(model(torch.ones(256, 8)))
+            history["train"][-1].mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """,
+}
+# These take a simulated card or several ranks, so a long test compares them: `test_the_readmes_fine_tune`,
+# and `test_the_manuals_sample` in tests/training/test_distributed.py.
+IN_LONG_TESTS = ("OutOfMemoryError: CUDA", "6 steps on cuda:0", "PeerFailedError: rank 1")
+
+
+def samples_in(page):
+    return TEXT.findall(page.read_text("utf-8"))
+
+
+def lines_missing(sample, printed):
+    return [line for line in sample.splitlines() if wording(line) not in wording(printed)]
+
+
 def wording(text):
     """The text without its line breaks and its measurements, which vary between machines."""
     text = re.sub(r"(?m)^(The peak is in .*?): .*", r"\1", text)  # The kinds come in order of size.
+    text = re.sub(r"(In\[|torch\.[\w.]+, line |full at step )[\d,]+", r"\1#", text)
+    text = re.sub(r"\d+ frames in torch", "# frames in torch", text)
     return " ".join(re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|(?<=about )\d[\d,]*", "#", text).split())
 
 
@@ -28,9 +75,25 @@ def test_examples(notebook, page, tmp_path, monkeypatch):
     for source, output in EXAMPLE.findall(page.read_text("utf-8")):
         cell = notebook.attempt(source)
         assert (cell.error is not None) == ("# fails" in source.splitlines()[:2]), source + cell.text
-        assert [line for line in output.splitlines() if wording(line) not in wording(cell.text)] == [], (
-            cell.text
-        )
+        assert lines_missing(output, cell.text) == [], cell.text
+
+
+@pytest.mark.parametrize(
+    "sample", [sample for page in PAGES for sample in samples_in(page)], ids=lambda sample: sample[:24]
+)
+def test_samples(notebook, sample):
+    starts = [start for start in (*SAMPLES, *IN_LONG_TESTS) if sample.startswith(start)]
+    assert starts, "Nothing checks this `text` block. See the top of this file."
+    if starts[0] in SAMPLES:
+        notebook.run("import torch; from torch import nn")
+        printed = notebook.attempt(SAMPLES[starts[0]]).text
+        assert lines_missing(sample, printed) == [], printed
+
+
+def test_only_measurements_may_differ():
+    printed = "Step 2: out of memory in backward (wanted 1.00 MiB)"
+    assert not lines_missing("Step 2: out of memory in backward (wanted 148 MiB)", printed)
+    assert lines_missing("Step 2: out of memory in forward (wanted 1.00 MiB)", printed)
 
 
 @pytest.mark.long
@@ -38,7 +101,8 @@ def test_examples(notebook, page, tmp_path, monkeypatch):
 def test_the_readmes_fine_tune(notebook):
     from benchmarks.real_sizes import llama
 
-    load, cell, before, after = re.findall(r"(?ms)^```text\n(.*?)^```", PAGES[0].read_text("utf-8"))
+    load, cell = re.findall(r"(?ms)^```ipython\n(.*?)^```", PAGES[0].read_text("utf-8"))
+    before, after = samples_in(PAGES[0])
     with torch.device("cuda"):
         model, ids, _ = llama(8)
     optimizer = torch.optim.AdamW(each for each in model.train().parameters() if each.requires_grad)
