@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchdebug.notebook.train_options import PARSER
+from torchdebug.notebook.train_magic import PARSER
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -15,7 +15,7 @@ from torchdebug import explain
 from torchdebug.errors import diagnoses
 from torchdebug.errors.module_stack import calls_in, failing_module, origin_of
 from torchdebug.reports.decision import Condition, Decision
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.error import RunContext
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -17,7 +17,7 @@ from torchdebug.memory.leaks import LeakWatch
 from torchdebug.memory.meter import meter_for
 from torchdebug.memory.scopes import scopes_of
 from torchdebug.memory.trend import Sample, Trend
-from torchdebug.reports.leak import Leak
+from torchdebug.reports.finding import Leak
 
 SETUP = """
 import collections, copy, random, torch

@@ -12,7 +12,7 @@ from IPython.core.completer import provisionalcompleter
 import torchdebug
 from tests.shell.sample import MODEL
 from torchdebug._util.oom import chain
-from torchdebug.shell.released import remember_frames
+from torchdebug.shell.session import remember_frames
 
 
 def fail(notebook):

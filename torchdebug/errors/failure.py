@@ -21,7 +21,7 @@ from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
 from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
 from torchdebug.errors.operands import operands_of, same_shaped, statement_values
 from torchdebug.errors.variables import Variables, tensors_among
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.error import RunContext
 
 _MOST_READ = 8
 

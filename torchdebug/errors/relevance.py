@@ -17,7 +17,7 @@ from torchdebug._util.text import plain_message
 from torchdebug.errors.diagnoses import hugging_face, unpacked_keys
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.error import RunContext
 
 _RAISED_BY_OPERATIONS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)
 

@@ -52,7 +52,7 @@ def print_report(error: BaseException | None, *heading: str) -> bool:
 def _print(error: BaseException, heading: tuple[str, ...]) -> bool:
     if (report := report_if_relevant(error)) is None:
         return False
-    from torchdebug.reports.error_text import coloured, explanation_lines, plain, traceback_lines
+    from torchdebug.reports.error import coloured, explanation_lines, plain, traceback_lines
 
     # Windows' older consoles print colour codes as they are.
     has_colour = sys.stderr.isatty() and os.name != "nt" and not os.environ.get("NO_COLOR")

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from torchdebug._util.exceptions import OptionError, UnavailableError
 from torchdebug._util.sizes import MIB
-from torchdebug.reports.allocator import AllocatorChange
+from torchdebug.reports.memory import AllocatorChange
 
 # Where both are set, the first wins outright. Torch 2.8 reads only the first.
 _VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"

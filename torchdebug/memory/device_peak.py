@@ -27,7 +27,7 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import WATCHING, OperationMode, put_at_bottom, take_out
 from torchdebug._torch_private.operators import Operator
 from torchdebug.memory.meter import CachingMeter
-from torchdebug.reports.reading import Reading
+from torchdebug.reports.memory import Reading
 
 _MOST_MEASUREMENTS = 64
 # A phase that allocates this share more or less than any measured one is worth measuring.

@@ -9,7 +9,7 @@ from types import FrameType
 
 from torchdebug._util.interpreter import LOCALS_ARE_A_COPY, is_function
 from torchdebug._util.oom import chain, out_of_memory
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.error import RunContext
 
 _TRAINING_PACKAGES = ("torch.nn.", "torch.autograd.", "torch.optim.", "torch.utils.data.")
 

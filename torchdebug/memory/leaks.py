@@ -26,7 +26,7 @@ from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import CpuMeter, Meter
 from torchdebug.memory.scopes import RootSet, locals_of, scopes_of
 from torchdebug.memory.trend import Rise, Sample, Trend
-from torchdebug.reports.leak import Leak
+from torchdebug.reports.finding import Leak
 from torchdebug.reports.memory import Role
 
 _SURVEY_SECONDS = 1.0

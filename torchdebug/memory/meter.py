@@ -8,7 +8,7 @@ import torch
 from torchdebug._torch_private.cuda import has_context
 from torchdebug.memory import host
 from torchdebug.memory.census import live_storages
-from torchdebug.reports.reading import Reading
+from torchdebug.reports.memory import Reading
 
 
 class Meter(ABC):

@@ -11,8 +11,7 @@ from torchdebug.memory.meter import meters
 from torchdebug.memory.report import report_on
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.scopes import Tier, scopes_of
-from torchdebug.reports.memory import Role
-from torchdebug.reports.release import Release
+from torchdebug.reports.memory import Release, Role
 
 _MOST_NAMED = 3
 _SECONDS = 5.0

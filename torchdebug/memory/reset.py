@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torchdebug.memory.eager import runs_eagerly
 from torchdebug.memory.meter import Meter, meters
-from torchdebug.reports.reset import DeviceReset, ResetReport
+from torchdebug.reports.memory import DeviceReset, ResetReport
 
 _YOUNG = 1
 _ALL = 2

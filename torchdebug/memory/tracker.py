@@ -19,7 +19,7 @@ from torchdebug._util.sizes import format_size
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.memory.moved import MOVED
-from torchdebug.reports.reading import Reading
+from torchdebug.reports.memory import Reading
 
 
 class _Counted(weakref.ref[UntypedStorage]):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -11,7 +11,6 @@ from IPython.core.interactiveshell import InteractiveShell
 from torchdebug._util.patching import wrapped
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.settings import TorchDebug
-from torchdebug.shell.completion import completing_cells
 from torchdebug.shell.last_error import SavedLastError, forget, last_error
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ class _PostMortems:
         __tracebackhide__ = True
         if (choice := self._choose(self.cell_parser, line)) is None:
             return
-        from torchdebug.shell.cells import run_in_scope
+        from torchdebug.shell.scope import run_in_scope
 
         session, number = choice
         number = session.selected if number is None else number
@@ -181,3 +180,29 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         shell.events.unregister("post_run_cell", post_mortems.after_cell)
         post_mortems.close()
         forget()
+
+
+def completing_cells(
+    shell: InteractiveShell, magic: str, scope_for: Callable[[str], "Scope | None"]
+) -> AbstractContextManager[None]:
+    """Complete the body of a `magic` cell in the scope that the rest of its first line names.
+
+    IPython's own hooks see only the line with the cursor, so this wraps the completer's entry point.
+    """
+
+    def completions(original: Any, text: str, offset: int) -> Iterator[Any]:
+        line, newline, body = text.lstrip().partition("\n")
+        start = len(text) - len(body)
+        scope = None
+        if newline and offset >= start and line.split()[0] == magic:
+            with suppress(UsageError, LookupError):
+                scope = scope_for(line.removeprefix(magic))
+        if scope is None:
+            yield from original(text, offset)
+            return
+        with scope.completing(shell):
+            # A comment of the same length takes the place of the first line, so offsets stay as they are.
+            found = list(original("#" * (start - 1) + "\n" + body, offset))
+        yield from found
+
+    return wrapped(shell.Completer, "completions", completions)

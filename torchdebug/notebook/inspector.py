@@ -10,11 +10,9 @@ from torchdebug._util.describe import describe_tensor
 from torchdebug._util.text import printable
 from torchdebug.reports.frames import FrameInfo
 from torchdebug.reports.html import to_html
-from torchdebug.reports.parts import Part, Picture, Text
+from torchdebug.reports.parts import Part, Picture, PlainReport, Text
 from torchdebug.reports.tensor_plot import TensorPlot
-from torchdebug.reports.variables import PlainReport
-from torchdebug.shell.helpers import reachable_tensors
-from torchdebug.shell.plots import plot_tensor
+from torchdebug.shell.helpers import plot_tensor, reachable_tensors
 from torchdebug.shell.session import Session
 
 _MOST_TENSORS = 200

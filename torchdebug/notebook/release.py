@@ -12,10 +12,10 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, Intera
 
 from torchdebug.memory.failures import clear_frames, should_release
 from torchdebug.notebook.settings import TorchDebug
-from torchdebug.shell.ipython_private.references import forget_last_error, forget_outputs
+from torchdebug.shell.ipython_private import forget_last_error, forget_outputs
 
 if TYPE_CHECKING:
-    from torchdebug.reports.release import Release
+    from torchdebug.reports.memory import Release
 
 _COMMANDS = ("debug", "debug_shell", "replay", "memory", "tb")
 _DEBUGGING_LINE = re.compile(
@@ -119,7 +119,7 @@ def _release(shell: InteractiveShell, outputs: bool) -> "Release":
 
 
 def _drop_frames(shell: InteractiveShell) -> list[str]:
-    from torchdebug.shell.released import remember_frames
+    from torchdebug.shell.session import remember_frames
 
     if not (failures := _failures[shell]):
         return []

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug.notebook.cell import Cell
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.error import RunContext
 from torchdebug.training.options import USUAL_RETRIES
 from torchdebug.training.output.listener import Listener
 from torchdebug.training.recovery.rerun.rollback.gradients import InexactRetry

@@ -69,7 +69,7 @@ def _format(
         return _with_frames(error, frames_of, stock) if _passes_through_us(error) else None
 
     from torchdebug.errors.folding import worth_showing
-    from torchdebug.reports.error_text import coloured, explanation_lines, plain, traceback_lines
+    from torchdebug.reports.error import coloured, explanation_lines, plain, traceback_lines
 
     formatter: Any = shell.InteractiveTB
     paint = plain if str(shell.colors).lower() == "nocolor" else coloured

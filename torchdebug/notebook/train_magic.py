@@ -1,9 +1,11 @@
-"""`%%train_step` and `%replay`."""
+"""The magics `%%train_step` and `%replay`, and their options."""
 
+import argparse
 import ast
+import keyword
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -13,13 +15,154 @@ from IPython.core.magic import no_var_expand
 from torchdebug._util.exceptions import OptionError
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.settings import TorchDebug
-from torchdebug.notebook.train_options import PARSER
+
+_DESCRIPTION = """\
+    %%train_step --checkpoint fit -o report
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+
+Run a training cell in less memory, go on if memory runs out, and show where it went. The loop may
+also be in a function or a trainer. The cell gives the same weights, bit for bit, as it does without
+this line, and no option is needed."""
+
+_EPILOG = "Write {name} or $name for the value of a variable."
+
+_THOUSANDS = re.compile(r",(?=\d{3}\b)")
+_LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--(?:host-)?limit[ =][\d.]+$")
 
 _REPLAY = LineParser(
     "%replay", "Roll back the step that just failed under %%train_step, and run it again with --trace."
 )
 _CALL = "get_ipython().run_cell_magic('train_step', "
 _MAGIC_BELOW = re.compile(r"\s*%%(time|capture|prun)\b(.*)\n")
+
+
+class _Parser(LineParser):
+    def format_help(self) -> str:
+        """The example takes the place of argparse's list of flags."""
+        return f"Example:\n\n{super().format_help()}"
+
+    def regroup(self, words: list[str]) -> list[str]:
+        """`--limit 2 GB` needs no quotes."""
+        grouped: list[str] = []
+        for word in words:
+            if _LIMIT_WITHOUT_UNIT.search(" ".join(grouped[-2:])) and not word.startswith("-"):
+                grouped[-1] += f" {word}"
+            else:
+                grouped.append(word)
+        return grouped
+
+
+def _interval(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text.lower()
+
+
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if (number := float(_THOUSANDS.sub("", text))).is_integer():
+            return int(number)
+    hint = f"; for a variable's value write {{{text}}}" if text.isidentifier() and text != "None" else ""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number{hint}")
+
+
+def _variable(text: str) -> str:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a variable name; try -o report")
+    return text
+
+
+PARSER = _Parser("%%train_step", _DESCRIPTION, _EPILOG)
+PARSER.usage = argparse.SUPPRESS
+
+_add = PARSER.add_argument_group("using less memory").add_argument
+_add(
+    "--checkpoint",
+    type=str.lower,
+    default="all",
+    metavar="all|fit|off",
+    help="all (default): least memory. fit: recompute only what is needed to fit the device or --limit. "
+    "off: never",
+)
+_add(
+    "--modules",
+    action="append",
+    default=[],
+    metavar="GLOB",
+    help="checkpoint these modules only; repeatable",
+)
+_add(
+    "--limit",
+    metavar="SIZE",
+    help="cap tensor memory, on a CPU too: 2GB, 2GiB, 512m or 80%%. Past it, allocation raises "
+    "torch.OutOfMemoryError",
+)
+_add(
+    "--reset",
+    type=_interval,
+    default="epoch",
+    metavar="never|epoch|N",
+    help="reset caches. epoch (default): at the start, between epochs and at the end. N: that, and every "
+    "N steps. never: only before a retry",
+)
+_add(
+    "--compare",
+    action="store_true",
+    help="run the first step in each checkpoint mode, restoring the state, and show peak and time",
+)
+
+_add = PARSER.add_argument_group("when memory runs out").add_argument
+_add(
+    "--retries",
+    type=_count,
+    metavar="N",
+    help="where freeing memory is not enough, roll the step back and run it again, up to N times. Its prints "
+    "and writes repeat. 0: do not free memory either",
+)
+_add(
+    "--host-limit",
+    metavar="SIZE",
+    help="the most that may be moved to the host when memory runs out (default: half of the free host "
+    "memory; 0: never move)",
+)
+_add(
+    "--split",
+    action="store_true",
+    help="allow splitting the batch as a last resort, which changes the numbers; implies --retries 3",
+)
+_add(
+    "--snapshot",
+    type=str.lower,
+    metavar="step|epoch",
+    help="keep a host copy of the weights to roll back to; implies --retries 3",
+)
+_add("--snapshot-dir", metavar="DIR", help="also keep the last epochs' snapshots on disk")
+
+_add = PARSER.add_argument_group("finding bugs").add_argument
+_add(
+    "--no-checks",
+    action="store_false",
+    dest="checks",
+    help="do not look for training bugs that raise no error",
+)
+_add(
+    "--check-finite",
+    action="store_true",
+    help="stop before an update with a NaN or infinite loss or gradient",
+)
+_add(
+    "--trace",
+    action="store_true",
+    help="slower: remember each operation's module and line, for errors in backward and NaNs",
+)
+_add("--shell", action="store_true", help="open debug_shell before the first step")
+
+_add = PARSER.add_argument_group("length and output").add_argument
+_add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
+_add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
+_add("--log", action="store_true", help="print a memory line per step")
+_add("-o", type=_variable, dest="output", metavar="NAME", help="bind the run's report to NAME")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import UntypedStorage
 from torchdebug._util.sizes import KIB, format_size
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import Slot
-from torchdebug.reports.reading import Reading
+from torchdebug.reports.memory import Reading
 
 # Recomputing has to lower the peak by this share, and by this many bytes.
 _LEAST_GAIN = 0.05

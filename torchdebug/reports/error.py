@@ -1,12 +1,59 @@
-"""What is known about a failure, as plain data."""
+"""The report of an error as plain data, and its lines of text, plain or in a terminal's colours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from torchdebug._util.tensor_info import TensorInfo
+from torchdebug._util.text import printable
+from torchdebug.reports.decision import Decision, without_repeats
 from torchdebug.reports.parts import Part, Preformatted, Report
-from torchdebug.reports.run_context import RunContext
+from torchdebug.reports.timeline import EVALUATION
+
+BETWEEN_STEPS = "the code around the steps"
+
+_ATTRIBUTE = "_torchdebug_run_context"
+
+Paint: TypeAlias = Callable[[str, str], str]
+_HEADER_WIDTH = 75
+_VARIABLES_WIDTH = 100
+_WIDEST_ALIGNED_CALL = 60
+_LONGEST_PATH = 160
+# Only the eight basic colours, which every theme adapts to its background.
+_COLOURS = {"error": "31", "place": "32", "name": "34", "failing": "1", "strong": "1", "gap": "2"}
+_LINKS = {
+    "cause": "The above exception was the direct cause of the following exception:",
+    "context": "During handling of the above exception, another exception occurred:",
+}
+
+
+@dataclass(frozen=True)
+class RunContext:
+    step: int
+    """The step that failed, counted from 1."""
+    phase: str
+    decisions: tuple[Decision, ...] = ()
+    """Those about the unit that failed."""
+    notes: tuple[str, ...] = ()
+    """Sentences for the end of the report."""
+    memory: tuple[str, ...] = ()
+    """If memory ran out, sentences on where it went and what would help."""
+
+    def place(self) -> str:
+        """Empty before the first step."""
+        if self.phase == EVALUATION and self.step > 1:
+            return f"in evaluation, after step {self.step - 1}"
+        if self.phase not in (BETWEEN_STEPS, EVALUATION):
+            return f"in step {self.step} (counted from 1), in {self.phase}"
+        return f"after step {self.step - 1}" * (self.step > 1)
+
+    def attach(self, error: BaseException) -> None:
+        vars(error)[_ATTRIBUTE] = self
+
+    @staticmethod
+    def of(error: BaseException) -> "RunContext | None":
+        context = vars(error).get(_ATTRIBUTE)
+        return context if isinstance(context, RunContext) else None
 
 
 @dataclass(frozen=True)
@@ -89,9 +136,87 @@ class ErrorReport(Report):
         return [Preformatted(str(self))]
 
     def __str__(self) -> str:
-        from torchdebug.reports.error_text import explanation_lines, traceback_lines
 
         return "\n".join([*traceback_lines(self), *explanation_lines(self)])
 
     def __repr__(self) -> str:
         return f"<ErrorReport of {self.exceptions[-1].kind}" + f" in {self.module}" * bool(self.module) + ">"
+
+
+def plain(style: str, text: str) -> str:
+    return printable(text)
+
+
+def coloured(style: str, text: str) -> str:
+    return f"\x1b[{_COLOURS[style]}m{printable(text)}\x1b[0m" if style and text else printable(text)
+
+
+def traceback_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
+    return [line for raised in report.exceptions for line in _exception(raised, paint)]
+
+
+def explanation_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
+    """What follows the traceback, starting with a blank line. The cause comes last, where the eye lands."""
+    lines = [paint("strong", "Module call stack:"), *_calls(report.calls, paint)] if report.calls else []
+    run = report.run
+    if run and not run.decisions and (place := run.place()):
+        lines.append(paint("gap", f"The run stopped {place}."))
+    lines += [paint("strong", cause) for cause in report.causes]
+    if run:
+        lines += [paint("", str(each)) for each in (*run.notes, *without_repeats(run.decisions))]
+    return ["", *lines] if lines else []
+
+
+def _exception(raised: Raised, paint: Paint) -> Iterator[str]:
+    kind = paint("error", raised.kind)
+    yield kind + " Traceback (most recent call last)".rjust(_HEADER_WIDTH - len(raised.kind))
+    for frame in raised.frames:
+        yield from [f"    {_gap(frame, paint)}"] if isinstance(frame, Gap) else _frame(frame, paint)
+    yield kind + paint("", f": {raised.message}") * bool(raised.message)
+    if raised.leads_on_as:
+        yield from ("", _LINKS[raised.leads_on_as], "")
+
+
+def _frame(frame: ShownFrame, paint: Paint) -> Iterator[str]:
+    yield paint("place", frame.place) + f", in {paint('name', frame.function)}" * bool(frame.function)
+    for line in frame.source:
+        start, end = line.failing
+        margin = f"> {line.number}".rjust(7, "-") if line.number == frame.line else f"{line.number:7}"
+        code = (
+            paint("", line.text[:start]) + paint("failing", line.text[start:end]) + paint("", line.text[end:])
+        )
+        yield f"{paint('place', margin)} {code}".rstrip()
+    yield from (" " * 8 + paint("name", row) for row in _packed(frame.variables))
+
+
+def _packed(variables: Sequence[Variable]) -> list[str]:
+    rows: list[str] = []
+    for text in map(str, variables):
+        if rows and len(rows[-1]) + len(text) < _VARIABLES_WIDTH:
+            rows[-1] += f"; {text}"
+        else:
+            rows.append(text)
+    return rows
+
+
+def _calls(calls: Sequence[ShownCall | Gap], paint: Paint) -> Iterator[str]:
+    lengths = [len(_heading(call)) for call in calls if isinstance(call, ShownCall)]
+    width = max((length for length in lengths if length <= _WIDEST_ALIGNED_CALL), default=0)
+    for call in calls:
+        if isinstance(call, Gap):
+            yield _gap(call, paint)
+            continue
+        arguments = [*map(str, call.arguments), *[f"{call.more_arguments} more"] * bool(call.more_arguments)]
+        padding = " " * (max(width - len(_heading(call)), 0) + 3)
+        yield paint("", _heading(call)) + (padding + paint("name", "; ".join(arguments))) * bool(arguments)
+
+
+def _heading(call: ShownCall) -> str:
+    others = [*call.other_paths[:2], *["..."] * (len(call.other_paths) > 2)]
+    half = _LONGEST_PATH // 2
+    path = call.path if len(call.path) <= _LONGEST_PATH else f"{call.path[:half]} ... {call.path[-half:]}"
+    return f"({call.title}) {path}" + f" (or {', '.join(others)}: the same module)" * bool(others)
+
+
+def _gap(gap: Gap, paint: Paint) -> str:
+    return paint("gap", f"... {gap.description} ..." + f" ({gap.hint})" * bool(gap.hint))

@@ -1,6 +1,9 @@
-"""A fault in training that raised no error."""
+"""Faults in training that raise no error: findings and memory leaks."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from torchdebug._util.sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -13,3 +16,39 @@ class Finding:
 
     def __str__(self) -> str:
         return f"Finding, step {self.step:,}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Leak:
+    device: str
+    rate: int
+    """Bytes per step."""
+    kind: Literal["graphs", "nodes", "tensors", "unknown"]
+    """`nodes` is graphs after backward. They hold only host memory, and the rate is an estimate."""
+    variable: str
+    """Empty if no variable accounts for the growth."""
+    function: str
+    """The function in which the variable is local, if it is."""
+    capacity: int
+    """The limit, or else what other processes leave of the device."""
+    full_at_step: int
+
+    def __str__(self) -> str:
+        who = f"`{self.variable}`" + f" in {self.function}()" * bool(self.function)
+        cause = {
+            "graphs": f"{who} keeps each step's tensors with their autograd graph. "
+            "Store .item() for a number; .detach() drops the graph, but "
+            + ("not the tensor." if self.device == "cpu" else "only .cpu() frees the device."),
+            "nodes": f"{who} keeps each step's autograd graph, whose nodes stay in host memory after "
+            "backward. Store .item() for a number, or .detach() for a tensor.",
+            "tensors": f"{who} keeps tensors from every step. Store .item() for a number, "
+            + ("" if self.device == "cpu" else ".detach().cpu() for a tensor, ")
+            + "or keep fewer.",
+            "unknown": "No variable accounts for it: look for a hook or a library that keeps tensors, "
+            "and give it .item() or .detach() values.",
+        }[self.kind]
+        return (
+            f"Leak: memory on {self.device} grows by {'about ' * (self.kind == 'nodes')}"
+            f"{format_size(self.rate)} per step, and its {format_size(self.capacity)} would be full "
+            f"at step {self.full_at_step:,}. {cause}"
+        )

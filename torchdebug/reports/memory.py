@@ -1,10 +1,10 @@
-"""What is allocated on each device, and who holds it."""
+"""What `%memory` reports: who holds each device's memory, and what a reset or a release gave back."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from torchdebug._util.sizes import format_size
-from torchdebug._util.text import counted, listed
+from torchdebug._util.text import counted, listed, printable
 from torchdebug.reports.parts import Heading, Part, Report, Table, Text
 
 _MOST_ROWS = 15
@@ -125,3 +125,93 @@ class MemoryReport(Report):
             )
             parts.append(Text(warning, "warning"))
         return parts
+
+
+@dataclass(frozen=True)
+class Reading:
+    allocated: int
+    """Bytes in live tensors."""
+    reserved: int
+    """Bytes taken from the device, cache included. On the CPU, the resident size of the process."""
+    peak: int
+    """The most that was allocated since the peak was last reset."""
+
+
+@dataclass(frozen=True)
+class DeviceReset:
+    device: str
+    before: Reading
+    after: Reading
+    problem: str = ""
+    """Why the device could not release its cache."""
+
+    @property
+    def freed(self) -> int:
+        """The bytes that went back to the device or the operating system."""
+        return max(0, self.before.reserved - self.after.reserved)
+
+
+@dataclass(frozen=True)
+class ResetReport(Report):
+    devices: tuple[DeviceReset, ...]
+
+    def parts(self) -> list[Part]:
+        columns = ("device", "allocated before", "after", "reserved before", "after", "freed")
+        rows = [[reset.device, *map(format_size, _figures(reset))] for reset in self.devices]
+        problems = [
+            Text(f"{reset.device} could not release its cache: {reset.problem}", "warning")
+            for reset in self.devices
+            if reset.problem
+        ]
+        return [Table(columns, rows, right_aligned=columns[1:]), *problems]
+
+
+def _figures(reset: DeviceReset) -> tuple[int, ...]:
+    before = reset.before
+    after = reset.after
+    return before.allocated, after.allocated, before.reserved, after.reserved, reset.freed
+
+
+@dataclass(frozen=True)
+class Release(Report):
+    released: tuple[str, ...]
+    devices: tuple[DeviceReset, ...]
+    still_held: tuple[tuple[str, int], ...]
+    """The largest holders that were left alone, and their sizes."""
+
+    def parts(self) -> list[Part]:
+        return [Text(str(self))]
+
+    def __str__(self) -> str:
+        """One line."""
+        freed = {reset.device: reset.before.allocated - reset.after.allocated for reset in self.devices}
+        least = max(0, *freed.values()) / 1000
+        gains = [f"{format_size(size)} came back on {name}" for name, size in freed.items() if size > least]
+        if self.released:
+            line = f"Released {listed(self.released)}: {', '.join(gains) or '0 B came back'}."
+        else:
+            line = f"No traceback or cached output held any tensor{''.join(f'; {gain}' for gain in gains)}."
+        if self.still_held:
+            names = [f"{name} ({format_size(size)})" for name, size in self.still_held]
+            line += f" Still held by {listed(names)}; del what you no longer need."
+        return printable(line)
+
+
+@dataclass(frozen=True)
+class AllocatorChange(Report):
+    changed: str
+    kept: str
+    at_run_time: bool
+    """Whether torch's setter was used, rather than the environment alone."""
+
+    def parts(self) -> list[Part]:
+        if self.at_run_time:
+            what = (
+                f"Set {self.changed} with torch's run-time setter. It applies to new allocations from now on."
+            )
+        else:
+            what = (
+                f"Set {self.changed} in the environment (PYTORCH_CUDA_ALLOC_CONF). "
+                "It takes effect when torch is imported."
+            )
+        return [Text(what + f" Kept {self.kept}." * bool(self.kept))]

@@ -1,7 +1,7 @@
 """The parts that a report is laid out in. Text and HTML are both made from them, so they stay in step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 Tone: TypeAlias = Literal["plain", "muted", "warning"]
@@ -64,3 +64,13 @@ class Report:
         from torchdebug.reports.html import to_html
 
         return to_html(self.parts())
+
+
+@dataclass(frozen=True)
+class PlainReport(Report):
+    """A report that is no more than its parts."""
+
+    content: Sequence[Part] = field(repr=False)
+
+    def parts(self) -> Sequence[Part]:
+        return self.content

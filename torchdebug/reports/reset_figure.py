@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 
 from torchdebug._util.sizes import format_size, unit_for
 from torchdebug.reports.figures import BLUE, ORANGE, new_figure, to_png
-from torchdebug.reports.reset import DeviceReset, ResetReport
+from torchdebug.reports.memory import DeviceReset, ResetReport
 
 
 def draw_reset(report: ResetReport) -> bytes:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchdebug.reports.decision import Decision
-from torchdebug.reports.finding import Finding
-from torchdebug.reports.leak import Leak
+from torchdebug.reports.finding import Finding, Leak
+from torchdebug.reports.memory import Reading
 from torchdebug.reports.parts import Part, Picture, Report
-from torchdebug.reports.reading import Reading
 from torchdebug.reports.timeline import Advice, Timeline
 
 if TYPE_CHECKING:

@@ -1,24 +1,25 @@
-"""The helpers that a debug shell offers under the name `debug`."""
+"""The helpers that a debug shell offers under the name `debug`. They read large tensors in small pieces."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._introspect.values import brief
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.storages import gradient_of
-from torchdebug._util.describe import chunks, describe_tensor, is_tensor, stored_values
+from torchdebug._util.describe import chunks, describe_tensor, is_tensor, sample_of, stored_values
 from torchdebug._util.text import counted, listed
 from torchdebug.memory.report import memory_report
-from torchdebug.reports.parts import Part, Report, Table, Text
-from torchdebug.reports.variables import PlainReport
+from torchdebug.reports.parts import Part, PlainReport, Report, Table, Text
+from torchdebug.reports.tensor_plot import TensorPlot
 from torchdebug.shell.namespace import Namespace
-from torchdebug.shell.plots import plot_tensor
 
 _MOST_ITEMS = 100_000
 _MOST_ROWS = 200
@@ -30,6 +31,10 @@ _USAGE = {
     "nonfinite()": "find NaN and infinity, in the arguments or in every variable",
     "memory()": "what is allocated and who holds it",
 }
+
+_MOST_SAMPLED = 2**18
+_LONGEST_SIDE = 256
+_LARGEST_DRAWN = 1e300
 
 
 def usage(name: str) -> Table:
@@ -176,3 +181,33 @@ def _norm(squares: list[float]) -> Text:
     if not squares:
         return Text("no gradient", "muted")
     return Text(f"{norm:.4g}", "plain" if math.isfinite(norm) else "warning")
+
+
+def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
+    """Its histogram and a heat map of its last two dimensions, or a sentence if it has no values to read."""
+    info = describe_tensor(tensor, values=True)
+    title = f"{name}: {info}" if name else str(info)
+    if info.values is None:
+        return PlainReport([Text(f"{title} has no values that can be read.")])
+    with unobserved():
+        if tensor.layout is not torch.strided:
+            tensor = stored_values(tensor).flatten()
+        sample = _to_numpy(sample_of(tensor, _MOST_SAMPLED))
+        kept = [dimension for dimension, size in enumerate(tensor.shape) if size > 1][-2:]
+        grid = None
+        shape = (0, 0)
+        grid_title = "Heat map"
+        if len(kept) == 2:
+            index = [":" if dimension in kept else "0" for dimension in range(tensor.dim())]
+            plane = tensor[tuple(slice(None) if each == ":" else 0 for each in index)]
+            shape = (plane.size(0), plane.size(1))
+            grid = _to_numpy(plane[tuple(slice(None, None, math.ceil(n / _LONGEST_SIDE)) for n in shape)])
+            grid_title += f" of [{', '.join(index)}]" * (tensor.dim() > 2)
+    return TensorPlot(f"{title}, {info.values}", sample[np.isfinite(sample)], grid, shape, grid_title)
+
+
+def _to_numpy(tensor: torch.Tensor) -> NDArray[np.float64]:
+    tensor = tensor.detach().cpu()
+    values = (tensor.abs() if tensor.is_complex() else tensor).double().numpy(force=True)
+    # Always a copy, so the plot pins no tensor. The ends of float64's range would overflow an axis.
+    return np.where(np.isfinite(values), values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN), values)

@@ -8,8 +8,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from torchdebug.reports.parts import Part
-from torchdebug.shell.cells import run_in_scope
 from torchdebug.shell.prompt import Conversation, show
+from torchdebug.shell.scope import run_in_scope
 
 
 def run(conversation: Conversation, opening: list[Part]) -> None:

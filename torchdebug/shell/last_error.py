@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torchdebug.shell.released import Remembered
+    from torchdebug.shell.session import Remembered
 
 _RECORD = ("last_type", "last_value", "last_traceback", "last_exc")
 _ATTRIBUTE = "_torchdebug_remembered"

@@ -12,10 +12,9 @@ from IPython.display import display
 from torchdebug._introspect.frames import shown_chain
 from torchdebug.errors.host import current_host, hosted_by
 from torchdebug.errors.uncaught import print_report
-from torchdebug.reports.parts import Part, Text
-from torchdebug.reports.variables import PlainReport
+from torchdebug.reports.parts import Part, PlainReport, Text
 from torchdebug.shell.helpers import usage
-from torchdebug.shell.ipython_private.prompts import accepts_input
+from torchdebug.shell.ipython_private import accepts_input
 from torchdebug.shell.scope import Scope
 
 _LEAVING = ("exit", "quit", "exit()", "quit()", "continue")

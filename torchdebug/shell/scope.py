@@ -1,5 +1,9 @@
-"""The names that typed code sees: locals and globals in one dictionary, so that lambdas see them all."""
+"""Running code that is typed at a debug prompt, on the variables of a frame or a mapping.
 
+Locals and globals are merged into one dictionary, so that lambdas and comprehensions see them all.
+"""
+
+import ast
 import builtins
 import gc
 from collections import UserDict
@@ -171,3 +175,24 @@ class Scope:
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
+
+
+def run_in_scope(shell: InteractiveShell, scope: Scope, cell: str, *, first_line: int = 1) -> Any:
+    """Return the value of the last expression, or None if there is none or it ends with a semicolon."""
+    __tracebackhide__ = True
+    with scope.entered(shell):
+        # IPython drops blank lines from the top of a cell, which would shift the numbers of the rest.
+        dropped = cell[: len(cell) - len(cell.lstrip())].count("\n")
+        source = "\n" * (first_line - 1 + dropped) + shell.transform_cell(cell)
+        running = shell.displayhook.exec_result
+        number = running.execution_count if running and running.execution_count else shell.execution_count
+        filename = shell.compile.cache(source, number, raw_code=f"# debug_shell {number}\n{source}")
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(shell.compile(tree, filename, "exec"), scope.names, scope.as_locals())
+        if last is None:
+            return None
+        expression: Any = ast.Expression(last.value)
+        value = eval(shell.compile(expression, filename, "eval"), scope.names, scope.as_locals())
+        rest = source.split("\n")[last.end_lineno - 1].encode()[last.end_col_offset :]
+        return None if rest.lstrip().startswith(b";") else value

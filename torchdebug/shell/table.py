@@ -19,8 +19,8 @@ from torchdebug._util.describe import MOST_ELEMENTS_READ, describe_tensor, is_te
 from torchdebug._util.sizes import format_size
 from torchdebug._util.tensor_info import TensorInfo
 from torchdebug._util.text import counted, listed
+from torchdebug.reports.frames import Group, Kind, VariableRow, VariablesReport
 from torchdebug.reports.parts import Text
-from torchdebug.reports.variables import Group, Kind, VariableRow, VariablesReport
 from torchdebug.shell.annotations import contradictions
 
 Cells = tuple[str | Text, ...]

@@ -14,7 +14,7 @@ from IPython.terminal.ipapp import load_default_config
 from traitlets.config import Config
 
 from torchdebug.reports.parts import Part
-from torchdebug.shell.ipython_private.prompts import drop_frames_held_by, singleton_set_aside
+from torchdebug.shell.ipython_private import drop_frames_held_by, singleton_set_aside
 from torchdebug.shell.prompt import Conversation, is_terminal, show
 
 

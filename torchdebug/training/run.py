@@ -15,8 +15,8 @@ from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug.memory.meter import meters
+from torchdebug.reports.error import RunContext
 from torchdebug.reports.run import Ending, RunReport
-from torchdebug.reports.run_context import RunContext
 from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchdebug.memory.leaks import LeakWatch
 from torchdebug.memory.moved import moved_bytes
-from torchdebug.reports.leak import Leak
+from torchdebug.reports.finding import Leak
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Subscriber
 from torchdebug.training.state import RunState

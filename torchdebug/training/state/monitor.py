@@ -13,8 +13,7 @@ from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meter_for, me
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.segments import expand_segments
 from torchdebug.memory.tracker import TrackingMeter
-from torchdebug.reports.reading import Reading
-from torchdebug.reports.reset import DeviceReset
+from torchdebug.reports.memory import DeviceReset, Reading
 from torchdebug.reports.run import ResetRecord
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.state.sampling import GROWTH_OF_TENSORS, CpuSampler, DeviceSampler

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from torchdebug.reports.error import BETWEEN_STEPS
 from torchdebug.reports.run import Evaluation, PhaseRecord, StepRecord
-from torchdebug.reports.run_context import BETWEEN_STEPS
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Subscriber
 from torchdebug.training.options import Options

@@ -1,1 +1,0 @@
-"""The one fence around private and version-dependent parts of IPython and ipykernel."""
