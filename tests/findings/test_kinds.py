@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from tests.findings.programs import FAULTY, HEALTHY, SETUP
-from torchdebug.training.observers.findings.inspector import KINDS
+from torchdebug.training.observers.findings.runner import KINDS
 
 MAGIC = "%%train_step -o report --reset never"
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")

@@ -25,7 +25,7 @@ from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage, unpack
 from torchdebug.recompute.scope import open_scope
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.events import Actor, Call
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_plain_layer, parameters_of
 
@@ -48,7 +48,7 @@ _LEAST_HIDDEN_PRODUCTS = 4
 _SEVERAL_DEVICES = "--checkpoint fit plans for one device and the model is on several, so it acted as all."
 
 
-class Checkpointing(Subscriber):
+class Checkpointing(Actor):
     """Owns the checkpoint mode, which starts as `--checkpoint` says, and opens scopes around module calls.
 
     A scope opens around the outermost training call or, with `--modules`, around the calls that it selects.

@@ -1,6 +1,12 @@
-"""The events of a run. Everything that watches a run, or acts on one, is a `Subscriber`."""
+"""The events of a run, and the two kinds of class that receive them.
 
-from collections.abc import Sequence
+An `Actor` changes what the run does: it opens checkpoint scopes, frees memory, or prevents an update. An
+`Observer` only reads. Each event goes to all actors before any observer, so an observer always sees the run
+as the actors have left it. Within a kind, no class may count on coming before another. Where order matters
+there are separate events, as around an update.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,7 +34,7 @@ class Call(NamedTuple):
 
 
 class Subscriber:
-    """Override the events that you need. They come on the run's own thread, in the order of subscription.
+    """The events that actors and observers both receive, on the run's own thread. Override those you need.
 
     A method whose name starts with `around` may return a context manager, which is entered for the event.
     """
@@ -37,6 +43,7 @@ class Subscriber:
     """Whether `around_call` is also for the calls inside a training call. That costs time, so turn it off."""
 
     def around_run(self) -> Around:
+        """The run is starting. None of the user's code has run yet."""
         return None
 
     def model_found(self, model: nn.Module) -> None:
@@ -46,13 +53,14 @@ class Subscriber:
         """The first training, or an evaluation before it, has shown which device to watch."""
 
     def around_call(self, call: Call) -> Around:
+        """A module is being called from outside any other, or inside one if `wants_submodules` is set."""
         return None
 
     def call_returned(self, result: object) -> None:
         """An outermost call has returned this. Do not keep it."""
 
     def before_backward(self, backward: Backward) -> None:
-        """`backward.accumulates` is false for `torch.autograd.grad`."""
+        """Backward is about to run. `backward.accumulates` is false for `torch.autograd.grad`."""
 
     def around_backward(self, backward: Backward, *, is_nested: bool) -> Around:
         """A nested backward, as reentrant checkpointing makes, may be on the engine's own thread."""
@@ -68,49 +76,34 @@ class Subscriber:
         """`clip_grad_norm_` has computed their 2-norm, and is about to clip them."""
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
-        """This does not come for `model.zero_grad()`."""
+        """The optimizer is about to clear its gradients. This does not come for `model.zero_grad()`."""
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
         """An enabled GradScaler is about to step an optimizer, or to skip it."""
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """No weight has been written yet, so raising an error here prevents the update."""
-
-    def update_started(self, optimizer: Optimizer) -> None:
-        """From here on the weights may have changed. This must not raise."""
+        """The optimizer has been asked to step, and has written nothing. An actor may yet prevent it."""
 
     def after_update(self, optimizer: Optimizer) -> None:
         """The update is complete."""
 
-    def update_abandoned(self, optimizer: Optimizer) -> None:
-        """The update began and never ended."""
-
-    def data_taken(self, tensor: Tensor, data: Tensor) -> None:
-        """`tensor.data` was read, on any thread. A write to the result bumps no version."""
-
-    def data_replaced(self, tensor: Tensor, data: Tensor) -> None:
-        """`tensor.data` is about to be assigned, on any thread."""
-
-    def prompt_opened(self) -> None:
-        """The user is about to type at a `debug_shell`."""
-
     def step_ended(self, record: StepRecord) -> None:
-        """This comes for every step, so it must be quick."""
+        """A training step is over. This comes for every step, so it must be quick."""
 
     def epoch_ended(self, number: int) -> None:
-        """Epochs are counted from 1."""
+        """An epoch is over. Epochs are counted from 1."""
 
     def cache_reset(self) -> None:
         """Caches have been reset, as `--reset` asks."""
 
     def decided(self, decision: Decision) -> None:
-        """This comes once for a decision, and again with its outcome."""
+        """Memory has run out. This comes once for the decision, and again with its outcome."""
 
     def found(self, finding: Finding) -> None:
         """A check is certain of a fault. This comes once for each kind."""
 
     def rewound(self) -> None:
-        """The run has gone back to the start of a retry unit, and the count of steps with it."""
+        """A step or an epoch is about to run again, and the count of steps has gone back with it."""
 
     def forked(self) -> None:
         """This is a forked process, such as a DataLoader's worker. It has the run, but trains nothing."""
@@ -121,3 +114,55 @@ class Subscriber:
     def report_fields(self) -> dict[str, Any]:
         """Return this subscriber's part of the `RunReport`, which may be asked for at any time."""
         return {}
+
+
+class Observer(Subscriber):
+    """Reads the run and reports on it, without changing what it computes."""
+
+
+class Actor(Subscriber):
+    """Changes what the run does. It receives the further events below."""
+
+    def check_backward(self, backward: Backward) -> None:
+        """Everyone has had `after_backward`. Raising here keeps the rest of the step from running."""
+
+    def check_update(self, optimizer: Optimizer) -> None:
+        """Everyone has had `before_update`. Raising here prevents the update, with no weight written."""
+
+    def confirm_update(self, optimizer: Optimizer) -> None:
+        """No actor of this process has objected to the update. Other ranks can be asked now."""
+
+    def update_started(self, optimizer: Optimizer) -> None:
+        """From here on the weights may have changed. This must not raise."""
+
+    def update_abandoned(self, optimizer: Optimizer) -> None:
+        """The update began and never ended."""
+
+    def data_taken(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data` was read, on any thread. A write to the result bumps no version."""
+
+    def data_replaced(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data` is about to be assigned, on any thread."""
+
+    def around_suspension(self) -> Around:
+        """The user is about to run code that the run does not see, as at a `debug_shell` prompt."""
+        return None
+
+
+class Subscribers:
+    """Those of one run. Iterating gives the actors and then the observers, however they were added."""
+
+    def __init__(self) -> None:
+        self.actors: list[Actor] = []
+        self._all: list[Subscriber] = []
+
+    def add(self, *subscribers: Actor | Observer) -> None:
+        for subscriber in subscribers:
+            if isinstance(subscriber, Actor):
+                self._all.insert(len(self.actors), subscriber)
+                self.actors.append(subscriber)
+            else:
+                self._all.append(subscriber)
+
+    def __iter__(self) -> Iterator[Subscriber]:
+        return iter(self._all)

@@ -21,9 +21,9 @@ from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed.ranks import Ranks
-from torchdebug.training.events import Subscriber
-from torchdebug.training.observers import checks_for
-from torchdebug.training.observers.profile.profiler import Profiler
+from torchdebug.training.events import Subscribers
+from torchdebug.training.finite import StopIfNotFinite
+from torchdebug.training.observers import observers_for
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import Listener, Progress, StepLog
 from torchdebug.training.output.snapshot_writer import EpochSnapshots
@@ -53,36 +53,37 @@ class Run:
         listener: Listener,
         release_tracebacks: Callable[[], object] | None = None,
     ) -> None:
-        self._subscribers: list[Subscriber] = []
-        self.state = state = RunState(options, namespace, self._subscribers)
-        state.monitor.release_tracebacks = release_tracebacks
-        self._ranks = ranks = Ranks(retries=options.recovers)
-        checkpointing = Checkpointing(state)
-        self.loaders = LoaderPasses(state)
-        resumer = Resumer(state, checkpointing, lambda: ranks.rank)
-        guard = UpdateGuard(state, resumer, lambda: ranks.rank)
-        self.retries = RetryRunner(state, checkpointing, guard, resumer, self.loaders, ranks)
-        self._hooks = Hooks(state, self._subscribers)
+        self._subscribers = Subscribers()
+        self.state = RunState(options, namespace, self._subscribers)
+        self.state.monitor.release_tracebacks = release_tracebacks
+        self._ranks = Ranks(retries=options.recovers)
+        self._hooks = Hooks(self.state, self._subscribers)
         self._listener = listener
-        # Whatever can prevent an update comes before the retry runner, where the ranks agree to make it.
-        self._subscribers += [
-            self.loaders,
-            *([EpochSnapshots(options.folder, state, lambda: ranks.rank)] if options.folder else []),
-            state.epochs,
-            checkpointing,
-            *checks_for(state),
-            resumer,
-            Profiler(state, checkpointing, self.loaders),
-            guard,
-            self.retries,
-            *([StepLog(listener)] if options.log else []),
-            listener,
-        ]
+        self._subscribe()
         self._ending: Ending = "running"
         self._seconds: float | None = None
         self._undo = ExitStack()
         self._caught: BaseException | None = None
         self._activity_when_caught = 0
+
+    def _subscribe(self) -> None:
+        state = self.state
+        options = state.options
+        ranks = self._ranks
+        checkpointing = Checkpointing(state)
+        resumer = Resumer(state, checkpointing, lambda: ranks.rank)
+        guard = UpdateGuard(state, resumer, lambda: ranks.rank)
+        self.loaders = LoaderPasses(state)
+        self.retries = RetryRunner(state, checkpointing, guard, resumer, self.loaders, ranks)
+        self._subscribers.add(self.loaders, state.epochs, checkpointing, resumer, guard, self.retries)
+        self._subscribers.add(*observers_for(state, checkpointing, self.loaders))
+        if options.check_finite:
+            self._subscribers.add(StopIfNotFinite(state.models))
+        if options.folder:
+            self._subscribers.add(EpochSnapshots(options.folder, state, lambda: ranks.rank))
+        if options.log:
+            self._subscribers.add(StepLog(self._listener))
+        self._subscribers.add(self._listener)
 
     def __enter__(self) -> "Run":
         if Hooks.active is not None:

@@ -1,29 +1,33 @@
-"""Checks watch a run and report on it. None changes a number.
+"""Observers watch a run and report on it. None changes a number.
 
-To add one, write a `Subscriber` in a file of its own here, and add it to `checks_for`. A new kind of
+To add one, write an `Observer` in a file of its own here, and add it to `observers_for`. A new kind of
 finding goes into `findings` instead.
 """
 
-from torchdebug.training.events import Subscriber
+from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.events import Observer
 from torchdebug.training.observers.activations import ActivationSurvey
-from torchdebug.training.observers.findings import Inspector
-from torchdebug.training.observers.finite import StopIfNotFinite
+from torchdebug.training.observers.findings.runner import CheckRunner
 from torchdebug.training.observers.leaks import LeakCheck
+from torchdebug.training.observers.profile.profiler import Profiler
 from torchdebug.training.observers.readback import Readback
 from torchdebug.training.observers.records import StepFigures
 from torchdebug.training.observers.tracing import Tracing
 from torchdebug.training.state import RunState
+from torchdebug.training.watch.loaders import LoaderPasses
 
 
-def checks_for(state: RunState) -> list[Subscriber]:
-    options = state.options
+def observers_for(state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> list[Observer]:
+    """Return the observers that the run's options ask for."""
     readback = Readback()
-    checks = [
+    observers = [
         ActivationSurvey(state.models),
         LeakCheck(state),
-        Inspector(state, readback) if options.checks else None,
         StepFigures(state, readback),
-        StopIfNotFinite(state.models) if options.check_finite else None,
-        Tracing() if options.trace else None,
+        Profiler(state, checkpointing, loaders),
     ]
-    return [each for each in checks if each is not None]
+    if state.options.checks:
+        observers.append(CheckRunner(state, readback))
+    if state.options.trace:
+        observers.append(Tracing())
+    return observers

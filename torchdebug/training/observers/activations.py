@@ -18,7 +18,7 @@ from torchdebug._torch_private.training import Backward
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.saved import lies_in_parameter, plain_storage, unpack
 from torchdebug.reports.run import Activations
-from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.events import Around, Call, Observer
 from torchdebug.training.state.models import Models, ModulePath
 
 OUTSIDE = "(outside modules)"
@@ -28,7 +28,7 @@ _MOST_CALLS = 100_000
 _INDEX = re.compile(r"\.\d+\b")
 
 
-class ActivationSurvey(Subscriber):
+class ActivationSurvey(Observer):
     wants_submodules = True
 
     def __init__(self, models: Models) -> None:

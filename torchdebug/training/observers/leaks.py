@@ -6,11 +6,11 @@ from torchdebug.memory.leaks import LeakWatch
 from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.finding import Leak
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Observer
 from torchdebug.training.state import RunState
 
 
-class LeakCheck(Subscriber):
+class LeakCheck(Observer):
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._watch: LeakWatch | None = None

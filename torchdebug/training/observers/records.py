@@ -13,8 +13,8 @@ from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.gradients import partial_norms
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Subscriber
-from torchdebug.training.observers.guard import survives
+from torchdebug.training.events import Observer
+from torchdebug.training.observers.isolation import survives
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
@@ -46,7 +46,7 @@ class _Figures:
         )
 
 
-class StepFigures(Subscriber):
+class StepFigures(Observer):
     def __init__(self, state: RunState, readback: Readback) -> None:
         self._steps = state.steps
         self._models = state.models
@@ -78,7 +78,7 @@ class StepFigures(Subscriber):
         if not self._is_scaled:
             self._safely(self._read_clipped, gradients, norm)
 
-    def update_started(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         self._safely(self._read_update, optimizer)
 
     def step_ended(self, record: StepRecord) -> None:

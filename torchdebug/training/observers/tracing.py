@@ -2,10 +2,10 @@
 
 from torchdebug.errors.trace import Tracer
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Around, Subscriber
+from torchdebug.training.events import Around, Observer
 
 
-class Tracing(Subscriber):
+class Tracing(Observer):
     def __init__(self) -> None:
         self._tracer = Tracer()
 

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torchdebug._util.sizes import format_size
 from torchdebug.reports.run import RunReport, StepRecord
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Observer
 
 
 class Progress(NamedTuple):
@@ -31,7 +31,7 @@ class RunView(Protocol):
     def report(self) -> RunReport: ...
 
 
-class Listener(Subscriber):
+class Listener(Observer):
     """Shows a run in a notebook, a terminal or a log. This one shows nothing."""
 
     run: RunView
@@ -49,7 +49,7 @@ class Listener(Subscriber):
         """This comes however the run ended. Torch is unpatched by now."""
 
 
-class StepLog(Subscriber):
+class StepLog(Observer):
     """`--log`: a line of figures for each step."""
 
     def __init__(self, listener: Listener) -> None:

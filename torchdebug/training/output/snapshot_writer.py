@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from torchdebug._util.exceptions import OptionError, SnapshotError
 from torchdebug.snapshots import VERSION
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Observer
 from torchdebug.training.state import RunState
 
 KEPT = 3
 
 
-class EpochSnapshots(Subscriber):
+class EpochSnapshots(Observer):
     """Writes a snapshot after each epoch, and at the end of a run that did not fail. Only rank 0 writes."""
 
     def __init__(self, folder: Path, state: RunState, rank: Callable[[], int | None]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Subscribers
 from torchdebug.training.options import Options
 from torchdebug.training.state.decisions import DecisionLog
 from torchdebug.training.state.epochs import Epochs
@@ -15,7 +15,7 @@ from torchdebug.training.state.steps import Steps
 class RunState:
     """The owners of a run's state. They publish their events to `subscribers`, which is filled in later."""
 
-    def __init__(self, options: Options, namespace: Mapping[str, Any], subscribers: list[Subscriber]) -> None:
+    def __init__(self, options: Options, namespace: Mapping[str, Any], subscribers: Subscribers) -> None:
         self.options = options
         self.namespace = namespace
         """The user's global variables."""

@@ -1,17 +1,16 @@
 """What a run has to say: its decisions, its findings, and sentences for its report."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Subscribers
 
 _MOST_DECISIONS = 1000
 
 
 class DecisionLog:
-    def __init__(self, subscribers: Sequence[Subscriber]) -> None:
+    def __init__(self, subscribers: Subscribers) -> None:
         self.decisions: list[Decision] = []
         self.findings: list[Finding] = []
         self.notes: dict[str, str] = {}

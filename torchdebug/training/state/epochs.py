@@ -5,12 +5,10 @@ collects only recent garbage unless memory has grown, and after ten epochs short
 N` is always obeyed.
 """
 
-from collections.abc import Sequence
-
 from torchdebug.memory.reset import fewer_full_collections
 from torchdebug.reports.run import StepRecord
 from torchdebug.reports.timeline import EVALUATION
-from torchdebug.training.events import Around, Subscriber
+from torchdebug.training.events import Actor, Around, Subscribers
 from torchdebug.training.options import Options
 from torchdebug.training.state.decisions import DecisionLog
 from torchdebug.training.state.monitor import Monitor
@@ -21,7 +19,7 @@ _RESETS_ALWAYS = 10
 _RESET_SHARE = 0.05
 
 
-class Epochs(Subscriber):
+class Epochs(Actor):
     """Owns the count of epochs, and carries out `--reset`."""
 
     def __init__(
@@ -30,7 +28,7 @@ class Epochs(Subscriber):
         steps: Steps,
         monitor: Monitor,
         log: DecisionLog,
-        subscribers: Sequence[Subscriber],
+        subscribers: Subscribers,
     ) -> None:
         self.count = 0
         self._interval = options.reset

@@ -21,7 +21,7 @@ from torchdebug._torch_private.storages import gradient_of
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import listed, printable
 from torchdebug.memory.census import among, family
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Subscribers
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ModulePath:
 class Models:
     """Owns what is being trained. It keeps no model or optimizer alive: a cell may build and delete many."""
 
-    def __init__(self, globs: Sequence[str], subscribers: Sequence[Subscriber]) -> None:
+    def __init__(self, globs: Sequence[str], subscribers: Subscribers) -> None:
         self.expects_updates: bool | None = None
         """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
         self.runs_on_threads = False

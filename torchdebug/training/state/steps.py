@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchdebug.reports.error import BETWEEN_STEPS
 from torchdebug.reports.run import Evaluation, PhaseRecord, StepRecord
 from torchdebug.reports.timeline import EVALUATION
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Subscribers
 from torchdebug.training.options import Options
 from torchdebug.training.state.clock import OTHER, Clock
 from torchdebug.training.state.models import Models
@@ -60,9 +60,7 @@ class Steps:
     where there is no optimizer. It ends only when the next thing begins, as optimizers may share a backward.
     """
 
-    def __init__(
-        self, options: Options, monitor: Monitor, models: Models, subscribers: Sequence[Subscriber]
-    ) -> None:
+    def __init__(self, options: Options, monitor: Monitor, models: Models, subscribers: Subscribers) -> None:
         self.count = 0
         self.backwards = 0
         """Counts those that have accumulated gradients. Like `count`, it goes back with a rollback."""
@@ -164,8 +162,8 @@ class Steps:
         """Report an update that began and never ended, even if the user's own handler swallowed the error."""
         if (update := self.update) is not None and update.is_writing and not update.in_closure:
             self.update = None
-            for each in self._subscribers:
-                each.update_abandoned(update.optimizer)
+            for actor in self._subscribers.actors:
+                actor.update_abandoned(update.optimizer)
 
     def end_if_complete(self) -> None:
         if self.writing is None and (

@@ -12,7 +12,7 @@ No event is published while something else traces or transforms. See Note [Stepp
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -35,7 +35,7 @@ from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
 from torchdebug._torch_private.transforms import aside_from_tracing, is_transformed
 from torchdebug._util.patching import patched, wrapped
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.events import Call, Subscriber, Subscribers
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
 from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
@@ -54,7 +54,7 @@ class Hooks:
 
     active: "Hooks | None" = None
 
-    def __init__(self, state: RunState, subscribers: Sequence[Subscriber]) -> None:
+    def __init__(self, state: RunState, subscribers: Subscribers) -> None:
         self.wants_calls = False
         """Read at every module call, so that those which no one wants cost next to nothing."""
         self._state = state
@@ -116,8 +116,8 @@ class Hooks:
         return _entered(self._of_submodules, Call(module, args, kwargs, is_outermost=False, is_training=True))
 
     def prompt_opened(self) -> None:
-        for each in self._subscribers:
-            each.prompt_opened()
+        for actor in self._subscribers.actors:
+            actor.around_suspension()
 
     def forked(self) -> None:
         subscribers = self._subscribers
@@ -166,7 +166,6 @@ class Hooks:
     @contextmanager
     def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
         is_nested = self._in_backward
-        steps = self._steps
         wanted = self.wants_calls
         if is_transformed() or not (is_nested or self._is_ours()):
             yield
@@ -187,12 +186,20 @@ class Hooks:
                 self._in_backward = is_nested
                 self.wants_calls = wanted
         if not is_nested:
-            steps.enter(REST if backward.accumulates else FORWARD)
-            if backward.accumulates:
-                for each in self._subscribers:
-                    each.after_backward(backward)
-            steps.has_backward |= backward.accumulates
-            steps.backwards += backward.accumulates
+            self._after_backward(backward)
+
+    def _after_backward(self, backward: fence.Backward) -> None:
+        steps = self._steps
+        if not backward.accumulates:  # `torch.autograd.grad`, as for a gradient penalty, is part of forward.
+            steps.enter(FORWARD)
+            return
+        steps.enter(REST)
+        for each in self._subscribers:
+            each.after_backward(backward)
+        for actor in self._subscribers.actors:
+            actor.check_backward(backward)
+        steps.has_backward = True
+        steps.backwards += 1
 
     def _before_backward(self, backward: fence.Backward) -> None:
         self._steps.activity += 1
@@ -258,10 +265,14 @@ class Hooks:
         steps.update = None  # A subscriber may yet prevent it.
         for each in self._subscribers:
             each.before_update(optimizer)
+        for actor in self._subscribers.actors:
+            actor.check_update(optimizer)
+        for actor in self._subscribers.actors:
+            actor.confirm_update(optimizer)
         steps.update = update
         update.is_writing = True
-        for each in self._subscribers:
-            each.update_started(optimizer)
+        for actor in self._subscribers.actors:
+            actor.update_started(optimizer)
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -319,12 +330,12 @@ class Hooks:
         return wraps(original)(zero_grad)
 
     def _data_taken(self, tensor: Tensor, data: Tensor) -> None:
-        for each in self._subscribers:
-            each.data_taken(tensor, data)
+        for actor in self._subscribers.actors:
+            actor.data_taken(tensor, data)
 
     def _data_replaced(self, tensor: Tensor, data: Tensor) -> None:
-        for each in self._subscribers:
-            each.data_replaced(tensor, data)
+        for actor in self._subscribers.actors:
+            actor.data_replaced(tensor, data)
 
     def _evaluate_untrained(self, device: torch.device) -> None:
         """The model may yet move, or be only a teacher, so its device is no more than a better guess."""
@@ -347,7 +358,7 @@ class Hooks:
         Hooks.active = None
         self.wants_calls = False
         self._thread = None
-        self._subscribers = ()
+        self._subscribers = Subscribers()
 
     def _is_ours(self) -> bool:
         return threading.get_ident() == self._thread
@@ -362,7 +373,7 @@ def _is_training(module: nn.Module, inputs: object) -> bool:
 
 
 @contextmanager
-def _entered(subscribers: Sequence[Subscriber], call: Call) -> Iterator[_Returned]:
+def _entered(subscribers: Iterable[Subscriber], call: Call) -> Iterator[_Returned]:
     with ExitStack() as stack:
         for each in subscribers:
             if (context := each.around_call(call)) is not None:

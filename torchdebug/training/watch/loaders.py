@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from torchdebug._torch_private.loaders import batch_size_of, dataset_of, length_of, watching_batches
 from torchdebug._torch_private.training import Backward, batches_yielded
 from torchdebug.reports.timeline import EVALUATION
-from torchdebug.training.events import Around, Subscriber
+from torchdebug.training.events import Actor, Around
 from torchdebug.training.state import RunState
 from torchdebug.training.state.clock import DATA
 
@@ -35,7 +35,7 @@ class _Pass:
         return self.is_counted or (self.length is not None and self.drawn > self.length)
 
 
-class LoaderPasses(Subscriber):
+class LoaderPasses(Actor):
     """The training pass is one that gives batches between one backward and the next.
 
     Trainers fetch ahead, stop early and validate in between. So an epoch ends only when the next pass begins.

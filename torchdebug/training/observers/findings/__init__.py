@@ -2,7 +2,3 @@
 
 A false alarm is worse than a miss, so each file says which healthy programs look alike, and how they differ.
 """
-
-from torchdebug.training.observers.findings.inspector import Inspector
-
-__all__ = ["Inspector"]

@@ -13,7 +13,7 @@ from torchdebug._torch_private.gradients import shape_of
 from torchdebug._torch_private.sequence import number_of
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 
 
 class BatchFirst(Check):
@@ -36,7 +36,7 @@ class BatchFirst(Check):
             if rows == self._rows and rows != length and min(rows, length) > 1:
                 self._suspect = self._model, weakref.ref(layer), list(first.shape)
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_sample(self, sample: SampledBackward) -> None:
         self.is_done = True
         if self._suspect is None or (layer := self._suspect[1]()) is None:
             return

@@ -21,8 +21,8 @@ from torchdebug._torch_private.gradients import shape_of
 from torchdebug._util.patching import wrapped
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.names import line_of, users_place
-from torchdebug.training.observers.findings.sample import Sample, operation
-from torchdebug.training.observers.guard import survives
+from torchdebug.training.observers.findings.sample import SampledBackward, operation
+from torchdebug.training.observers.isolation import survives
 
 _AVERAGING = frozenset(
     {"Mean", "Sum", "Pow", "Abs", "Sqrt", "Neg", "Add", "Sub", "Mul", "Div", "ToCopy", "Expand"}
@@ -38,7 +38,7 @@ class Broadcast(Check):
         self._patches = ExitStack()
         self._message: str | None = None
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         self.close()
         was_watched = self.wants_sample
         self.wants_sample = _averages_a_square(sample)
@@ -82,7 +82,7 @@ class Broadcast(Check):
         )
 
 
-def _averages_a_square(sample: Sample) -> bool:
+def _averages_a_square(sample: SampledBackward) -> bool:
     pending = sample.nodes[:1]
     seen = set()
     while pending:

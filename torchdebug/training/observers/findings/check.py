@@ -4,13 +4,15 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.training import is_batch_norm
+from torchdebug._torch_private.training import Backward, is_batch_norm
 from torchdebug.reports.finding import Finding
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.reports.run import StepRecord
+from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.names import Names
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
@@ -18,12 +20,12 @@ from torchdebug.training.state.models import parameters_of
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
-class Check(Subscriber):
+class Check:
     """Looks for one kind of fault, until it is done.
 
-    The `Inspector` passes on the events that it has a method for, with gradients off and hidden from dispatch
-    modes. A check keeps nothing of the user's alive, and waits for the device only in the first steps, in a
-    sampled backward, or on a suspicion.
+    Override the events below that you need. They run with gradients off and hidden from dispatch modes. A
+    check keeps nothing of the user's alive, and waits for the device only in the first steps, in a sampled
+    backward, or on a suspicion.
     """
 
     kind: str
@@ -49,11 +51,38 @@ class Check(Subscriber):
     def layer_called(self, call: Call) -> None:
         """A module at any depth is about to run, in the forward of a sampled backward."""
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_backward(self, backward: Backward) -> None:
+        """A backward that accumulates gradients is about to run."""
+
+    def before_sample(self, sample: SampledBackward) -> None:
         """A sampled backward is about to run."""
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         """It has run without an error."""
+
+    def after_backward(self, backward: Backward) -> None:
+        """Gradients have been accumulated."""
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        """The optimizer is about to clear its gradients. This does not come for `model.zero_grad()`."""
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        """An enabled GradScaler is about to step an optimizer, or to skip it."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The optimizer has been asked to step, and has written nothing."""
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The update is complete."""
+
+    def step_ended(self, record: StepRecord) -> None:
+        """A training step is over."""
+
+    def rewound(self) -> None:
+        """A step or an epoch is about to run again."""
+
+    def run_ended(self, error: BaseException | None) -> None:
+        """The last step has ended."""
 
     def close(self) -> None:
         """Undo any patch. This comes however the run ended."""

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.names import line_of, users_place
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -22,7 +22,7 @@ class DetachedLoss(Check):
         self._where: str | None = None
         self._updates = 0
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_sample(self, sample: SampledBackward) -> None:
         # Reentrant checkpointing hides weights behind a custom function.
         self.is_done = any(isinstance(each, nn.Parameter) for each in sample.weights) or any(
             isinstance(node, FunctionCtx) for node in sample.nodes

@@ -16,7 +16,7 @@ from torchdebug._util.text import listed
 from torchdebug.recompute.saved import plain_storage
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -47,7 +47,7 @@ class DetachedPart(Check):
         if has_weights or not self._calls:
             self._inputs.update(storages)
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         self._reached.update(map(id, sample.weights))
         waiting: list[nn.Module] = []
         for reference, follows_cut in self._calls:

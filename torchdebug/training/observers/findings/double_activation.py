@@ -6,13 +6,18 @@ Only a direct hand-over counts: probabilities that are logged, mixed or scaled o
 from torch.autograd.graph import Node
 
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.sample import Sample, is_cross_entropy, operation, source_of
+from torchdebug.training.observers.findings.sample import (
+    SampledBackward,
+    is_cross_entropy,
+    operation,
+    source_of,
+)
 
 
 class DoubleActivation(Check):
     kind = "double_activation"
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_sample(self, sample: SampledBackward) -> None:
         for node in sample.nodes:
             name = operation(node)
             if name == "BinaryCrossEntropyWithLogits":
@@ -20,7 +25,7 @@ class DoubleActivation(Check):
             elif name == "LogSoftmax" or (is_cross_entropy(node) and not name.startswith("NllLoss")):
                 self._look(sample, node, "Softmax", "cross-entropy")
 
-    def _look(self, sample: Sample, loss: Node, activation: str, words: str) -> None:
+    def _look(self, sample: SampledBackward, loss: Node, activation: str, words: str) -> None:
         if self.is_done or (source := source_of(loss)) is None or operation(source) != activation:
             return
         name = activation.lower()

@@ -7,7 +7,12 @@ several batches in a row or until it has made the loss NaN.
 from torch.autograd.graph import Node
 
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.sample import Sample, is_cross_entropy, operation, source_of
+from torchdebug.training.observers.findings.sample import (
+    SampledBackward,
+    is_cross_entropy,
+    operation,
+    source_of,
+)
 
 _BACKWARDS = 6
 _MOST_LOSSES = 16
@@ -19,13 +24,13 @@ class IgnoredLabels(Check):
     def start(self) -> None:
         self._streak = 0
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_sample(self, sample: SampledBackward) -> None:
         for node in _losses(sample)[:_MOST_LOSSES]:
             # A fused one also passes on zeros once the fit is perfect, which it is not at the start.
             if operation(node).startswith("NllLoss") or self._streak == self.steps.backwards:
                 sample.watch(node)
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         losses = set(_losses(sample))
         is_empty = bool(losses) and losses <= sample.blocked
         is_nan = is_empty and any(loss.isnan().any() for loss in sample.losses)
@@ -44,7 +49,7 @@ class IgnoredLabels(Check):
         self._streak = min(self._streak, self.steps.backwards)
 
 
-def _losses(sample: Sample) -> list[Node]:
+def _losses(sample: SampledBackward) -> list[Node]:
     """Return one node for each cross-entropy. One that is computed by chunks has two: this is the later."""
     nodes = list(filter(is_cross_entropy, sample.nodes))
     earlier = set(map(source_of, nodes))

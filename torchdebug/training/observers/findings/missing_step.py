@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from torchdebug.training.observers.findings.check import Check, fingerprint, weight_with_id
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.state.models import parameters_of
 
 _AT_THE_END = 5
@@ -41,7 +41,7 @@ class MissingStep(Check):
         """The id and the fingerprint of a weight that the first backward reached."""
         self._has_scaler = False
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         if self._first is None and sample.weights:
             modules = [module for span in sample.spans if (module := span.module()) is not None]
             self.is_done = bool(modules) and not any(module.training for module in modules)

@@ -8,7 +8,7 @@ from torch import nn
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.observers.readback import is_readable
 
 _CHANNELS = (1, 3, 4)
@@ -42,5 +42,5 @@ class RawImages(Check):
                 "makes the activations and gradients far too large. Divide them by 255, or normalise them."
             )
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         self.is_done = True

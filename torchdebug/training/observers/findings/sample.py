@@ -30,7 +30,7 @@ class Span:
     stop: int
 
 
-class Sample:
+class SampledBackward:
     """The graph of one backward. It must not be kept, as it holds the graph."""
 
     def __init__(self, backward: Backward, spans: list[Span]) -> None:

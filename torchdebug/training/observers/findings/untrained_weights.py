@@ -15,7 +15,7 @@ from torchdebug._introspect.module_paths import modules_in, routes_to
 from torchdebug._util.text import listed
 from torchdebug.memory.census import among, family
 from torchdebug.training.observers.findings.check import Check, fingerprint
-from torchdebug.training.observers.findings.sample import Sample
+from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -30,7 +30,7 @@ class UntrainedWeights(Check):
         self._values: dict[int, float | None] = {}
         self._updates: Counter[int] = Counter()
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         reached = set(map(id, sample.weights))
         for layer in (span.module() for span in sample.spans):
             if layer is not None and not reached.isdisjoint(map(id, _own(layer))):

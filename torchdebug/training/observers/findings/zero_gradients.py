@@ -7,7 +7,13 @@ loss that is satisfied does go through a ReLU, but that one is not fed by a laye
 from torch.autograd.graph import Node
 
 from torchdebug.training.observers.findings.check import Check, has_nonzero_gradient
-from torchdebug.training.observers.findings.sample import Sample, behind, operation, source_of, weights_in
+from torchdebug.training.observers.findings.sample import (
+    SampledBackward,
+    behind,
+    operation,
+    source_of,
+    weights_in,
+)
 
 _BACKWARDS = 6
 _NEAREST = 8
@@ -37,11 +43,11 @@ class ZeroGradients(Check):
     def start(self) -> None:
         self._streak = 0
 
-    def before_sample(self, sample: Sample) -> None:
+    def before_sample(self, sample: SampledBackward) -> None:
         for node in [node for node in sample.nodes if _may_block(node)][:_NEAREST]:
             sample.watch(node)
 
-    def after_sample(self, sample: Sample) -> None:
+    def after_sample(self, sample: SampledBackward) -> None:
         blocked = (node for node in sample.nodes if node in sample.blocked and _may_block(node))
         node = next(
             (node for node in blocked if not any(map(has_nonzero_gradient, weights_in(behind([node]))))), None

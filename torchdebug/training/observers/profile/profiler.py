@@ -21,7 +21,7 @@ from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import StepRecord
 from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, KINDS, OTHER, WEIGHTS, Advice, Timeline
 from torchdebug.training.checkpointing import Checkpointing
-from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.training.events import Around, Call, Observer
 from torchdebug.training.observers.profile.advice import advice_for
 from torchdebug.training.observers.profile.allocations import storages_on
 from torchdebug.training.observers.profile.batch_size import BatchEstimate
@@ -40,7 +40,7 @@ _ROOMY_SHARE = 0.6
 _DEEPEST = 4
 
 
-class Profiler(Subscriber):
+class Profiler(Observer):
     """Profiles the first two steps, and later ones that have a larger input or follow a higher peak."""
 
     def __init__(self, state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> None:

@@ -13,7 +13,7 @@ from torchdebug.memory.limit import USABLE_SHARE
 from torchdebug.memory.meter import Meter
 from torchdebug.memory.moved import MOVED
 from torchdebug.reports.decision import Condition, Decision
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Actor
 from torchdebug.training.recovery.optimizer import memory
 from torchdebug.training.recovery.resume.resumer import Resumer
 from torchdebug.training.state import RunState
@@ -28,7 +28,7 @@ _HALF_APPLIED = (
 )
 
 
-class UpdateGuard(Subscriber):
+class UpdateGuard(Actor):
     """Updates a few parameters at a time where a foreach update's temporaries would be the peak.
 
     Where the update would not fit it takes one at a time. If even that would fail, it fails before any write.
@@ -44,7 +44,7 @@ class UpdateGuard(Subscriber):
         self._bucket_sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def check_update(self, optimizer: Optimizer) -> None:
         if not memory.is_known(optimizer):
             return
         number = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1

@@ -19,7 +19,7 @@ from torchdebug.reports.decision import Condition
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed import votes
 from torchdebug.training.distributed.ranks import PeerOutOfMemory, Ranks
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.events import Actor, Call
 from torchdebug.training.recovery.optimizer.guard import UpdateGuard
 from torchdebug.training.recovery.rerun.closed_loop import ClosedLoop
 from torchdebug.training.recovery.rerun.compare import Comparison
@@ -40,7 +40,7 @@ from torchdebug.training.watch.loaders import LoaderPasses
 _IDLE_EXECUTIONS = 3
 
 
-class RetryRunner(Subscriber):
+class RetryRunner(Actor):
     """Owns the stack of units that are running, their savepoints, and the error that is leaving them.
 
     A unit's code runs as `for attempt in runner.attempts(unit): with attempt: ...`.
@@ -159,7 +159,7 @@ class RetryRunner(Subscriber):
                     stack.enter_context(savepoint.gradients.around(backward, is_nested=is_nested))
             yield
 
-    def after_backward(self, backward: Backward) -> None:
+    def check_backward(self, backward: Backward) -> None:
         if not self.stack:
             return
         execution = self.stack[-1]
@@ -176,7 +176,7 @@ class RetryRunner(Subscriber):
         for savepoint in self._savepoints():
             savepoint.gradients.unscaled()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def confirm_update(self, optimizer: Optimizer) -> None:
         if self.stack:
             self._ranks.vote(votes.UPDATE)
         for execution in self.stack:
@@ -208,7 +208,7 @@ class RetryRunner(Subscriber):
             savepoint.journal.tensors.data_replaced(tensor, data)
             savepoint.gradients.data_taken(tensor)
 
-    def prompt_opened(self) -> None:
+    def around_suspension(self) -> None:
         for execution in self.stack:
             execution.had_prompt = True
 

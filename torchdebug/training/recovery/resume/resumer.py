@@ -22,7 +22,7 @@ from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import Resuming, StepRecord
 from torchdebug.training.checkpointing import Checkpointing
-from torchdebug.training.events import Call, Subscriber
+from torchdebug.training.events import Actor, Call
 from torchdebug.training.recovery.resume.handlers import Handlers
 from torchdebug.training.recovery.resume.mode import ResumingMode
 from torchdebug.training.recovery.resume.room import RoomMaker
@@ -47,7 +47,7 @@ _Kind = tuple[Hashable, ...]
 """What a call's memory depends on besides: gradients, the module's mode, and which arguments it has."""
 
 
-class Resumer(Subscriber):
+class Resumer(Actor):
     """Owns the resuming mode, which costs microseconds an operator. A steady step with room runs without it.
 
     It is armed for the first steps, and for as many after any of these: a new kind of call or optimizer, an

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torchdebug._torch_private.sequence import next_number
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.finding import Finding
-from torchdebug.training.events import Around, Call, Subscriber
+from torchdebug.reports.run import StepRecord
+from torchdebug.training.events import Around, Call, Observer
 from torchdebug.training.observers.findings.batch_first import BatchFirst
 from torchdebug.training.observers.findings.broadcast import Broadcast
 from torchdebug.training.observers.findings.check import Check
@@ -24,14 +25,14 @@ from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
 from torchdebug.training.observers.findings.missing_step import MissingStep
 from torchdebug.training.observers.findings.nonfinite_loss import NonfiniteLoss
 from torchdebug.training.observers.findings.raw_images import RawImages
-from torchdebug.training.observers.findings.sample import Sample, Span
+from torchdebug.training.observers.findings.sample import SampledBackward, Span
 from torchdebug.training.observers.findings.scale_collapse import ScaleCollapse
 from torchdebug.training.observers.findings.train_mode import TrainMode
 from torchdebug.training.observers.findings.uncleared_gradients import UnclearedGradients
 from torchdebug.training.observers.findings.untrained_weights import UntrainedWeights
 from torchdebug.training.observers.findings.zero_gradients import ZeroGradients
 from torchdebug.training.observers.findings.zero_learning_rate import ZeroLearningRate
-from torchdebug.training.observers.guard import survives
+from torchdebug.training.observers.isolation import survives
 from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 
@@ -48,7 +49,7 @@ _SAMPLED = frozenset({0, 1, 2, *(4**power for power in range(2, 16))})
 _MOST_SPANS = 20_000
 
 
-class Inspector(Subscriber):
+class CheckRunner(Observer):
     """Passes events on to the checks. One that fails is dropped, and training goes on."""
 
     wants_submodules = True
@@ -61,13 +62,14 @@ class Inspector(Subscriber):
         self._checks = [kind(state, readback, self._findings) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}
         self._spans: list[Span] = []
-        self._sample: Sample | None = None
+        self._sample: SampledBackward | None = None
 
     @contextmanager
     def around_run(self) -> Iterator[None]:
         try:
             yield
         finally:
+            self._drop_sample()
             for check in self._checks:
                 check.close()
 
@@ -79,8 +81,26 @@ class Inspector(Subscriber):
         self._tell("layer_called", call)
         return self._spanning(call)
 
+    def before_backward(self, backward: Backward) -> None:
+        if not backward.accumulates:
+            return
+        self._tell("before_backward", backward)
+        if self.wants_submodules:
+            survives(self._log, "Reading a graph", self._take_sample, backward)
+        if self._sample is not None:
+            self._tell("before_sample", self._sample)
+
     def around_backward(self, backward: Backward, *, is_nested: bool) -> Around:
-        return self._inspecting(backward) if backward.accumulates and not is_nested else None
+        if self._sample is None or is_nested:
+            return None
+        return self._dropping_sample_on_failure()
+
+    def after_backward(self, backward: Backward) -> None:
+        if self._sample is not None:
+            self._tell("after_sample", self._sample)
+        self._drop_sample()
+        self._tell("after_backward", backward)
+        self._plan(self._steps.backwards + 1)
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         self._tell("before_zero_grad", optimizer)
@@ -93,6 +113,9 @@ class Inspector(Subscriber):
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._tell("after_update", optimizer)
+
+    def step_ended(self, record: StepRecord) -> None:
+        self._tell("step_ended", record)
 
     def rewound(self) -> None:
         self._tell("rewound")
@@ -112,25 +135,21 @@ class Inspector(Subscriber):
         span.stop = next_number()
 
     @contextmanager
-    def _inspecting(self, backward: Backward) -> Iterator[None]:
+    def _dropping_sample_on_failure(self) -> Iterator[None]:
         try:
-            self._tell("before_backward", backward)
-            if self.wants_submodules:
-                survives(self._log, "Reading a graph", self._take_sample, backward)
-            if self._sample is not None:
-                self._tell("before_sample", self._sample)
             yield
-            if self._sample is not None:
-                self._tell("after_sample", self._sample)
-            self._tell("after_backward", backward)
-            self._plan(self._steps.backwards + 1)
-        finally:
-            if self._sample is not None:
-                self._sample.hooks.close()
-                self._sample = None
+        except BaseException:
+            self._drop_sample()
+            raise
+
+    def _drop_sample(self) -> None:
+        """Let go of the graph that the sample holds."""
+        if self._sample is not None:
+            self._sample.hooks.close()
+            self._sample = None
 
     def _take_sample(self, backward: Backward) -> None:
-        self._sample = Sample(backward, self._spans)
+        self._sample = SampledBackward(backward, self._spans)
 
     def _plan(self, number: int) -> None:
         """Decide whether the coming backward, and the forward before it, are sampled."""

@@ -5,11 +5,11 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.training import Backward
 from torchdebug.errors.finite import FiniteCheck
-from torchdebug.training.events import Subscriber
+from torchdebug.training.events import Actor
 from torchdebug.training.state.models import Models, parameters_of
 
 
-class StopIfNotFinite(Subscriber):
+class StopIfNotFinite(Actor):
     def __init__(self, models: Models) -> None:
         self._models = models
         self._check = FiniteCheck()
@@ -18,14 +18,14 @@ class StopIfNotFinite(Subscriber):
         if backward.accumulates:
             self._check.add_losses(backward.losses)
 
-    def after_backward(self, backward: Backward) -> None:
+    def check_backward(self, backward: Backward) -> None:
         if not self._models.has_optimizer():
             self._check.check(self._models.parameters())
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
         self._check.check()  # Only the losses: scaled gradients may overflow harmlessly.
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def check_update(self, optimizer: Optimizer) -> None:
         # GradScaler hands a fused optimizer its verdict, and the kernel skips the step.
         if not hasattr(optimizer, "found_inf"):
             names = {id(parameter): name for name, parameter in self._models.parameters()}
