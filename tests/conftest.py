@@ -10,7 +10,8 @@ from torch.nn.modules import module
 from traitlets.config import Config
 
 from tests import gpu
-from tests.support import Notebook, torch_hooks
+from tests.support import Notebook
+from torchdebug._torch_private import patches
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
@@ -44,9 +45,9 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(autouse=True)
 def no_hook_left_behind():
     torch.manual_seed(0)
-    before = torch_hooks()
+    before = patches.state()
     yield
-    assert torch_hooks() == before
+    assert patches.state() == before
     # Reports tell a table that was emptied from one that was never used.
     for table in (module._global_forward_hooks, module._global_forward_pre_hooks):
         if not table:

@@ -9,32 +9,11 @@ import weakref
 from dataclasses import dataclass
 
 import nbformat
-import torch
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 ANSI = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 MAIN = sys.modules["__main__"]
-
-
-def torch_hooks():
-    """Everything in torch that torchdebug may patch while a run is active."""
-    return (
-        torch.nn.Module._call_impl,
-        torch.autograd._engine_run_backward,
-        torch.amp.GradScaler.step,
-        torch.optim.Optimizer.zero_grad,
-        torch.Tensor.__sub__,
-        vars(torch.Tensor).get("data"),
-        torch.Tensor.__dlpack__,
-        getattr(torch._C, "_create_graph_by_tracing", None),
-        torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "PythonTLSSnapshot"),
-        len(_global_optimizer_pre_hooks),
-        len(_global_optimizer_post_hooks),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._autograd._top_saved_tensors_default_hooks(False),
-    )
 
 
 @dataclass

@@ -109,6 +109,8 @@ OPTIONAL = {
     "_mode_key",
     # Each has a fallback beside it that loses nothing.
     *("_op", "_forward_cls", "_timeout", "_cuda_getCurrentRawStream"),
+    # The table of patches reads these for the tests' check for leftovers, and for nothing else.
+    *("_dispatch_dump", "_dispatch_has_kernel_for_dispatch_key"),
     # Without it, a diagnosis only leaves out a size.
     "_saved_self_sym_sizes",
 }

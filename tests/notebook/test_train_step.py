@@ -5,8 +5,9 @@ import time
 import pytest
 import torch
 
-from tests.support import run_in_kernel, text_of, torch_hooks
+from tests.support import run_in_kernel, text_of
 from tests.training.faults import LOOPS, SETUP, state_of
+from torchdebug._torch_private import patches
 
 STEP = "opt.zero_grad()\nloss = F.cross_entropy(model(data[0][0]), data[0][1])\nloss.backward()\nopt.step()\n"
 
@@ -133,10 +134,11 @@ def test_an_interrupt_leaves_the_report_so_far_and_no_hook(notebook):
         "def interrupt(*_):\n    if len(log) == 2: raise KeyboardInterrupt\n"
         "model[2].register_forward_hook(interrupt)"
     )
-    before = torch_hooks()
+    before = patches.state()
     cell = notebook.attempt(f"%%train_step -o report\n{LOOPS['plain']}")
     assert isinstance(cell.error, KeyboardInterrupt)
-    assert (notebook["report"].steps, notebook["report"].ending, torch_hooks()) == (2, "interrupted", before)
+    assert (notebook["report"].steps, notebook["report"].ending) == (2, "interrupted")
+    assert patches.state() == before
 
 
 def test_changes_between_forward_and_backward_that_plain_autograd_allows(notebook):

@@ -1,9 +1,11 @@
 """The autograd engine's state, and the stack of saved-tensor hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torchdebug._torch_private import private
+from torchdebug._torch_private import patches, private
 from torchdebug._torch_private.sharing import CHECKPOINTING
 
 Hooks = tuple[Callable[[Any], Any], Callable[[Any], Any]]
@@ -25,7 +27,6 @@ hooks_allowed: Callable[[], bool] = private(
 )
 _top_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks", CHECKPOINTING)
 _engine = private("torch.autograd:Variable._execution_engine", CHECKPOINTING)
-_autograd = private("torch._C:_autograd", CHECKPOINTING)
 private("torch._C:_autograd._saved_tensors_hooks_disable", CHECKPOINTING)
 private("torch._C:_autograd._saved_tensors_hooks_enable", CHECKPOINTING)
 
@@ -39,21 +40,20 @@ def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 
 
-def around_hook_ban(before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
-    """Be told when `torch.func` forbids saved-tensor hooks and allows them again. Returns the undo."""
-    disable = _autograd._saved_tensors_hooks_disable
-    enable = _autograd._saved_tensors_hooks_enable
+@contextmanager
+def around_hook_ban(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Be told when `torch.func` forbids saved-tensor hooks, and when it allows them again."""
 
-    def ban(*args: Any, **kwargs: Any) -> None:
+    def ban(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         before()
-        disable(*args, **kwargs)
+        original(*args, **kwargs)
 
-    def lift() -> None:
-        enable()
+    def allow(original: Callable[[], None]) -> None:
+        original()
         after()
 
-    def install(*functions: Any) -> None:
-        _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable = functions
-
-    install(ban, lift)
-    return lambda: install(disable, enable)
+    with (
+        patches.HOOK_BAN.replaced(lambda original: partial(ban, original)),
+        patches.HOOK_BAN_END.replaced(lambda original: partial(allow, original)),
+    ):
+        yield

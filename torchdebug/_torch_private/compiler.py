@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchdebug._torch_private import goes_without, private, unavailable
-from torchdebug._util.patching import wrapped
+from torchdebug._torch_private import goes_without, patches, private, unavailable
 
 COMPILED = "Watching compiled code"
 _WRAPPERS = "Recognising compiled modules"
@@ -43,15 +42,24 @@ def transparent(function: Function) -> Function:
 
 
 @contextmanager
-def wrapped_builtin(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Wrap one of torch's functions. TorchScript knows those by their ids, and cannot compile a wrapper."""
-    table = {} if goes_without(_SCRIPTING, "torch.jit.script may fail inside a run.") else _script_builtins()
-    with wrapped(owner, name, wrapper):
-        table[key := id(getattr(owner, name))] = f"aten::{name}"
+def scriptable(wrapper: patches.Attribute, operator: str) -> Iterator[None]:
+    """Tell TorchScript that a wrapped function is `operator`. It knows torch's functions by their ids."""
+
+    @contextmanager
+    def registered() -> Iterator[None]:
+        table = _script_builtins()
+        key = id(wrapper.current())
+        table[key] = operator
         try:
             yield
         finally:
             del table[key]
+
+    if goes_without(_SCRIPTING, "torch.jit.script may fail inside a run."):
+        yield
+        return
+    with patches.SCRIPT_BUILTINS.applied(registered):
+        yield
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import patches, private, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.operators import Operator, operator_for
-from torchdebug._util.patching import wrapped
 
 WATCHING = "Watching operations"
 
@@ -165,12 +164,16 @@ def outlasting_inference_mode() -> AbstractContextManager[None]:
             for name in ("Python", "PythonTLSSnapshot"):
                 _include_key(parse_key(name), _mode_count() > 0)
 
-    return nullcontext() if unavailable(WATCHING) else wrapped(torch.inference_mode, "__exit__", leave)
+    return nullcontext() if unavailable(WATCHING) else patches.INFERENCE_MODE_EXIT.wrapped(leave)
+
+
+def constructors_seen_by_modes() -> AbstractContextManager[None]:
+    """Let modes see the copy that `torch.tensor(..., device=)` makes, which torch usually hides."""
+    return patches.CONSTRUCTORS.applied(_lifting_only_cpu_tensors)
 
 
 @contextmanager
-def constructors_seen_by_modes() -> Iterator[None]:
-    """`torch.tensor(..., device=)` copies to the device with modes off, unless it is told otherwise."""
+def _lifting_only_cpu_tensors() -> Iterator[None]:
     before = _lifts_only_cpu()
     try:
         _lift_only_cpu(True)
@@ -219,22 +222,18 @@ def hidden_from_guards() -> Iterator[None]:
     if _DYNAMO_IGNORES_MODES or unavailable(WATCHING) or not hasattr(frames, "_maybe_set_eval_frame"):
         yield
         return
-    original = frames._maybe_set_eval_frame
     thread = threading.get_ident()
     hidden: list[Any] = []
 
-    def set_callback(callback: object) -> object:
+    def set_callback(original: Callable[[object], object], callback: object) -> object:
         if threading.get_ident() == thread:
             modes = [*hidden, *_unstack()]
             hidden[:] = [mode for mode in modes if callback is not None and isinstance(mode, OperationMode)]
             _restack([mode for mode in modes if mode not in hidden])
         return original(callback)
 
-    frames._maybe_set_eval_frame = set_callback
-    try:
+    with patches.DYNAMO_SET_CALLBACK.wrapped(set_callback):
         yield
-    finally:
-        frames._maybe_set_eval_frame = original
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Seeing each collective before it starts, and taking DistributedDataParallel back to the start of a step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchdebug._torch_private import private, private_fields, unavailable
+from torchdebug._torch_private import patches, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 
 RETRYING_TOGETHER = "Retrying under torch.distributed"
@@ -41,12 +41,16 @@ Before = Callable[[str, bool, Any], None]
 """Is given the operation's name, whether all ranks take part, and its first argument."""
 
 
-@contextmanager
-def watching_collectives(before: Before, launched: Callable[[Any], None]) -> Iterator[None]:
+def watching_collectives(before: Before, launched: Callable[[Any], None]) -> AbstractContextManager[None]:
     """Call `before` and `launched` around every collective: the reducer's, FSDP's and the user's own.
 
     `launched` is given the `Work`, or None where there is none, as for NCCL with `async_op=False`.
     """
+    return patches.COLLECTIVES.applied(partial(_registered_kernels, before, launched))
+
+
+@contextmanager
+def _registered_kernels(before: Before, launched: Callable[[Any], None]) -> Iterator[None]:
     library = torch.library.Library("c10d", "IMPL")
     try:
         for name in (*COLLECTIVES, *POINT_TO_POINT):

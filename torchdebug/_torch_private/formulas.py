@@ -8,7 +8,7 @@ found by running torch's own samples of every operator with and without a mode, 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import patches, private, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.dispatch import (
     WATCHING,
@@ -74,12 +74,15 @@ _SENSITIVE_OPERATORS: dict[str, Callable[..., bool]] = {
 }
 
 
-@contextmanager
-def with_plain_operators() -> Iterator[None]:
+def with_plain_operators() -> AbstractContextManager[None]:
     """Inside the block, a call that a mode would change runs without ours."""
     if unavailable(WATCHING):
-        yield
-        return
+        return nullcontext()
+    return patches.PLAIN_OPERATORS.applied(_registered_kernels)
+
+
+@contextmanager
+def _registered_kernels() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     below = _keys_below(parse_key(_UNDER_A_MODE))
     try:

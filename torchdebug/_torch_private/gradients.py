@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.nn.utils import clip_grad
 
-from torchdebug._torch_private import goes_without, private, unavailable
-from torchdebug._util.patching import wrapped
+from torchdebug._torch_private import goes_without, patches, private, unavailable
 
 NORMS = "Recording gradient norms"
 SHAPES = "Reading the shapes in a graph"
@@ -24,15 +22,16 @@ _HALF = (torch.float16, torch.bfloat16)
 
 def partial_norms(gradients: Sequence[Tensor]) -> list[Tensor]:
     """Return the 2-norm of the gradients of each device and dtype. The device is not waited for."""
+    if unavailable(NORMS):
+        return []
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for gradient in () if unavailable(NORMS) else gradients:
+    for gradient in gradients:
         groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    return [
-        torch.linalg.vector_norm(
-            torch.stack(_foreach_norm(group, 2, torch.float32 if dtype in _HALF else None))
-        )
-        for (_, dtype), group in groups.items()
-    ]
+    norms = []
+    for (_, dtype), group in groups.items():
+        summed_in = torch.float32 if dtype in _HALF else None
+        norms.append(torch.linalg.vector_norm(torch.stack(_foreach_norm(group, 2, summed_in))))
+    return norms
 
 
 def watching_clipping(on_norm: Callable[[Sequence[Tensor], Tensor], None]) -> AbstractContextManager[None]:
@@ -46,14 +45,14 @@ def watching_clipping(on_norm: Callable[[Sequence[Tensor], Tensor], None]) -> Ab
             on_norm(tensors, norm)
         return norm
 
-    return wrapped(clip_grad, "_get_total_norm", measure)
+    return patches.TOTAL_NORM.wrapped(measure)
 
 
 def shape_of(node: Node, output: int = 0) -> tuple[int, ...] | None:
     """Return the shape of a result of the operation that `node` stands for, or None if it is not known."""
-    results = () if unavailable(SHAPES) else node._input_metadata
-    return (
-        tuple(results[output].shape)
-        if output < len(results) and not results[output].is_nested_tensor
-        else None
-    )
+    if unavailable(SHAPES):
+        return None
+    results = node._input_metadata
+    if output >= len(results) or results[output].is_nested_tensor:
+        return None
+    return tuple(results[output].shape)

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from torchdebug._torch_private import goes_without, private
+from torchdebug._torch_private import goes_without, patches, private
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._util.patching import wrapped
 
 _LOADERS = "Watching data loaders"
-_Iterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
+private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
 
 
 def watching_batches(around: Callable[[Any], AbstractContextManager[None]]) -> AbstractContextManager[None]:
@@ -22,7 +21,7 @@ def watching_batches(around: Callable[[Any], AbstractContextManager[None]]) -> A
 
     if goes_without(_LOADERS, "Epochs inside a function or a trainer are not seen."):
         return nullcontext()
-    return wrapped(_Iterator, "__next__", draw)
+    return patches.NEXT_BATCH.wrapped(draw)
 
 
 def dataset_of(iterator: object) -> object:

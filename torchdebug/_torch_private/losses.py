@@ -1,22 +1,20 @@
 """What computing a cross-entropy by chunks needs of torch."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from torchdebug._torch_private import private, unavailable
-from torchdebug._torch_private.compiler import never_compiled, wrapped_builtin
+from torchdebug._torch_private import patches, private, unavailable
+from torchdebug._torch_private.compiler import never_compiled, scriptable
 from torchdebug._torch_private.sharing import references_to_storage
-from torchdebug._util.patching import wrapped
 
 CHUNKING = "Cross-entropy by chunks"
 
-_functions = private("torch._C:_nn", CHUNKING)
 _run_backward = private("torch.autograd.graph:_engine_run_backward", CHUNKING)
 private("torch._C:_storage_Use_Count", CHUNKING)
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled", CHUNKING)
@@ -32,9 +30,14 @@ is_whole_backward: Callable[[], bool] = private("torch.autograd:_is_checkpoint_v
 """False under `torch.autograd.grad` and `backward(inputs=...)`, which hand gradients to the caller."""
 
 
-def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> AbstractContextManager[None]:
+@contextmanager
+def wrapped_cross_entropy(wrapper: Callable[..., Tensor]) -> Iterator[None]:
     """Wrap the function that `F.cross_entropy` looks up at each call, whatever name it was imported by."""
-    return wrapped_builtin(_functions, "cross_entropy_loss", wrapper)
+    with (
+        patches.CROSS_ENTROPY.wrapped(wrapper),
+        scriptable(patches.CROSS_ENTROPY, "aten::cross_entropy_loss"),
+    ):
+        yield
 
 
 def unwatched_gradient(output: Tensor, source: Tensor | GradientEdge, weights: Tensor) -> Tensor:
@@ -49,7 +52,7 @@ def inside_custom_function() -> bool:
 
 
 def why_not_chunkable() -> str | None:
-    """This imports dynamo, which takes seconds, so it waits for a run."""
+    """Return why this torch cannot go by chunks, or None. The probe imports dynamo, which takes seconds."""
     private("torch._dynamo.eval_frame:_callback_from_stance", CHUNKING)
     return unavailable(CHUNKING)
 
@@ -63,7 +66,7 @@ def watching_compiled_calls(before: Callable[[FrameType], None]) -> AbstractCont
             before(sys._getframe(2))
         return original(callback)
 
-    return wrapped(private("torch._dynamo.eval_frame:", CHUNKING), "_callback_from_stance", enter)
+    return patches.COMPILED_CALL.wrapped(enter)
 
 
 def swap_identities(tensor: Tensor, other: Tensor) -> None:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private import old_swap, private, unavailable
+from torchdebug._torch_private import old_swap, patches, private, unavailable
 from torchdebug._torch_private.dispatch import unobserved
-from torchdebug._util.patching import patched, wrapped
 
 MOVING = "Moving tensors to the host"
 
@@ -52,10 +51,9 @@ def watching_exports(before: Callable[[Tensor], None]) -> Iterator[None]:
         before(tensor)
         return original(tensor, *args, **kwargs)
 
-    describe = vars(Tensor)["__cuda_array_interface__"].fget
     with (
-        wrapped(Tensor, "__dlpack__", export),
-        wrapped(torch.utils.dlpack, "to_dlpack", export),
-        patched(Tensor, "__cuda_array_interface__", property(partial(export, describe))),
+        patches.DLPACK.wrapped(export),
+        patches.TO_DLPACK.wrapped(export),
+        patches.CUDA_ARRAY_INTERFACE.replaced(lambda original: property(partial(export, original.fget))),
     ):
         yield

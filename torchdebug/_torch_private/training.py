@@ -1,19 +1,18 @@
 """The places where a run watches torch: module calls, backward and `.data`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchdebug._torch_private import goes_without, private, private_fields, unavailable
+from torchdebug._torch_private import goes_without, patches, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code, never_compiled, transparent
 from torchdebug._torch_private.dispatch import hidden_from_guards
 from torchdebug._torch_private.module_calls import TABLES
 from torchdebug._torch_private.sharing import DATA, ROLLBACK
-from torchdebug._util.patching import patched
 
 MODULE_CALLS = "Watching module calls"
 BACKWARD = "Watching backward"
@@ -53,61 +52,69 @@ class Backward:
 
 @contextmanager
 def watching_calls(watcher: CallWatcher) -> Iterator[None]:
-    """Global module hooks would not do: an interrupt skips them, and they are traced by `torch.compile`."""
+    """Pass each call of a module through `watcher`.
+
+    Global module hooks would not do: an interrupt skips them, and they are traced by `torch.compile`.
+    """
     if unavailable(MODULE_CALLS):
         yield
         return
     # Dynamo notes the unpatched method when it is first imported.
     tracing = private("torch._dynamo.variables.nn_module:", _TRACING)
     private_fields(tracing, _TRACING, "unpatched_nn_module_call_impl")
-    goes_without(_TRACING, "Compiled code may be compiled again.")
-    original = nn.Module._call_impl
 
-    @transparent
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not watcher.wants_calls or inside_compiled_code():
-            return original(module, *args, **kwargs)
-        if (context := watcher.around_call(module, args, kwargs)) is None:
-            return original(module, *args, **kwargs)
-        with context as returned:
-            return returned(original(module, *args, **kwargs))
+    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+        @transparent
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not watcher.wants_calls or inside_compiled_code():
+                return original(module, *args, **kwargs)
+            context = watcher.around_call(module, args, kwargs)
+            if context is None:
+                return original(module, *args, **kwargs)
+            with context as returned:
+                return returned(original(module, *args, **kwargs))
 
-    # Taking ours for the original, dynamo goes straight to `forward`, as it does without us.
-    with (
-        patched(nn.Module, "_call_impl", call),
-        patched(tracing, "unpatched_nn_module_call_impl", call),
-        hidden_from_guards(),
-    ):
+        return call
+
+    with ExitStack() as stack:
+        stack.enter_context(patches.MODULE_CALL.replaced(watched))
+        if not goes_without(_TRACING, "Compiled code may be compiled again."):
+            # Taking ours for the original, dynamo goes straight to `forward`, as it does without us.
+            stack.enter_context(patches.DYNAMO_MODULE_CALL.replaced(lambda _: nn.Module._call_impl))
+        stack.enter_context(hidden_from_guards())
         yield
 
 
-@contextmanager
-def watching_backward(around: Callable[[Backward], AbstractContextManager[object]]) -> Iterator[None]:
+def watching_backward(
+    around: Callable[[Backward], AbstractContextManager[object]],
+) -> AbstractContextManager[None]:
+    """Enter `around(backward)` for each run of autograd's engine."""
     if unavailable(BACKWARD):
-        yield
-        return
-    original = vars(torch.autograd)["_engine_run_backward"]
+        return nullcontext()
 
-    @never_compiled
-    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 2 or torch.compiler.is_compiling():
-            return original(roots, *args, **kwargs)
-        backward = Backward(roots, args[0], args[1], kwargs.get("accumulate_grad", False))
-        with around(backward):
-            return original(roots, backward.gradients, *args[1:], **kwargs)
+    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(args) < 2 or torch.compiler.is_compiling():
+                return original(roots, *args, **kwargs)
+            backward = Backward(roots, args[0], args[1], kwargs.get("accumulate_grad", False))
+            with around(backward):
+                return original(roots, backward.gradients, *args[1:], **kwargs)
 
-    with patched(torch.autograd, "_engine_run_backward", run):
-        yield
+        return run
+
+    return patches.ENGINE.replaced(watched)
 
 
 def watching_data(
     on_get: Callable[[Tensor, Tensor], None], on_set: Callable[[Tensor, Tensor], None]
 ) -> AbstractContextManager[None]:
-    """A write through `.data` bumps no version, so this is the only way to learn of one."""
+    """Hear of each use of `Tensor.data`. A write through it bumps no version, so nothing else shows one."""
 
     @never_compiled
     def get(tensor: Tensor) -> Any:
-        on_get(tensor, data := DATA.__get__(tensor))
+        data = DATA.__get__(tensor)
+        on_get(tensor, data)
         return data
 
     @never_compiled
@@ -115,7 +122,7 @@ def watching_data(
         on_set(tensor, data)
         DATA.__set__(tensor, data)
 
-    return patched(Tensor, "data", property(get, set_))
+    return patches.DATA.replaced(lambda _: property(get, set_))
 
 
 def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
@@ -143,7 +150,7 @@ def batches_yielded(iterator: object) -> int | None:
 
 
 def prefers_foreach(parameters: list[Tensor]) -> bool:
-    """What torch's optimizers do by default, short of asking them."""
+    """Return whether torch's optimizers would by default update these parameters with foreach kernels."""
     return all(not parameter.is_cpu and parameter.device.type != "mps" for parameter in parameters)
 
 

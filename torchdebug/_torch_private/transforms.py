@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from torchdebug._torch_private import private, unavailable
+from torchdebug._torch_private import patches, private, unavailable
 from torchdebug._torch_private.dispatch import (
     WATCHING,
     has_other_modes,
@@ -30,7 +30,6 @@ from torchdebug._torch_private.dispatch import (
     without_other_modes,
     without_our_modes,
 )
-from torchdebug._util.patching import wrapped
 
 _included_keys = private("torch._C:_dispatch_tls_local_include_set", WATCHING)
 _KeySet = private("torch._C:DispatchKeySet", WATCHING)
@@ -39,13 +38,6 @@ _fx = private("torch.fx._symbolic_trace:", WATCHING)
 private("torch.fx._symbolic_trace:CURRENT_PATCHER", WATCHING)
 private("torch.autograd.forward_ad:_current_level", WATCHING)
 
-_JIT_TRACERS = (
-    (torch._C, "_create_function_from_trace"),
-    (torch._C, "_create_function_from_trace_with_dict"),
-    (torch._C, "_create_graph_by_tracing"),
-    (torch._C.ScriptModule, "_create_method_from_trace"),
-    (torch._C.ScriptModule, "_create_method_from_trace_with_dict"),
-)
 _KEY_NAMES = (
     "Tracer",  # torch.jit.trace
     "FuncTorchDynamicLayerFrontMode",  # torch.func
@@ -101,7 +93,7 @@ def aside_from_tracing() -> Iterator[None]:
             return original(*args, **kwargs)
 
     with ExitStack() as stack:
-        for owner, name in _JIT_TRACERS:
-            if hasattr(owner, name):  # Newer versions of torch may come without TorchScript.
-                stack.enter_context(wrapped(owner, name, trace))
+        for tracer in patches.JIT_TRACERS:
+            if tracer.current() is not None:  # Newer versions of torch may come without TorchScript.
+                stack.enter_context(tracer.wrapped(trace))
         yield

@@ -21,10 +21,10 @@ from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id, hoo
 from torchdebug._torch_private.compiler import inside_compiled_code, transparent
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.losses import watching_compiled_calls, why_not_chunkable, wrapped_cross_entropy
+from torchdebug._torch_private.patches import FLOAT
 from torchdebug._torch_private.sharing import CHECKPOINTING, base_of
 from torchdebug._torch_private.transforms import is_observed
 from torchdebug._util.interpreter import read_locals
-from torchdebug._util.patching import wrapped
 from torchdebug.logits.held import Held, WriteGuard
 from torchdebug.logits.loss import (
     bytes_in_loss,
@@ -90,7 +90,7 @@ class LogitsPatches:
         try:
             with (
                 wrapped_cross_entropy(self._cross_entropy),
-                wrapped(Tensor, "float", self._float),
+                FLOAT.wrapped(self._float),
                 watching_compiled_calls(self._before_compiled_call),
             ):
                 yield

@@ -57,7 +57,7 @@ def _prepared(
     if opens_shell:
         from torchdebug.shell.debug_shell import debug_shell
 
-        run.pause_before_first_step(lambda: debug_shell(shell.user_ns, shell.user_global_ns))
+        run.before_first_step(lambda: debug_shell(shell.user_ns, shell.user_global_ns))
     try:
         with watching_scripts(shell, run):
             yield cell, run

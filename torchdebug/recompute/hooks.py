@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +29,9 @@ class _Lifted(threading.local):
 
 _lifted = _Lifted()
 _patching = threading.Lock()
-_undo_patch: list[Callable[[], None]] = []
+_open_blocks: set[object] = set()
+"""The `pack` of each block of `packing` that is running, on any thread. They share one patch."""
+_undo_patch = ExitStack()
 
 
 def why_unavailable() -> str | None:
@@ -47,9 +49,11 @@ def may_push() -> bool:
 @contextmanager
 def packing(pack: Callable[[Tensor], Any]) -> Iterator[None]:
     """Send saved tensors to `pack`, except inside `torch.func` transforms, which refuse hooks."""
-    with _patching:
-        _undo_patch.append(_undo_patch[0] if _undo_patch else around_hook_ban(_lift, _put_back))
     try:
+        with _patching:
+            if not _open_blocks:
+                _undo_patch.enter_context(around_hook_ban(_lift, _put_back))
+            _open_blocks.add(pack)
         push_hooks(pack, unpack)
         yield
     finally:
@@ -57,9 +61,22 @@ def packing(pack: Callable[[Tensor], Any]) -> Iterator[None]:
         if (top := top_hooks()) is not None and top[0] == pack:
             pop_hooks()
         with _patching:
-            undo = _undo_patch.pop()
-            if not _undo_patch:
-                undo()
+            _open_blocks.discard(pack)
+            if not _open_blocks:
+                _undo_patch.close()
+
+
+@contextmanager
+def without_packing() -> Iterator[None]:
+    """Inside the block, autograd saves tensors as it does outside a scope."""
+    if why_unavailable():
+        yield
+        return
+    try:
+        _lift()
+        yield
+    finally:
+        _put_back()
 
 
 def _lift() -> None:

@@ -20,12 +20,11 @@ def open_prompt(conversation: Conversation, opening: list[Part], error: BaseExce
     turn = nullcontext(is_attended) if job is None else ranks.turn(job, can_prompt=is_attended, error=error)
     with turn as has_prompt:
         if has_prompt:
-            _converse(conversation, opening)
+            with nullcontext() if Hooks.active is None else Hooks.active.suspended():
+                _converse(conversation, opening)
 
 
 def _converse(conversation: Conversation, opening: list[Part]) -> None:
-    if Hooks.active is not None:
-        Hooks.active.prompt_opened()
     saved = SavedLastError()
     try:
         if in_kernel():

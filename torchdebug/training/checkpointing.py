@@ -11,21 +11,21 @@ from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.compiler import is_compiled, transparent
 from torchdebug._torch_private.distributed import is_sharded
+from torchdebug._torch_private.patches import NUMPY
 from torchdebug._torch_private.training import Backward
 from torchdebug._torch_private.transforms import is_observed, is_transformed
-from torchdebug._util.patching import wrapped
 from torchdebug.logits import patches
 from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit
 from torchdebug.recompute.changes import InputGuard
-from torchdebug.recompute.hooks import why_unavailable
+from torchdebug.recompute.hooks import why_unavailable, without_packing
 from torchdebug.recompute.kept import any_inputs, protect
 from torchdebug.recompute.planner import Planner
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage, unpack
 from torchdebug.recompute.scope import open_scope
 from torchdebug.reports.run import StepRecord
-from torchdebug.training.events import Actor, Call
+from torchdebug.training.events import Actor, Around, Call
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_plain_layer, parameters_of
 
@@ -118,7 +118,7 @@ class Checkpointing(Actor):
                     self._note(reason)
                 else:
                     stack.enter_context(self._logits.installed())
-                    stack.enter_context(wrapped(Tensor, "numpy", self._numpy))
+                    stack.enter_context(NUMPY.wrapped(self._numpy))
             yield
 
     def device_selected(self, *, has_changed: bool) -> None:
@@ -193,6 +193,9 @@ class Checkpointing(Actor):
         is_watched = self._in_call or self._guard.is_active
         if any_inputs() and not is_watched and (storage := plain_storage(tensor)) is not None:
             protect(storage)
+
+    def around_suspension(self) -> Around:
+        return without_packing()
 
     def forked(self) -> None:
         self._guard.stop()

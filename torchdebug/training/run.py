@@ -1,7 +1,7 @@
 """A run: wiring its parts together, starting it, and ending it however it ends."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any
 
@@ -119,9 +119,18 @@ class Run:
         """The error has been shown and will not be raised. It ends the run, unless more training follows."""
         self._caught, self._activity_when_caught = error, self.state.steps.activity
 
-    def pause_before_first_step(self, pause: Callable[[], object]) -> None:
-        """What `pause` runs is no part of the run."""
-        self.state.steps.before_first_step = self._hooks.paused()(pause)
+    def suspended(self) -> AbstractContextManager[None]:
+        """Inside the block torch is as it is without us, and the run sees and times nothing."""
+        return self._hooks.suspended()
+
+    def before_first_step(self, action: Callable[[], object]) -> None:
+        """Have `action` called, with the run suspended, when training is about to begin."""
+
+        def act() -> None:
+            with self.suspended():
+                action()
+
+        self.state.steps.before_first_step = act
 
     def progress(self) -> Progress:
         state = self.state

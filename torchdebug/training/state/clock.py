@@ -11,10 +11,11 @@ DATA = "waiting for data"
 OTHER = "other"
 NEXT_ITEM = "the loop's next item"
 """That counts as waiting for data if a forward follows, and otherwise the loop had ended."""
+NOT_TIMED = "not timed"
 
 
 class Clock:
-    """Divides time between labels. The host runs ahead of a GPU, so there each switch is an event."""
+    """Divides time between labels. The host runs ahead of a GPU, so there each switch is a CUDA event."""
 
     def __init__(self) -> None:
         self.label = OTHER
@@ -24,34 +25,44 @@ class Clock:
         """Each label with the time, or the event, at which it began."""
 
     def start(self, device: torch.device) -> None:
-        """Until this is called, nothing is timed."""
+        """Begin timing work on `device`. Until this is called, nothing is timed."""
         self._device = device
         self.seconds.clear()
         self._switches.clear()
 
     def switch(self, label: str) -> None:
+        """Count the time from now on under `label`."""
         if label != self.label and self._device is not None:
             if self.label == NEXT_ITEM and self._switches:
-                self._switches[-1] = DATA if label in ("forward", DATA) else OTHER, self._switches[-1][1]
+                _, began = self._switches.pop()
+                was_waiting = label in ("forward", DATA)
+                self._switches.append((DATA if was_waiting else OTHER, began))
             with suppress(RuntimeError):  # A broken device, whose error is for the user's code to raise.
-                if self._device.type != "cuda":
-                    self._switches.append((label, time.perf_counter()))
-                elif not torch.cuda.is_current_stream_capturing():
-                    event = torch.cuda.Event(enable_timing=True)
-                    self._switches.append(
-                        (label, torch.cuda.current_stream(self._device).record_event(event))
-                    )
+                self._note_switch(label)
         self.label = label
 
     def add_up(self) -> None:
-        """Count the stretches that the device has finished."""
-        switches = self._switches
-        is_gpu = self._device is not None and self._device.type == "cuda"
+        """Add the stretches that the device has finished to `seconds`."""
         with suppress(RuntimeError):
-            if is_gpu and torch.cuda.is_current_stream_capturing():
+            if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
                 return
-            while len(switches) > 1 and (not is_gpu or switches[1][1].query()):
-                label, start = switches.popleft()
-                self.seconds[label] += (
-                    start.elapsed_time(switches[0][1]) / 1000 if is_gpu else switches[0][1] - start
-                )
+            while len(self._switches) > 1:
+                label, start = self._switches[0]
+                _, end = self._switches[1]
+                if self._is_on_gpu and not end.query():
+                    return
+                self._switches.popleft()
+                if label != NOT_TIMED:
+                    self.seconds[label] += start.elapsed_time(end) / 1000 if self._is_on_gpu else end - start
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self._device is not None and self._device.type == "cuda"
+
+    def _note_switch(self, label: str) -> None:
+        if not self._is_on_gpu:
+            self._switches.append((label, time.perf_counter()))
+        elif not torch.cuda.is_current_stream_capturing():
+            event = torch.cuda.Event(enable_timing=True)
+            torch.cuda.current_stream(self._device).record_event(event)
+            self._switches.append((label, event))

@@ -100,6 +100,17 @@ class Monitor:
             self._limits.close()
             self._limits = None
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Lift the limit for the block."""
+        was_limited = self._limits is not None
+        self.lift_limit()
+        try:
+            yield
+        finally:
+            if was_limited:
+                self.impose_limit()
+
     def close(self) -> None:
         self.lift_limit()
         if self._fix_segments is not None:

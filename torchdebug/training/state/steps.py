@@ -2,7 +2,8 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torchdebug.reports.run import Evaluation, PhaseRecord, StepRecord
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Subscribers
 from torchdebug.training.options import Options
-from torchdebug.training.state.clock import OTHER, Clock
+from torchdebug.training.state.clock import NOT_TIMED, OTHER, Clock
 from torchdebug.training.state.models import Models
 from torchdebug.training.state.monitor import Monitor
 
@@ -88,6 +89,7 @@ class Steps:
         self._most = options.max_steps
         self._measures_all = options.log
         self._run_started = self._started = time.perf_counter()
+        self._stopped_at: float | None = None
         self._phases: dict[str, PhaseRecord] = {}
         self._peak = 0
         self._highest = 0
@@ -97,8 +99,9 @@ class Steps:
 
     @property
     def seconds(self) -> float:
-        """The time since `start_clock`."""
-        return time.perf_counter() - self._run_started
+        """The time since `start_clock`, less that which was `not_timed`."""
+        now = self._stopped_at or time.perf_counter()
+        return now - self._run_started
 
     @property
     def writing(self) -> Optimizer | None:
@@ -108,12 +111,27 @@ class Steps:
     def start_clock(self) -> None:
         self._run_started = time.perf_counter()
 
+    @contextmanager
+    def not_timed(self) -> Iterator[None]:
+        """Leave the block out of the time of the run, of the step and of its phase."""
+        label = self.clock.label
+        self.clock.switch(NOT_TIMED)
+        self._stopped_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - self._stopped_at
+            self._stopped_at = None
+            self._run_started += seconds
+            self._started += seconds
+            self.clock.switch(label)
+
     def begin(self) -> None:
         """Training is about to go on. End the last step if it is complete, and make sure that one is open."""
-        if (pause := self.before_first_step) is not None:
-            self.before_first_step, paused_at = None, time.perf_counter()
-            pause()
-            self._run_started += time.perf_counter() - paused_at
+        if self.before_first_step is not None:
+            action = self.before_first_step
+            self.before_first_step = None
+            action()
         self.abandon_update()
         if not self.is_in_unit:
             self.end_if_complete()

@@ -1,10 +1,6 @@
 """Patches torch for the length of a run, and turns what it sees into events, whoever's loop is running.
 
-A run patches `Module._call_impl`, the entry to autograd's engine, `Tensor.data`, `GradScaler`, the entries to
-`torch.jit.trace`, the exit from `inference_mode` and four operators, and adds two global optimizer hooks. Its
-other parts patch a `DataLoader`'s iterator, `cross_entropy`, `Tensor.float`, `numpy`, the DLPack exports, the
-entry to compiled code, and under torch.distributed the collectives. All are restored on an error
-or an interrupt too.
+`_torch_private/patches.py` lists all that a run changes in torch. All is restored, however the run ends.
 
 No event is published while something else traces or transforms. See Note [Stepping aside].
 """
@@ -25,16 +21,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from torchdebug._introspect.scripted import restore_message
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private import patches, unavailable
 from torchdebug._torch_private import training as fence
-from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import COMPILED, never_compiled
-from torchdebug._torch_private.dispatch import last_failure, outlasting_inference_mode, unobserved
+from torchdebug._torch_private.dispatch import (
+    last_failure,
+    outlasting_inference_mode,
+    unobserved,
+    without_our_modes,
+)
 from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
 from torchdebug._torch_private.gradients import SHAPES, watching_clipping
 from torchdebug._torch_private.sequence import ORDER
 from torchdebug._torch_private.storages import SPARSE
 from torchdebug._torch_private.transforms import aside_from_tracing, is_transformed
-from torchdebug._util.patching import patched, wrapped
 from torchdebug.training.events import Call, Subscriber, Subscribers
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
@@ -81,23 +81,41 @@ class Hooks:
             stack.enter_context(fence.watching_calls(self))
             stack.enter_context(fence.watching_backward(self._around_backward))
             stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            stack.enter_context(wrapped(GradScaler, "step", self._scaled_step))
-            stack.enter_context(wrapped(GradScaler, "unscale_", self._unscale))
-            stack.enter_context(wrapped(GradScaler, "scale", self._scale))
+            stack.enter_context(patches.OPTIMIZER_HOOKS.applied(self._hooking_optimizers))
+            stack.enter_context(patches.SCALER_STEP.wrapped(self._scaled_step))
+            stack.enter_context(patches.SCALER_UNSCALE.wrapped(self._unscale))
+            stack.enter_context(patches.SCALER_SCALE.wrapped(self._scale))
             stack.enter_context(watching_clipping(self._gradients_measured))
-            stack.enter_context(patched(Optimizer, "zero_grad", self._watched(Optimizer.zero_grad)))
+            stack.enter_context(patches.ZERO_GRAD.replaced(self._watched_zero_grad))
             yield
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        thread = self._thread
-        self._thread = None
-        try:
+    def suspended(self) -> Iterator[None]:
+        """Inside the block torch is as it is without us, and the run sees and times nothing.
+
+        On another thread than the run's it does nothing, as the run goes on meanwhile.
+        """
+        if not (self._is_ours() or self._in_backward):
             yield
-        finally:
-            self._thread = thread
+            return
+        thread = self._thread
+        in_backward = self._in_backward
+        with ExitStack() as stack:
+            stack.enter_context(self._steps.not_timed())
+            for actor in self._subscribers.actors:
+                context = actor.around_suspension()
+                if context is not None:
+                    stack.enter_context(context)
+            stack.enter_context(self._state.monitor.suspended())
+            stack.enter_context(without_our_modes())
+            stack.enter_context(patches.lifted())
+            try:
+                self._thread = None
+                self._in_backward = False
+                yield
+            finally:
+                self._thread = thread
+                self._in_backward = in_backward
 
     def around_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -114,10 +132,6 @@ class Hooks:
         if not torch.is_grad_enabled():
             return None
         return _entered(self._of_submodules, Call(module, args, kwargs, is_outermost=False, is_training=True))
-
-    def prompt_opened(self) -> None:
-        for actor in self._subscribers.actors:
-            actor.around_suspension()
 
     def forked(self) -> None:
         subscribers = self._subscribers
@@ -213,6 +227,14 @@ class Hooks:
         for each in self._subscribers:
             each.before_backward(backward)
         self._steps.enter(BACKWARD)
+
+    @contextmanager
+    def _hooking_optimizers(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ):
+            yield
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -319,7 +341,7 @@ class Hooks:
             for each in self._subscribers:
                 each.gradients_measured(gradients, norm)
 
-    def _watched(self, original: Callable[..., None]) -> Callable[..., None]:
+    def _watched_zero_grad(self, original: Callable[..., None]) -> Callable[..., None]:
         @never_compiled
         def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             if not is_transformed() and self._is_ours():

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from torchdebug._introspect.source import place_of
+from torchdebug._torch_private import patches
 from torchdebug._torch_private.gradients import shape_of
-from torchdebug._util.patching import wrapped
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.names import line_of, users_place
 from torchdebug.training.observers.findings.sample import SampledBackward, operation
@@ -47,8 +47,8 @@ class Broadcast(Check):
         elif self.wants_sample and was_watched:
             self.is_done = True
         elif self.wants_sample:
-            for owner, name in ((Tensor, "__sub__"), (Tensor, "__mul__"), (torch, "broadcast_tensors")):
-                self._patches.enter_context(wrapped(owner, name, self._watch))
+            for operator in patches.BROADCASTING:
+                self._patches.enter_context(operator.wrapped(self._watch))
 
     def close(self) -> None:
         self._patches.close()
