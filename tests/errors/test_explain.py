@@ -198,7 +198,7 @@ def test_a_model_inside_a_compiled_function():
     model = nn.Sequential(nn.ReLU(), nn.Linear(3, 2))
     step = torch.compile(lambda net, x: net(x).sum(), backend="eager")
     report = explain(error_of(lambda: step(model, torch.ones(2, 4))))
-    assert report.causes == ("Module 1 is Linear(in_features=3, out_features=2) but got 4 features.",)
+    assert report.causes == ("model.1 is Linear(in_features=3, out_features=2) but got 4 features.",)
 
 
 def test_a_failing_diagnosis_costs_one_line(monkeypatch):

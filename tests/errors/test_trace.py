@@ -75,8 +75,8 @@ def test_the_line_that_overwrote_a_tensor_is_named(scope):
             loss = model(torch.ones(2, 4)).sum()
         loss.backward()
     saved, written = explain(caught.value).causes
-    assert "ExpBackward0 in module 1, at `out = x.exp()`" in saved
-    assert "in module 1, at `out[:, 0] = 0`" in written
+    assert "ExpBackward0 in Sequential.1, at `out = x.exp()`" in saved
+    assert "in Sequential.1, at `out[:, 0] = 0`" in written
     assert failing_module(caught.value) == "1"
 
 

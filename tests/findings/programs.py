@@ -67,7 +67,7 @@ FAULTY = {
     "missing_step": ("", loop(step="opt.step"), "`opt` never steps"),
     "missing_step unused": ("", loop(clear="model.zero_grad()", step="pass"), "`opt` never steps"),
     "missing_step of a critic": (CRITIC, GAN.format("pass", "opt.step()"), "`critic_opt` never steps"),
-    "untrained_weights replaced": ("model[3] = nn.Linear(32, 4)", loop(), "`model[3]` gets gradients"),
+    "untrained_weights replaced": ("model[3] = nn.Linear(32, 4)", loop(), "`model.3` gets gradients"),
     "untrained_weights replaced after freezing": (
         "model.requires_grad_(False); model[3] = nn.Linear(32, 4)",
         loop(),
@@ -77,7 +77,7 @@ FAULTY = {
     "untrained_weights in a list": (
         using("Net(lambda m, x: m.head(m.body[0](x)), body=[nn.Linear(10, 16)], head=nn.Linear(16, 4))"),
         loop(),
-        "`model.body[0]` gets gradients",
+        "`body[0]` gets gradients",
     ),
     "zero_learning_rate": ("opt = adam(model, lr=0.0)", loop(), "zero in all 32 updates"),
     "zero_learning_rate fallen": (
@@ -89,11 +89,11 @@ FAULTY = {
     "detached_part": (
         using(f"Net(lambda m, x: m.head(m.body(x).detach().relu()), {TWO_PARTS})"),
         loop(),
-        "`model.body` runs but gets no gradient: the graph is cut before `model.head`",
+        "`body` runs but gets no gradient: the graph is cut before `head`",
     ),
-    "zero_gradients": (using("build(nn.ReLU())") + "model[3].bias.data -= 9", loop(), "`model[4]` (ReLU)"),
+    "zero_gradients": (using("build(nn.ReLU())") + "model[3].bias.data -= 9", loop(), "`model.4` (ReLU)"),
     "zero_gradients rounded": ("", loop("F.cross_entropy(model(x).round(), y)"), "`round`"),
-    "double_activation": (using("build(nn.Softmax(1))"), loop(), "`model[4]` hands probabilities"),
+    "double_activation": (using("build(nn.Softmax(1))"), loop(), "`model.4` hands probabilities"),
     "double_activation sigmoid": (
         "",
         loop("F.binary_cross_entropy_with_logits(model(x).sigmoid()[:, 0], (y > 1).float())"),
@@ -109,11 +109,11 @@ FAULTY = {
     ),
     "eval_mode": ("", validating(VALIDATE, before="model.eval()"), "`model.train()`"),
     "train_mode": ("", validating(VALIDATE), "`model.eval()`"),
-    "raw_images": (IMAGES + using(CONVNET), loop(), "`model[0]` gets images"),
+    "raw_images": (IMAGES + using(CONVNET), loop(), "`model.0` gets images"),
     "batch_first": (
         SEQUENCES + using(f"Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), {RECURRENT})"),
         loop(),
-        "`model.rnn` gets [8, 5, 10]",
+        "`rnn` gets [8, 5, 10]",
     ),
     "nonfinite_loss input": ("features[20, 0] = torch.nan", loop(), "step 3: The loss is NaN"),
     "nonfinite_loss target": (

@@ -68,7 +68,7 @@ def watch(line, batch="64", steps=16, device="cpu", every=1, **options):
         ("losses.append(model(x.clone()).sum())", "losses", "graphs", 128 * KIB),
         ("total += model(x.clone()).sum()", "total", "graphs", 128 * KIB),
         ("total += model(x.clone()).sum(); mean = total / step", "total", "graphs", 128 * KIB),
-        ("model[0].seen.append(x)", "model[0].seen", "tensors", 64 * KIB),
+        ("model[0].seen.append(x)", "model.0.seen", "tensors", 64 * KIB),
         ("losses.append(logits.detach()[0, 0])", "losses", "tensors", 64 * KIB),
         ("cache[step] = x", "cache", "tensors", 64 * KIB),
         ("cache[f'step {step}'] = x", "cache", "tensors", 64 * KIB),

@@ -38,7 +38,7 @@ def train(notebook, line, options="", batch="256", steps=16, device="cpu"):
         ("total += loss", "total"),
         ("total += model(dataset[:256]).sum()", "total"),
         ("history['train'].append(logits)", "history['train']"),
-        ("model[0].seen.append(logits.detach())", "model[0].seen"),
+        ("model[0].seen.append(logits.detach())", "model.0.seen"),
     ],
 )
 def test_the_report_names_the_variable_and_the_fix(notebook, line, variable):

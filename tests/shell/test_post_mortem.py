@@ -65,6 +65,13 @@ def test_ways_to_name_a_frame(notebook, name):
     assert notebook.run(f"%%debug_shell {name}\nself.in_features").value == 392
 
 
+@pytest.mark.parametrize(("name", "kind"), [("net", "Sequential"), ("net.1", "Linear")])
+def test_a_frame_goes_by_its_layers_name_in_the_report(notebook, name, kind):
+    notebook.run("import torch\nnet = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(3, 2))")
+    notebook.attempt("net(torch.ones(4))")
+    assert notebook.run(f"%%debug_shell {name}\ntype(self).__name__").value == kind
+
+
 def test_a_number_that_is_also_a_module_path_is_explained(notebook):
     notebook.attempt(
         "import torch\ntorch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(3, 1))(torch.ones(2))"

@@ -49,7 +49,7 @@ def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decisio
     cell = notebook.attempt(f"%%train_step --retries 3 --checkpoint off {limit(10)}\n{LOOPS['plain']}")
     assert type(cell.error) is torch.OutOfMemoryError and cell.error.__context__ is None
     report = cell.text.partition("OutOfMemoryError: ")[2]
-    assert re.search(r"Step 1: out of memory in forward, in module \d+\.\d \(wanted 256 KiB; ", report)
+    assert re.search(r"Step 1: out of memory in forward, in model\.\d+\.\d \(wanted 256 KiB; ", report)
     for line in (
         "yes  attempt 1 of 3",
         "no   more checkpointing is possible (--checkpoint is off)",
@@ -169,7 +169,7 @@ for x, y in data: {ignored}
 def test_split_names_the_batch_norm_layers(notebook):
     notebook.run(SETUP)
     cell = with_drill(notebook, LOOPS["plain"], "--split", 1, 2)
-    assert "BatchNorm statistics now come from a part, in modules 1.1 and 2.1." in cell.text
+    assert "BatchNorm statistics now come from a part, in model.1.1 and model.2.1." in cell.text
 
 
 @pytest.mark.parametrize("loop", ["epochs", "nested"])

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FunctionType
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, entries, is_a, peek, scope_of
 from torchdebug._introspect.scripted import is_scripted, script_name
-from torchdebug._introspect.source import last_binding, place_of
-from torchdebug._torch_private.module_calls import children_of, is_module, plain_attributes_of
+from torchdebug._introspect.source import Function, definition_of, last_binding, place_of
+from torchdebug._torch_private.module_calls import children_of, is_module, plain_attributes_of, tensors_of
 
 ROOT = "(root)"
 
@@ -33,7 +33,7 @@ class Route:
     """False where `.to()` and `.parameters()` do not get there."""
 
     def then(self, step: "Route") -> "Route":
-        return Route(".".join(filter(None, (self.path, step.path))), self.registered and step.registered)
+        return Route(join_path(self.path, step.path), self.registered and step.registered)
 
 
 def modules_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -46,12 +46,26 @@ def modules_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             seen.add(id(module))
             yield path, module
             children = reversed(children_of(module).items())
-            pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+            pending += [(join_path(path, name), child) for name, child in children]
 
 
-def in_words(path: str) -> str:
-    """A path as a sentence can hold it: a bare `2` would be read as a number."""
-    return "the model" if path in ("", ROOT) else f"module {path}" if path[0].isdigit() else path
+def join_path(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def module_at(root: nn.Module, path: str) -> nn.Module | None:
+    """Like `get_submodule`, but it runs no override, and returns None if there is no such module."""
+    for name in filter(None, path.split(".")):
+        if (child := children_of(root).get(name)) is None:
+            return None
+        root = child
+    return root
+
+
+def weights_in(root: nn.Module) -> Iterator[Tensor]:
+    """Yield the parameters and buffers of `root` and of its submodules."""
+    for _, module in modules_in(root):
+        yield from tensors_of(module).values()
 
 
 def class_name(module: nn.Module) -> str:
@@ -62,6 +76,14 @@ def forward_code(module: nn.Module) -> CodeType | None:
     function = attribute(module, "forward")
     function = inspect.unwrap(function) if type(function) is FunctionType else None
     return function.__code__ if type(function) is FunctionType else None
+
+
+def forward_definition(module: nn.Module) -> Function | None:
+    """Return the syntax tree of the module's `forward`. None for torch's own modules, or without source."""
+    code = forward_code(module)
+    if code is None or type(module).__module__.startswith("torch."):
+        return None
+    return definition_of(code)
 
 
 def modules_along(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType
 from typing import TypeAlias
 
@@ -148,6 +148,30 @@ def last_binding(scope: ast.AST | None, name: str, before: int) -> ast.stmt | No
     """The last statement above line `before` that binds `name`."""
     above = [] if scope is None else [each for each in statements_of(scope) if each.lineno < before]
     return next((statement for statement in reversed(above) if name in targets_of(statement)), None)
+
+
+def assigned_value(name: str, place: SourcePosition) -> ast.expr | None:
+    """Return the right side of the plain assignment that gave `name` its value at `place`, if one did."""
+    for block, inner in reversed(list(pairwise(place.nodes))):
+        above = []
+        for _, children in ast.iter_fields(block):
+            if isinstance(children, list) and inner in children:
+                above = children[: children.index(inner)]
+        for statement in reversed(above):
+            if isinstance(statement, ast.Assign) and targets_of(statement) == [name]:
+                return statement.value
+            if _binds(statement, name):
+                return None
+        # A loop or a comprehension may have rebound the name, and a function starts a new scope.
+        is_repeated = isinstance(block, ast.For | ast.While) or hasattr(block, "generators")
+        if (is_repeated and _binds(block, name)) or block is place.scope or isinstance(block, ast.Lambda):
+            return None
+    return None
+
+
+def _binds(node: ast.AST, name: str) -> bool:
+    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+    return any(each.id == name and isinstance(each.ctx, ast.Store) for each in names)
 
 
 def called_name(node: ast.AST | None) -> str | None:

@@ -1,7 +1,5 @@
 """What a module holds, and what torch's frames of a module call hold. Runs no code of a subclass."""
 
-import sys
-from collections import OrderedDict
 from types import FrameType
 from typing import Any, TypeGuard
 
@@ -18,18 +16,13 @@ PARAMETERS, BUFFERS, CHILDREN = TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE = "torch.nn.modules.module"
 _PLUMBING = frozenset({"_wrapped_call_impl", "_call_impl", "__call__"})
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
-_OWN_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_GLOBAL_HOOKS = ("_global_forward_pre_hooks", "_global_forward_hooks")
 
 _CALLS = "Reading torch's own frames"
 _CONTENTS = "Looking into modules"
-_HOOKS = "Finding a module's hooks"
 
 private_module(OPERATORS, _CALLS)
 private_module(DECORATORS, _CALLS)
 private_fields(nn.Module(), _CONTENTS, *TABLES)
-private_fields(nn.Module(), _HOOKS, *_OWN_HOOKS)
-private_fields(nn.modules.module, _HOOKS, *_GLOBAL_HOOKS)
 
 
 def is_module(value: object) -> TypeGuard[nn.Module]:
@@ -75,18 +68,6 @@ def call_arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return frame.f_locals.get("args", ()), frame.f_locals.get("kwargs", {})
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Return whether a forward hook or pre-hook, global or its own, runs when `module` is called."""
-    return any(_hook_tables(module))
-
-
-def may_have_had_hooks(module: nn.Module) -> bool:
-    """Like `has_forward_hooks`, but a removed hook counts too: a table that was emptied keeps its size."""
-    if goes_without(_HOOKS, "Reports assume that any module may have one."):
-        return True
-    return any(sys.getsizeof(table) > sys.getsizeof(OrderedDict()) for table in _hook_tables(module))
-
-
 def running_hook(frame: FrameType, following: FrameType) -> str | None:
     """`forward hook NAME`, if that is what `frame` called to get to `following`."""
     if not runs_hooks(frame):
@@ -100,11 +81,6 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
 def runs_hooks(frame: FrameType) -> bool:
     """True for the frame that a call has only if the module has hooks."""
     return frame.f_code.co_name == "inner" and frame.f_globals.get("__name__") == _MODULE
-
-
-def _hook_tables(module: nn.Module) -> list[dict[int, object]]:
-    own = [_attributes(module).get(name, {}) for name in _OWN_HOOKS]
-    return own + [vars(nn.modules.module).get(name, {}) for name in _GLOBAL_HOOKS]
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -10,10 +10,8 @@ from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved, wit
 
 SPARSE = "Measuring sparse tensors"
 _VIEWS = "Following a view to its base"
-_WRITES = "Seeing whether a tensor was changed in place"
 
 private("torch:Tensor._base", _VIEWS)
-private("torch:Tensor._version", _WRITES)
 _BY_COORDINATE = (private("torch:Tensor._indices", SPARSE), private("torch:Tensor._values", SPARSE))
 _BY_ROW = (torch.Tensor.crow_indices, torch.Tensor.col_indices, torch.Tensor.values)
 _BY_COLUMN = (torch.Tensor.ccol_indices, torch.Tensor.row_indices, torch.Tensor.values)
@@ -62,14 +60,6 @@ def graph_of(tensor: torch.Tensor) -> Node | None:
     if node is not None or goes_without(_VIEWS, "A graph that only a view holds is not found."):
         return node
     return None if (base := field_of(tensor, "_base")) is None else graph_of(base)
-
-
-def may_be_written(tensor: torch.Tensor) -> bool:
-    """False only if no operation has ever changed it in place."""
-    if goes_without(_WRITES, "Any may have been."):
-        return True
-    with without_overrides():
-        return torch.Tensor.is_inference(tensor) or field_of(tensor, "_version") != 0
 
 
 def field_of(tensor: torch.Tensor, name: str) -> Any:

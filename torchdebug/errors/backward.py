@@ -10,15 +10,16 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import BackwardHook
 
 from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.layer_names import Layer
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._torch_private.frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
 from torchdebug._util.describe import is_tensor
 from torchdebug._util.oom import is_sticky, out_of_memory
 from torchdebug._util.text import plain_message
-from torchdebug.errors.findings import Findings, Location
 from torchdebug.errors.losses import comes_before_any_layer
-from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_name, node_of
+from torchdebug.errors.nodes import age_of, nearest_module, node_name, node_of
+from torchdebug.errors.trace_result import Location, TraceResult
 from torchdebug.errors.variables import Variables
 
 OVERWRITTEN = "modified by an inplace operation"
@@ -87,26 +88,24 @@ class FailedBackward:
         return is_memory and self.node is not None and comes_before_any_layer(self.node, self.nodes)
 
     @cached_property
-    def nearby(self) -> Nearby | None:
+    def nearby(self) -> Layer | None:
         if self.is_in_loss:
             return None
         if self.node is not None:
             return nearest_module(self.node, self.variables)
         callers = (frame.locals.get("self") for frame in self.inner_frames if frame.runs("torch.utils.hooks"))
         hooked = [attribute(caller, "module") for caller in callers if is_a(caller, BackwardHook)]
-        parts = self.variables.modules if hooked else ()
-        return next((Nearby(model, path) for model, path, part in parts if part is hooked[-1]), None)
+        return self.variables.layer_of(hooked[-1]) if hooked else None
 
     @cached_property
     def location(self) -> Location | None:
         """Exact under a tracer, and otherwise the nearest module."""
         is_in_hook = any(frame.runs("torch.utils.hooks") for frame in self.inner_frames)
-        if (findings := Findings.of(self.error)) and findings.failed and not is_in_hook:
-            return findings.failed
+        if (trace := TraceResult.of(self.error)) and trace.failed and not is_in_hook:
+            return trace.failed
         if self.node is None:
-            return self.nearby.location("a backward hook") if self.nearby else None
-        name = node_name(self.node)
-        return self.nearby.location(name) if self.nearby else Location(name, ())
+            return Location.near(self.nearby, "a backward hook") if self.nearby else None
+        return Location.near(self.nearby, node_name(self.node))
 
     @cached_property
     def _message(self) -> str:

@@ -7,9 +7,9 @@ from torchdebug._util.interpreter import collector_paused
 from torchdebug.errors.diagnoses import diagnose
 from torchdebug.errors.excerpts import exceptions_of
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.findings import Location
 from torchdebug.errors.folding import shortened
 from torchdebug.errors.module_stack import ModuleCall, path_at_fault
+from torchdebug.errors.trace_result import Location
 from torchdebug.errors.variables import tensors_among
 from torchdebug.reports.error import ErrorReport, Gap, ShownCall, Variable
 

@@ -2,24 +2,26 @@
 
 import ast
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
 import torch
 
 from torchdebug._introspect.frames import Frame
-from torchdebug._introspect.module_paths import class_name, in_words
+from torchdebug._introspect.layer_names import Layer
+from torchdebug._introspect.module_paths import join_path
 from torchdebug._introspect.peek import peek, scope_of
 from torchdebug._introspect.source import SourcePosition, called_name, is_raising, place_of, quoted
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug._util.tensor_info import TensorInfo, Values
 from torchdebug.errors.backward import FailedBackward
-from torchdebug.errors.findings import Findings, Location, NonFinite
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
 from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
 from torchdebug.errors.operands import operands_of, same_shaped, statement_values
+from torchdebug.errors.trace_result import Location, NonFinite, TraceResult
 from torchdebug.errors.variables import Variables, tensors_among
 from torchdebug.reports.error import RunContext
 
@@ -39,7 +41,7 @@ class Failure:
         self.message = message_of(self.error)
         self.host = current_host()
         self.variables = Variables(self.frames)
-        self.findings = Findings.of(raised) or Findings.of(self.error)
+        self.trace = TraceResult.of(raised) or TraceResult.of(self.error)
         self.run = RunContext.of(raised) or RunContext.of(self.error)
         self.is_device_broken = any(map(is_sticky, chain(raised)))
         self._described: dict[int, tuple[torch.Tensor, TensorInfo]] = {}
@@ -90,8 +92,8 @@ class Failure:
         """Where the NaN or infinity began, if that is what the error is about."""
         if not self.is_about_nans:
             return None
-        if self.findings and self.findings.non_finite:
-            return self.findings.non_finite
+        if self.trace and self.trace.non_finite:
+            return self.trace.non_finite
         return first_saved_nan(self.with_nans, self.variables)
 
     @cached_property
@@ -152,13 +154,26 @@ class Failure:
     def values(self, tensor: torch.Tensor) -> Values | None:
         return self.describe(tensor).values
 
+    def layer_at(self, path: str) -> Layer:
+        """Return the layer with this path in the module call stack, of which the empty path is the root."""
+        outermost = next((call for call in self.calls if call.method != "__init__"), self.calls[0])
+        layer = self.variables.names.locate(outermost.module)
+        if outermost.route.path:  # The stack's paths start at the whole model already.
+            return replace(layer, path=path)
+        return replace(layer, path=join_path(layer.path, path))
+
+    def name_of(self, call: ModuleCall) -> str:
+        return str(self.layer_at(call.route.path))
+
     def where(self, location: Location) -> str:
-        """``in blocks.1, at `out += x` (Cell In[1], line 9)``, as far as that is known."""
-        module = f"in {in_words(location.path)}" if location.path else ""
-        if not location.filename:
-            return module
-        code = f"at `{location.code}` " * bool(location.code)
-        return f"{module + ', ' if module else ''}{code}({self.host.place(location.filename, location.line)})"
+        """Return words such as ``in blocks.1, at `out += x` (Cell In[1], line 9)``, as far as is known."""
+        parts = []
+        if location.layer:
+            parts.append(f"in {location.layer}")
+        if location.filename:
+            place = self.host.place(location.filename, location.line)
+            parts.append(f"at `{location.code}` ({place})" if location.code else f"({place})")
+        return ", ".join(parts)
 
 
 def message_of(error: BaseException) -> str:
@@ -166,17 +181,6 @@ def message_of(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<exception str() failed>"
-
-
-def name_of(call: ModuleCall) -> str:
-    """The module's path; for the outermost one, what the calling code calls it."""
-    if call.route.path:
-        return in_words(call.path).replace("module ", "Module ")
-    node = place_of(call.caller).node if call.caller else None
-    is_named = (
-        isinstance(node, ast.Call) and call.caller and peek(node.func, scope_of(call.caller)) is call.module
-    )
-    return quoted(node.func) if is_named and isinstance(node, ast.Call) else f"The {class_name(call.module)}"
 
 
 def shape_of(tensor: torch.Tensor) -> list[int]:

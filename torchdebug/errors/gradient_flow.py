@@ -12,7 +12,7 @@ from typing import TypeAlias
 from torch import nn
 
 from torchdebug._introspect.frames import Frame
-from torchdebug._introspect.module_paths import modules_in
+from torchdebug._introspect.module_paths import weights_in
 from torchdebug._introspect.peek import attribute, is_a, peek, scope_of
 from torchdebug._introspect.source import (
     SourcePosition,
@@ -21,11 +21,10 @@ from torchdebug._introspect.source import (
     last_binding,
     statements_of,
 )
-from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
+from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._util.describe import describe_tensor, is_tensor
-from torchdebug.errors.findings import Location
-from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import operands_of
+from torchdebug.errors.trace_result import Location
 from torchdebug.errors.variables import Variables
 
 _MOST_STEPS = 2000
@@ -77,7 +76,7 @@ class _Follower:
     """Walks back from an expression through the source, to find out whether its value has a gradient."""
 
     def __init__(self, variables: Variables) -> None:
-        self._homes = {id(module): Nearby(model, path) for model, path, module in variables.modules}
+        self._variables = variables
         self._steps = 0
 
     def follow(self, node: ast.AST, context: _Context) -> Flow:
@@ -180,10 +179,9 @@ class _Follower:
     def _cut(self, flow: Flow, node: ast.expr | ast.stmt, context: _Context, reason: str) -> Flow:
         if flow is not True:
             return flow
-        home = self._homes.get(id(context.scope.get("self")))
-        calls = home.location("").calls if home else ()
+        location = Location.near(self._variables.layer_of(context.scope.get("self")))
         code = linecache.getline(context.filename, node.lineno).strip()
-        return Cut(Location("", calls, context.filename, node.lineno, code), reason)
+        return Cut(replace(location, filename=context.filename, line=node.lineno, code=code), reason)
 
 
 def _spans(block: ast.stmt, line: int) -> bool:
@@ -206,5 +204,4 @@ def _joined(flows: Iterable[Flow]) -> Flow:
 
 
 def _is_trainable(module: nn.Module) -> bool:
-    tensors = (tensor for _, part in modules_in(module) for tensor in tensors_of(part).values())
-    return any(describe_tensor(tensor).requires_grad for tensor in tensors)
+    return any(describe_tensor(tensor).requires_grad for tensor in weights_in(module))

@@ -179,7 +179,7 @@ def _outermost_route(module: nn.Module, before: Sequence[Frame]) -> Route:
     words = words_of_call(caller) if caller else set()
     if caller is None or not (is_recomputed or len(words) > 1):
         return Route("")
-    for name, model in Variables(before).models.items():
+    for name, model in Variables(before).names.models.items():
         if (is_recomputed or name.rpartition(".")[2] in words) and (routes := routes_to(module, model)):
             return routes_taken(routes, caller)[0]
     return Route("")
@@ -239,7 +239,7 @@ def _frameless_calls(
     if traced is None:
         return []
     # A compiled function that is no module's `forward` gets its model from a variable.
-    for root in [last.module] if last else Variables(frames).models.values():
+    for root in [last.module] if last else Variables(frames).names.models.values():
         path = Route(uncompiled(root)[0]).then(Route(traced.path)).path
         parts = [] if last else [("", root)]
         parts += modules_along(root, path)

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
 
+from torchdebug._introspect.layer_names import ModelNames
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
-from torchdebug.errors.findings import Location, NonFinite
 from torchdebug.errors.sites import OpCallSite
+from torchdebug.errors.trace_result import Location, NonFinite
 
 Origin: TypeAlias = NonFinite[OpCallSite]
 
@@ -102,11 +102,11 @@ class Origins:
         return origin if origin and not is_outdated else self._of_gradients
 
 
-def described(origin: Origin, models: list[nn.Module]) -> NonFinite[Location]:
+def described(origin: Origin, names: ModelNames) -> NonFinite[Location]:
     """With the paths of its modules worked out, and no reference to them."""
-    infinity = described(origin.infinity, models) if origin.infinity else None
+    infinity = described(origin.infinity, names) if origin.infinity else None
     plain: NonFinite[Any] = origin
-    return replace(plain, location=origin.location.location(models), infinity=infinity)
+    return replace(plain, location=origin.location.location(names), infinity=infinity)
 
 
 def _may_be_meant(origin: Origin) -> bool:

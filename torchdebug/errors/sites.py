@@ -9,9 +9,10 @@ from types import FrameType
 from torch import nn
 
 from torchdebug._introspect.frames import library_of
+from torchdebug._introspect.layer_names import ModelNames
 from torchdebug._introspect.module_paths import ROOT, Route, class_name, routes_to
 from torchdebug._torch_private.module_calls import is_call
-from torchdebug.errors.findings import Location
+from torchdebug.errors.trace_result import Location
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +43,10 @@ class OpCallSite:
             frame = frame.f_back
         return cls(operation, filename, line, tuple(modules))
 
-    def location(self, models: list[nn.Module]) -> Location:
-        """Paths start at the one of `models` that holds the outermost module, if one does."""
+    def location(self, names: ModelNames) -> Location:
+        """Work out the modules' paths. They start at the model that holds the outermost one, if any does."""
         modules = [module for reference in reversed(self.modules) if (module := reference()) is not None]
-        outer = [(Route(""), model) for model in models]
+        outer = [(Route(""), model) for model in names.models.values()]
         calls: list[tuple[str, str]] = []
         for module in modules:
             found = (
@@ -55,4 +56,5 @@ class OpCallSite:
             outer.append((next(found, stray), module))
             calls.append((f"{class_name(module)}.forward", outer[-1][0].path or ROOT))
         code = linecache.getline(self.filename, self.line).strip()
-        return Location(self.operation, tuple(calls), self.filename, self.line, code)
+        layer = str(names.locate(modules[-1], root=modules[0])) if modules else ""
+        return Location(self.operation, tuple(calls), self.filename, self.line, code, layer)

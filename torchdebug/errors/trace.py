@@ -36,10 +36,10 @@ from torchdebug._util.exceptions import UnavailableError
 from torchdebug._util.text import plain_message
 from torchdebug.errors.backward import OVERWRITTEN
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.findings import Findings, Refusal
 from torchdebug.errors.nodes import age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
 from torchdebug.errors.sites import OpCallSite
+from torchdebug.errors.trace_result import Refusal, TraceResult
 from torchdebug.errors.variables import Variables
 
 _MOST_NODES = 200_000
@@ -74,7 +74,7 @@ class _Tracing(OperationMode):
 
 
 class Tracer:
-    """A context manager that leaves `Findings` on an exception that passes through it.
+    """A context manager that leaves `TraceResult` on an exception that passes through it.
 
     It keeps no tensor alive and changes no result, but it waits for the device after every operation.
     """
@@ -106,8 +106,7 @@ class Tracer:
             restore_message(error, last_failure())
             failure = Failure(error)
             origin = origins.blamed(plain_tensors(failure.suspects)) if failure.is_about_nans else None
-            models = list(failure.variables.models.values()) if origin else []
-            Findings.add(error, non_finite=origin and described(origin, models))
+            TraceResult.add(error, non_finite=origin and described(origin, failure.variables.names))
 
     def next_step(self) -> None:
         """Forget all but the step that has just ended, whose graph the next may still reach."""
@@ -125,7 +124,7 @@ class Tracer:
         try:
             result = operator.function(*args, **kwargs)
         except Exception as error:
-            Findings.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
+            TraceResult.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
             raise
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
@@ -198,7 +197,7 @@ class Tracer:
         # Only top-level frames: reading the locals of a function that goes on running would pin them.
         callers = [frame for frame, _ in walk_stack(sys._getframe()) if is_top_level(frame.f_code)]
         frames = [Frame(frame, frame.f_lineno, frame.f_lasti) for frame in reversed(callers)]
-        models = list(Variables(frames).models.values())
-        Findings.add(error, failed=replace(operation.site, operation=self._running[0]).location(models))
+        names = Variables(frames).names
+        TraceResult.add(error, failed=replace(operation.site, operation=self._running[0]).location(names))
         if later and OVERWRITTEN in message:
-            Findings.add(error, writer=min(later, key=lambda write: write[0])[1].location(models))
+            TraceResult.add(error, writer=min(later, key=lambda write: write[0])[1].location(names))

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from torchdebug._introspect.frames import Frame
-from torchdebug._introspect.module_paths import modules_in
-from torchdebug._introspect.peek import attribute, is_a
+from torchdebug._introspect.layer_names import Layer, ModelNames
+from torchdebug._introspect.module_paths import modules_in, weights_in
+from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.tensors import tensors_by_path
-from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
+from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
 
 _HIDDEN = re.compile(r"_+|_\d+|_i+\d*|_[iod]h|In|Out|__\w+__|_torchdebug.*|\..*")
 _MOST_FRAMES = 40
@@ -37,63 +38,66 @@ class Variables:
 
     def __init__(self, frames: Sequence[Frame]) -> None:
         middle = range(_MOST_FRAMES // 2, len(frames) - _MOST_FRAMES // 2)
-        self._frames = [frame for index, frame in enumerate(frames) if index not in middle]
+        kept = [frame for index, frame in enumerate(frames) if index not in middle]
+        self._frames = [frame for frame in reversed(kept) if frame.library != "torch"]
 
     @cached_property
-    def named(self) -> list[tuple[str, object]]:
-        """The variables of every frame outside torch, innermost first, and the user's globals."""
-        frames = [frame for frame in reversed(self._frames) if frame.library != "torch"]
-        scopes = [frame.locals for frame in frames]
-        scopes += [frame.live.f_globals for frame in frames if frame.library is None]
-        distinct = {id(scope): scope for scope in scopes}.values()
-        pairs = (pair for scope in distinct for pair in list(scope.items()))
-        return [(name, value) for name, value in pairs if type(name) is str and not is_hidden(name)]
-
-    @cached_property
-    def models(self) -> dict[str, nn.Module]:
-        """The modules in variables, or in a trainer's `self.model`, that are not part of another."""
-        found: dict[int, tuple[str, nn.Module]] = {}
-        for name, value in self.named:
-            if is_module(value):
-                found[id(value)] = name, value
-            elif name == "self" and is_module(model := attribute(value, "model")):
-                found.setdefault(id(model), ("self.model", model))
-        inner: set[int] = set()
-        for key, (_, module) in found.items():
-            if key not in inner:
-                inner.update(id(part) for path, part in modules_in(module) if path)
-        return {name: module for key, (name, module) in found.items() if key not in inner}
-
-    @cached_property
-    def modules(self) -> list[tuple[nn.Module, str, nn.Module]]:
-        """Each model with the path and the module of each of its parts, itself included."""
-        return [(model, *part) for model in self.models.values() for part in modules_in(model)]
-
-    @cached_property
-    def owners(self) -> dict[int, tuple[nn.Module, str, str]]:
-        """By the `id` of a parameter or buffer: its model, its module's path and its own name."""
-        owners: dict[int, tuple[nn.Module, str, str]] = {}
-        for model, path, module in self.modules:
-            for name, tensor in tensors_of(module).items():
-                owners.setdefault(id(tensor), (model, path, name))
-        return owners
+    def names(self) -> ModelNames:
+        """The models. The user's own name for one comes before a library's."""
+        users = [frame for frame in self._frames if frame.library is None]
+        return ModelNames([*_variables_in(users), *_variables_in(self._frames)])
 
     @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [pair for name, value in self.named for pair in tensors_among({name: value}).items()]
+        found: list[tuple[str, torch.Tensor]] = []
+        for name, value in _variables_in(self._frames):
+            found += tensors_among({name: value}).items()
+        return found
+
+    @cached_property
+    def modules(self) -> list[tuple[Layer, nn.Module]]:
+        """Every module of every model, the models themselves included."""
+        return [
+            (Layer(self.names, model, path), module)
+            for model in self.names.models.values()
+            for path, module in modules_in(model)
+        ]
+
+    @cached_property
+    def owners(self) -> dict[int, tuple[Layer, str]]:
+        """Maps the `id` of a parameter or buffer to its layer and its attribute."""
+        owners: dict[int, tuple[Layer, str]] = {}
+        for layer, module in self.modules:
+            for name, tensor in tensors_of(module).items():
+                owners.setdefault(id(tensor), (layer, name))
+        return owners
+
+    def layer_of(self, module: object) -> Layer | None:
+        return next((layer for layer, each in self.modules if each is module), None)
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        tensors = (tensor for *_, module in self.modules for tensor in tensors_of(module).values())
-        return (tensor for tensor in tensors if is_a(tensor, nn.Parameter))
+        for model in self.names.models.values():
+            yield from (tensor for tensor in weights_in(model) if is_a(tensor, nn.Parameter))
 
-    def attributes(self) -> Iterator[tuple[nn.Module, str, nn.Module, str, torch.Tensor]]:
-        """Each tensor that a module keeps, after the model, the module's path, the module and the name."""
-        for model, path, module in self.modules:
+    def attributes(self) -> Iterator[tuple[Layer, nn.Module, str, torch.Tensor]]:
+        """Yield the layer, the module, the attribute and the tensor, for each tensor that a module keeps."""
+        for layer, module in self.modules:
             for name, value in (plain_attributes_of(module) | tensors_of(module)).items():
                 if is_a(value, torch.Tensor, list, tuple, dict):
                     for tensor in tensors_among({name: value}).values():
-                        yield model, path, module, name, tensor
+                        yield layer, module, name, tensor
 
     def parameter_name(self, tensor: object) -> str | None:
-        _, path, name = self.owners.get(id(tensor), (None, "", None))
-        return name and (f"{path}.{name}" if path else name)
+        if id(tensor) not in self.owners:
+            return None
+        layer, name = self.owners[id(tensor)]
+        return f"{layer.name}.{name}"
+
+
+def _variables_in(frames: Sequence[Frame]) -> list[tuple[str, object]]:
+    """Return the frames' local variables, and then the globals of the user's code."""
+    scopes = [frame.locals for frame in frames]
+    scopes += [frame.live.f_globals for frame in frames if frame.library is None]
+    distinct = {id(scope): scope for scope in scopes}.values()
+    pairs = (pair for scope in distinct for pair in list(scope.items()))
+    return [(name, value) for name, value in pairs if type(name) is str and not is_hidden(name)]

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from torchdebug._introspect.layer_names import as_expression
 from torchdebug._introspect.peek import is_a, peek
 from torchdebug._introspect.source import source_of
 from torchdebug._torch_private.sequence import next_number
@@ -234,10 +235,9 @@ def _is_bounded(variable: _Variable, namespace: Mapping[str, Any]) -> bool:
     scope = ChainMap(
         *(read_locals(each) for each in frames if each.f_code.co_name == variable.function), {**namespace}
     )
+    code = as_expression(variable.name)
     try:
-        path = [
-            node for node in ast.walk(ast.parse(variable.name, mode="eval")) if isinstance(node, ast.expr)
-        ]
+        path = [node for node in ast.walk(ast.parse(code, mode="eval")) if isinstance(node, ast.expr)]
     except SyntaxError:  # Such as a name with an ellipsis for many items.
         path = [ast.Name(re.split(r"\W", variable.name)[0])]
     for value in (peek(node, scope) for node in path):
@@ -246,7 +246,7 @@ def _is_bounded(variable: _Variable, namespace: Mapping[str, Any]) -> bool:
             return True
         if any(_CAPACITY.fullmatch(name) and type(size) is int for name, size in parts.items()):
             return True
-    name = re.escape(variable.name)
+    name = re.escape(code)
     trimming = re.compile(rf"\b{name}\.pop(?:left)?\(|del {name}\[|\b{name} = {name}\[-")
     return any(trimming.search(source_of(each.f_code)) for each in frames)
 

@@ -155,9 +155,9 @@ def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
         return name.close(text=module, module=module, within="parameters")
     if name.registry == BUFFERS and is_tensor(item) and sum(map(len, storages_of(item))) < MIB:
         return name.close(text=module, module=module)
-    is_index = label.isdigit() and not issubclass(type(owner), torch.nn.ModuleDict)
-    suffix = f".{label}" if _is_typable(label) else f"[{label}]" if is_index else f"[{label!r}]"
-    return name.below(suffix, module=module if name.registry == CHILDREN else None)
+    if name.registry == CHILDREN:
+        return name.below(f".{label}", module=module)  # As in `named_modules()`, also for a number.
+    return name.below(f".{label}" if _is_typable(label) else f"[{label!r}]")
 
 
 def _is_typable(attribute: str) -> bool:

@@ -36,11 +36,13 @@ class Decision:
     rank: int | None = None
     repeats: int = 0
     """How many times the same decision was made again later."""
+    layer: str | None = None
+    """The name that reports give to `module`, which is a path. None if the model is not known."""
 
     def __str__(self) -> str:
         who = "" if self.rank is None else f" on rank {self.rank}"
         what = "out of memory" if self.certain else "possibly out of memory"
-        where = f", in {'module ' * self.module[0].isdigit()}{self.module}" if self.module else ""
+        where = f", in {self.layer or self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
         use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
         when = f"Step {self.step}"

@@ -12,6 +12,7 @@ from torchdebug._introspect.module_paths import ROOT
 from torchdebug._introspect.values import type_name
 from torchdebug._util.interpreter import short_name
 from torchdebug._util.text import listed
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in
 from torchdebug.reports.frames import FrameInfo
@@ -36,16 +37,19 @@ class Stack:
     frames: tuple[FrameInfo, ...]
     start: int
     """The innermost frame of the user's own code or of a module call."""
+    root_name: str = ""
+    """What the error's report calls the outermost module."""
 
     def find(self, word: str) -> int:
         """The frame that `word` names: a number, a module path, or else a function."""
         if word.isdecimal() and len(word) < 10 and int(word) < len(self.frames):
             return int(word)
-        path = ROOT if word == "root" else word.replace("[", ".").replace("]", "").lstrip(".")
+        dotted = word.replace("[", ".").replace("]", "").lstrip(".")
+        path = ROOT if dotted in ("root", self.root_name) else dotted
         for matches in (
             [frame for frame in self.frames if frame.module_path in (word, path)],
             [frame for frame in self.frames if word in (frame.function, frame.function.rpartition(".")[2])],
-            [frame for frame in self.frames if frame.module_path == path.partition(".")[2]],  # model.head.1
+            [frame for frame in self.frames if path.endswith(f".{frame.module_path}")],  # model.head.1
         ):
             if matches:
                 return [frame for frame in matches if frame.error == matches[0].error][-1].number
@@ -76,7 +80,9 @@ def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
             live.append(frame.live)
     of_interest = [info for info in infos if info.is_users or info.module_path] or infos
     start = [info.number for info in of_interest if info.error == of_interest[0].error]
-    return Stack(tuple(infos), max(start, default=0)), live
+    failure = Failure(error)
+    root_name = failure.layer_at("").name if failure.calls else ""
+    return Stack(tuple(infos), max(start, default=0), root_name), live
 
 
 def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[FrameType, tuple[str, str]]]]:

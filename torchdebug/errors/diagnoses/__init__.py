@@ -35,8 +35,8 @@ from torchdebug.errors.diagnoses import (
     unpacked_keys,
 )
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.findings import Location
 from torchdebug.errors.guarded import apology
+from torchdebug.errors.trace_result import Location
 
 # The first that has something to say is the only one heard.
 _DIAGNOSES = (

@@ -10,7 +10,7 @@ from torchdebug._introspect.module_paths import class_name, forward_code, module
 from torchdebug._introspect.source import called_name, definition_of, quoted
 from torchdebug._torch_private.graph import shape_before_view, walk
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.nodes import age_of, last_with_parameters, node_of
+from torchdebug.errors.nodes import age_of, last_layer_before, node_of
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
@@ -26,8 +26,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
     rows = shape[0]
     samples = target[0]
     node = node_of(tensors["input"])
-    nearby = last_with_parameters(node, failure.variables) if node else None
-    models = [nearby.model] if nearby else failure.variables.models.values()
+    nearby = last_layer_before(tensors["input"], failure.variables)
+    models = [nearby.model] if nearby else failure.variables.names.models.values()
     views = list(dict.fromkeys(view for model in models for view in _views_with_free_batch(model)))
     if len(views) != 1:
         return

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._introspect.module_paths import forward_code, in_words
+from torchdebug._introspect.layer_names import Layer
+from torchdebug._introspect.module_paths import forward_definition
 from torchdebug._introspect.source import (
     called_name,
-    definition_of,
     expressions_of,
     quoted,
     statements_of,
@@ -21,9 +21,9 @@ from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug.errors.backward import FREED, FailedBackward
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.findings import Location
-from torchdebug.errors.nodes import Nearby, age_of, nearest_module, node_of
+from torchdebug.errors.nodes import age_of, nearest_module, node_of
 from torchdebug.errors.operands import values_in
+from torchdebug.errors.trace_result import Location
 from torchdebug.errors.variables import tensors_among
 
 _RETAIN = "or pass retain_graph=True to the first"
@@ -39,7 +39,7 @@ _OUTLIVES = (
 
 class _Cause(NamedTuple):
     sentence: str
-    home: Nearby | None = None
+    home: Layer | None = None
     is_carried: bool = False
     """Whether each step hands its graph on to the next."""
 
@@ -57,7 +57,7 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
     if cause := next(causes, None):
         yield cause.sentence
         if cause.home and not backward.location:
-            yield cause.home.location("")
+            yield Location.near(cause.home)
     elif not backward.location:
         yield (
             "Part of this graph was used by an earlier backward(), perhaps when a cell ran before. "
@@ -105,25 +105,20 @@ def _shared_with_another_loss(
 
 
 def _kept_by_a_module(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
-    for model, path, module, name, tensor in failure.variables.attributes():
-        if not _reaches(tensor, graph, problem):
+    """Blame a module's attribute that `forward` only reads, or that it carries from call to call."""
+    for layer, module, name, tensor in failure.variables.attributes():
+        if not _reaches(tensor, graph, problem) or (definition := forward_definition(module)) is None:
             continue
-        code = forward_code(module)
-        definition = definition_of(code) if code else None
-        nodes = ast.walk(definition) if definition else ()
-        uses = [
-            node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node) == f"self.{name}"
-        ]
-        full = f"{path}.{name}" if path else f"The model's `{name}`"
+        written = f"self.{name}"
+        attributes = (node for node in ast.walk(definition) if isinstance(node, ast.Attribute))
+        uses = [node for node in attributes if ast.unparse(node) == written]
         if uses and all(isinstance(use.ctx, ast.Load) for use in uses):
             fault = "was computed before this forward, and an earlier backward has freed its graph"
-            yield _Cause(f"{full} {fault}. Compute it inside forward, or detach it.", Nearby(model, path))
-        elif (
-            definition and _is_carried(f"self.{name}", definition) and f"self.{name}" in _feeding(definition)
-        ):
+            yield _Cause(f"{layer.name}.{name} {fault}. Compute it inside forward, or detach it.", layer)
+        elif _is_carried(written, definition) and written in _feeding(definition):
             fault = "carries the graph of the previous step into this one"
-            sentence = f"{full} {fault}. Detach it between steps, with `.detach()`."
-            yield _Cause(sentence, Nearby(model, path), is_carried=True)
+            sentence = f"{layer.name}.{name} {fault}. Detach it between steps, with `.detach()`."
+            yield _Cause(sentence, layer, is_carried=True)
 
 
 def _kept_by_the_loop(failure: Failure, graph: set[Node], problem: str) -> Iterator[_Cause]:
@@ -201,11 +196,11 @@ def _age(pair: tuple[str, torch.Tensor]) -> int:
     return age_of(node) if node else -1
 
 
-def _maker(failure: Failure, tensor: torch.Tensor) -> Nearby | None:
+def _maker(failure: Failure, tensor: torch.Tensor) -> Layer | None:
     """None for a loss, which belongs to no one module."""
     node = node_of(tensor)
     return nearest_module(node, failure.variables) if node and shape_of(tensor) else None
 
 
-def _labelled(name: str, home: Nearby | None) -> str:
-    return f"`{name}`" + (f" (from {in_words(home.path)})" if home and home.path else "")
+def _labelled(name: str, home: Layer | None) -> str:
+    return f"`{name}`" + (f" (from {home})" if home and home.path else "")

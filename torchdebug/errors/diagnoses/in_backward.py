@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from torchdebug._introspect.module_paths import in_words
 from torchdebug.errors.failure import Failure
 
 
@@ -13,7 +12,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     if location.filename:
         yield f"Backward failed in {location.operation}, which forward made {failure.where(location)}."
     else:
-        nearest = f", in or near {in_words(location.path)}" if location.path else ""
+        nearest = f", in or near {location.layer}" if location.path else ""
         yield (
             f"Backward failed in {location.operation}{nearest}. "
             f"`{failure.host.trace}` gives the exact module and line."

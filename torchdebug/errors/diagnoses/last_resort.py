@@ -7,7 +7,7 @@ from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import attribute
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug._util.text import listed
-from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.provenance import source_of_input
 
 
@@ -20,7 +20,8 @@ def diagnose(failure: Failure) -> Iterator[str]:
         is_torchs = type(call.module).__module__.startswith("torch.nn.modules.")
         if is_torchs and type(settings) is FunctionType and (text := settings(call.module)):
             layer = f"{class_name(call.module)}({text})"
-            yield f"{name_of(call)} is {layer}, and got {describe_tensor(tensor)}{source_of_input(failure)}."
-    if failure.findings and (refused := failure.findings.refused) and refused.operands:
+            given = f"{describe_tensor(tensor)}{source_of_input(failure)}"
+            yield f"{failure.name_of(call)} is {layer}, and got {given}."
+    if failure.trace and (refused := failure.trace.refused) and refused.operands:
         operands = listed([str(operand) for operand in refused.operands])
         yield f"The operation that failed is {refused.operation}, on {operands}."

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from torchdebug._introspect.module_paths import class_name
+from torchdebug._introspect.module_paths import class_name, module_at
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._torch_private.graph import shape_before_view
 from torchdebug._util.describe import is_tensor
-from torchdebug.errors.failure import Failure, name_of, shape_of
+from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.module_stack import ModuleCall
-from torchdebug.errors.nodes import last_with_parameters, node_of
+from torchdebug.errors.nodes import last_layer_before, node_of
 from torchdebug.errors.provenance import source_of_input
 from torchdebug.errors.variables import tensors_among
 
@@ -42,12 +42,16 @@ def diagnose(failure: Failure) -> Iterator[str]:
     for kinds, settings, check in _LAYERS:
         if is_a(call.module, *kinds):
             shown = ", ".join(f"{name}={getattr(layer, name)}" for name in settings)
-            subject = f"{name_of(call)} is {class_name(call.module)}({shown})"
+            subject = f"{failure.name_of(call)} is {class_name(call.module)}({shown})"
             if stale := _stale_setting(call.module, layer):
                 yield f"{subject}, but {stale}. Changing one does not change the other: make a new layer."
             elif complaint := check(layer, shape, class_name(call.module)):
                 got, hint = complaint
-                hint = "" if _LAYOUT.search(hint) and _is_laid_out(failure, call.module, tensor) else hint
+                hint = (
+                    ""
+                    if _LAYOUT.search(hint) and _follows_a_like_layer(failure, call.module, tensor)
+                    else hint
+                )
                 source = source_of_input(failure)
                 if not hint and is_a(call.module, nn.Linear) and _is_flattened(tensor, source):
                     hint = (
@@ -73,14 +77,11 @@ def _stale_setting(module: nn.Module, layer: _Settings) -> str | None:
     return None
 
 
-def _is_laid_out(failure: Failure, module: nn.Module, tensor: Tensor) -> bool:
-    """If the layer before has its features where `module` does, an equal size elsewhere is chance."""
-    node = node_of(tensor)
-    before = last_with_parameters(node, failure.variables) if node else None
-    return before is not None and any(
-        is_a(module, *kinds) and is_a(before.modules[-1][1], *kinds)
-        for kinds in (_FEATURES_LAST, _CHANNELS_FIRST)
-    )
+def _follows_a_like_layer(failure: Failure, module: nn.Module, tensor: Tensor) -> bool:
+    """Return whether the layer before keeps its features in the same dimension, so no transpose is due."""
+    before = last_layer_before(tensor, failure.variables)
+    previous = module_at(before.model, before.path) if before else None
+    return any(is_a(module, *kinds) and is_a(previous, *kinds) for kinds in (_FEATURES_LAST, _CHANNELS_FIRST))
 
 
 def _is_flattened(tensor: Tensor, source: str) -> bool:

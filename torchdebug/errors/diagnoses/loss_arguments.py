@@ -7,7 +7,7 @@ import torch
 
 from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.discarded import discarded_conversion
-from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
+from torchdebug.errors.failure import Failure, shape_of, squeezed
 
 _OF_CLASSES = ("cross_entropy", "nll_loss")
 _OF_PAIRS = (
@@ -25,7 +25,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     function, tensors = failure.functional("embedding", *_OF_CLASSES, *_OF_PAIRS)
     if function == "embedding" and "input" in tensors:
         if (dtype := describe_tensor(tensors["input"]).dtype) not in ("int64", "int32"):
-            name = name_of(failure.layer) if failure.layer else "An embedding"
+            name = failure.name_of(failure.layer) if failure.layer else "An embedding"
             yield f"{name} looks rows up by int64 indices, but got {dtype}. Convert them with `.long()`."
     elif {"input", "target"} <= tensors.keys():
         check = _of_classes if function in _OF_CLASSES else _of_pairs

@@ -16,7 +16,7 @@ from torchdebug._introspect.source import called_name, last_binding, place_of, q
 from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
 from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.discarded import discarded_conversion
-from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.module_stack import ModuleCall
 from torchdebug.errors.operands import shares_memory, values_in
 from torchdebug.errors.provenance import source_of_input
@@ -61,12 +61,12 @@ def _in_a_layer(failure: Failure, call: ModuleCall, aspect: Aspect) -> Iterator[
     given = _of(tensor, aspect)
     source = source_of_input(failure) if tensor is inputs[0][1] else ""
     weights_are = f"its weights on {own}" if aspect == "device" else f"{own} weights"
-    yield f"{name_of(call)} has {weights_are}, but its `{argument}`{source} is {_is(given, aspect)}."
+    yield f"{failure.name_of(call)} has {weights_are}, but its `{argument}`{source} is {_is(given, aspect)}."
     usual = _usual(failure, aspect, besides=call.module)
     stray = next((each for each in failure.calls if not each.route.registered), None)
     if stray and usual in (given, None):
         yield (
-            f"{stray.path} is not a registered submodule, so `.to()` and the optimizer miss it. "
+            f"{failure.name_of(stray)} is not a registered submodule, so `.to()` and the optimizer miss it. "
             + (
                 "Keep it in an nn.ModuleList or nn.ModuleDict."
                 if "[" in stray.path
@@ -124,8 +124,8 @@ def _reason(failure: Failure, name: str, odd: torch.Tensor, wanted: str, aspect:
         for attribute, tensor in tensors_among(plain_attributes_of(call.module)).items():
             if shares_memory(tensor, odd):
                 return (
-                    f"{call.route.path or 'self'}.{attribute} is a plain attribute, not a registered "
-                    "buffer or parameter, so `.to()` left it behind. Use register_buffer()."
+                    f"{failure.layer_at(call.route.path).name}.{attribute} is a plain attribute, not a "
+                    "registered buffer or parameter, so `.to()` left it behind. Use register_buffer()."
                 )
     if made := _factory_call(failure, odd, aspect):
         return f"{quoted(made)} (line {made.lineno}) made it without `{aspect}=`; pass that of the input."

@@ -9,7 +9,7 @@ from torch import nn
 from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import attribute, is_a, peek
 from torchdebug._introspect.source import quoted
-from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.operands import values_in
 from torchdebug.errors.variables import tensors_among
 
@@ -28,7 +28,8 @@ def _no_forward(failure: Failure) -> Iterator[str]:
     methods = [method for kind in kinds[: kinds.index(nn.Module)] for method in vars(kind)]
     constructor = getattr(attribute(module, "__init__"), "__code__", None)
     if is_a(module, nn.ModuleList, nn.ModuleDict):
-        yield f"{name_of(failure.calls[-1])} only holds layers. Call them one by one, or use nn.Sequential."
+        container = failure.name_of(failure.calls[-1])
+        yield f"{container} only holds layers. Call them one by one, or use nn.Sequential."
     elif close := difflib.get_close_matches("forward", methods, n=1, cutoff=0.75):
         yield f"{name} has no `forward`, but it has `{close[0]}`. Rename that to `forward`."
     elif constructor and any(getattr(each, "co_name", "") == "forward" for each in constructor.co_consts):

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from torchdebug._introspect.module_paths import in_words
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug._util.text import listed
 from torchdebug.errors.bad_batch import bad_batch
 from torchdebug.errors.diagnoses import in_backward
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.findings import Location, NonFinite
+from torchdebug.errors.trace_result import Location, NonFinite
 
 _MOST_PARAMETERS_READ = 8
 
@@ -37,7 +36,7 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
     elif found:
         yield found.location
         operation = found.location.operation.partition("Backward")[0].lower()
-        near = f", in or near {in_words(found.location.path)}" if found.location.path else ""
+        near = f", in or near {found.location.layer}" if found.location.path else ""
         yield (
             f"The NaN began no later than {operation}{near}: nothing earlier in the graph holds one. "
             f"`{failure.host.trace}` gives the operation and the line that made it."
@@ -47,7 +46,7 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
             f"Gradients are not finite, among them that of {spoilt[-1]}. "
             f"`{failure.host.trace}` gives the operation and the line."
         )
-    elif not failure.findings and (failure.with_nans or isinstance(failure.error, FloatingPointError)):
+    elif not failure.trace and (failure.with_nans or isinstance(failure.error, FloatingPointError)):
         yield f"`{failure.host.trace}` gives the operation and the line that made the first NaN or infinity."
 
 

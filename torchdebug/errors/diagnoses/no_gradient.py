@@ -9,9 +9,9 @@ import torch
 from torchdebug._introspect.peek import attribute, entries
 from torchdebug._util.describe import describe_tensor
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.findings import Location
 from torchdebug.errors.gradient_flow import Cut, flow_into
 from torchdebug.errors.operands import operands_of
+from torchdebug.errors.trace_result import Location
 
 
 def diagnose(failure: Failure) -> Iterator[str | Location]:

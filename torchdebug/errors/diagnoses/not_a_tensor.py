@@ -7,7 +7,7 @@ import numpy
 from torchdebug._introspect.peek import is_a
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._util.describe import is_tensor
-from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.provenance import source_of_input
 
 
@@ -34,4 +34,4 @@ def diagnose(failure: Failure) -> Iterator[str]:
     what = (
         "None" if given is None else f"{'an' if kind[0] in 'aeiouAEIOU' or kind == 'ndarray' else 'a'} {kind}"
     )
-    yield f"{name_of(call)} takes a tensor, but got {what}{source}.{hint}"
+    yield f"{failure.name_of(call)} takes a tensor, but got {what}{source}.{hint}"

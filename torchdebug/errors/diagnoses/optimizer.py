@@ -37,7 +37,7 @@ def _no_parameters(failure: Failure) -> Iterator[str]:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
         if called_name(node) in ("parameters", "named_parameters")
     ]
-    models = owners or list(failure.variables.models.values())
+    models = owners or list(failure.variables.names.models.values())
     if len(models) == 1 and is_module(model := models[0]):
         tensors = (each for _, part in modules_in(model) for each in tensors_of(part).values())
         parameters = [each for each in tensors if is_a(each, nn.Parameter)]

@@ -8,7 +8,7 @@ from itertools import combinations, zip_longest
 
 import torch
 
-from torchdebug._introspect.module_paths import class_name, in_words
+from torchdebug._introspect.module_paths import class_name
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug._util.describe import describe_tensor
 from torchdebug._util.oom import out_of_memory
@@ -59,18 +59,14 @@ def _phase(failure: Failure) -> str:
         return " in backward, in the loss"
     if failure.backward:
         location = failure.backward.location
-        near = (
-            f", near {in_words(location.path)}"
-            if location and location.path and not location.filename
-            else ""
-        )
+        near = f", near {location.layer}" if location and location.path and not location.filename else ""
         return f" in backward{near}"
     if is_in_loss_function(failure.frames):
         return " in the loss"
     if failure.calls:
         if failure.calls[-1].method == "__init__":
             return f" while building a {class_name(failure.calls[-1].module)}"
-        return f" in {failure.calls[-1].method}, in {in_words(failure.calls[-1].path)}"
+        return f" in {failure.calls[-1].method}, in {failure.name_of(failure.calls[-1])}"
     return " in the optimizer's step" if failure.inside("torch.optim") else ""
 
 
@@ -97,8 +93,8 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
 def _largest(failure: Failure, wanted: int | None) -> Iterator[str]:
     variables = failure.variables
     named: dict[int, tuple[str, torch.Tensor]] = {}
-    for _, path, _, name, tensor in variables.attributes():
-        named.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+    for layer, _, name, tensor in variables.attributes():
+        named.setdefault(id(tensor), (f"{layer.name}.{name}", tensor))
     for name, tensor in variables.tensors:
         named.setdefault(id(tensor), (name, tensor))
     is_host = "CPU" in failure.message or isinstance(failure.error, MemoryError)

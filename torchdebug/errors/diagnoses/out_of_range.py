@@ -8,7 +8,7 @@ import torch
 
 from torchdebug._introspect.peek import attribute, is_a, peek
 from torchdebug._util.describe import describe_tensor
-from torchdebug.errors.failure import Failure, name_of, shape_of
+from torchdebug.errors.failure import Failure, shape_of
 
 _TARGET = re.compile(r"Target (-?\d+) is out of bounds")
 _INDEX = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")
@@ -31,7 +31,7 @@ def _embedding(failure: Failure) -> Iterator[str]:
         return
     rows = shape_of(tensors["weight"])[0]
     is_layer = failure.calls and attribute(failure.calls[-1].module, "weight") is tensors["weight"]
-    name = name_of(failure.calls[-1]) if is_layer else "The embedding table"
+    name = failure.name_of(failure.calls[-1]) if is_layer else "The embedding table"
     if ends[0] < 0 or ends[1] >= rows:
         yield (
             f"{name} has {rows} rows, for indices 0 to {rows - 1}, "

@@ -3,19 +3,26 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
-from torchdebug._introspect.module_paths import ROOT, class_name, forward_code, in_words
+from torchdebug._introspect.layer_names import Layer
+from torchdebug._introspect.module_paths import (
+    class_name,
+    forward_definition,
+    join_path,
+    module_at,
+    modules_along,
+)
 from torchdebug._introspect.peek import attribute, is_a
-from torchdebug._introspect.source import called_name, definition_of, quoted, statements_of
+from torchdebug._introspect.source import called_name, quoted, statements_of
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug._util.text import listed
 from torchdebug.errors.backward import OVERWRITTEN, FailedBackward
 from torchdebug.errors.diagnoses.freed_graph import carrier
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.nodes import Nearby
 from torchdebug.errors.operands import shares_memory
 
 _SHAPE = re.compile(r"operation: \[\S+ (\[[\d, ]*\])\]")
@@ -34,7 +41,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
         where = f"in or near {where.removeprefix('in ')}"
     saver = f"{location.operation} {where}".rstrip()
     yield f"{what} was saved for backward by {saver}, then overwritten."
-    writer = failure.findings.writer if failure.findings else None
+    writer = failure.trace.writer if failure.trace else None
     if parameter and backward.retains_graph and (carried := carrier(failure, backward, OVERWRITTEN)):
         yield f"{carried} retain_graph=True is then not needed."
     elif parameter:
@@ -44,7 +51,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
     elif writer:
         yield f"The write was {failure.where(writer)}. {_FIX}"
     else:
-        writes = list(_writes_near(backward.nearby)) if backward.nearby else []
+        writes = _writes_near(backward.nearby) if backward.nearby else []
         suspects = f"In-place writes near it: {listed(writes, 3)}. " if writes else ""
         yield f"{suspects}`{failure.host.trace}` gives the line that overwrote it."
 
@@ -54,7 +61,9 @@ def _parameter(failure: Failure, backward: FailedBackward) -> str | None:
     if backward.overwritten is None or backward.nearby is None:
         return None
     held = backward.overwritten[1].held
-    for tensor in tensors_of(backward.nearby.modules[-1][1]).values():
+    module = module_at(backward.nearby.model, backward.nearby.path)
+    assert module is not None
+    for tensor in tensors_of(module).values():
         # Torch 2.8 does not hand out an overwritten tensor, but its message describes a transposed weight.
         transposed = f"{shape_of(tensor)[::-1]}], which is output 0 of AsStrided"
         is_it = shares_memory(tensor, held[0]) if held else transposed in failure.message
@@ -63,29 +72,25 @@ def _parameter(failure: Failure, backward: FailedBackward) -> str | None:
     return None
 
 
-def _writes_near(nearby: Nearby) -> Iterator[str]:
-    """Those in the nearest module that has any, going outwards."""
+def _writes_near(nearby: Layer) -> list[str]:
+    """Return the in-place writes of the nearest module that has any, going outwards from `nearby`."""
     inner = None
-    for path, module in reversed(nearby.modules):
-        code = forward_code(module)
-        definition = (
-            definition_of(code) if code and not type(module).__module__.startswith("torch.") else None
-        )
-        statements = statements_of(definition) if definition else ()
-        writes = [
-            f"{quoted(each)} ({in_words(path)}, line {each.lineno})" for each in statements if _is_write(each)
-        ]
+    for path, module in reversed([("", nearby.model), *modules_along(nearby.model, nearby.path)]):
+        writes = []
+        if definition := forward_definition(module):
+            for statement in filter(_is_write, statements_of(definition)):
+                writes.append(f"{quoted(statement)} ({replace(nearby, path=path)}, line {statement.lineno})")
         children = list(children_of(module).items())
         if is_a(module, torch.nn.Sequential):  # Only the next module is handed the tensor.
             children = [following for (_, child), following in pairwise(children) if child is inner][:1]
         for name, child in children:
             if attribute(child, "inplace") is True:
-                inside = in_words(name if path == ROOT else f"{path}.{name}")
-                writes.append(f"{inside} ({class_name(child)}, inplace=True)")
+                layer = replace(nearby, path=join_path(path, name))
+                writes.append(f"{layer} ({class_name(child)}, inplace=True)")
         if writes:
-            yield from writes
-            return
+            return writes
         inner = module
+    return []
 
 
 def _is_write(statement: ast.stmt) -> bool:

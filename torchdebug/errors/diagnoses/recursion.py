@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torchdebug._introspect.source import place_of, quoted
-from torchdebug.errors.failure import Failure, name_of
+from torchdebug.errors.failure import Failure
 
 _FEWEST_TURNS = 20
 
@@ -21,6 +21,6 @@ def diagnose(failure: Failure) -> Iterator[str]:
     through = f", through {quoted(node)}" if node else ""
     is_self_call = isinstance(node, ast.Call) and ast.unparse(node.func) == "self"
     yield (
-        f"{name_of(first)} is called again from inside its own call{through}, and never returns."
+        f"{failure.name_of(first)} is called again from inside its own call{through}, and never returns."
         + " Calling a module runs its `forward` and its hooks." * is_self_call
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchdebug._util.describe import is_tensor
 from torchdebug.errors.diagnoses import layer_shape
-from torchdebug.errors.failure import Failure, name_of, shape_of, squeezed
+from torchdebug.errors.failure import Failure, shape_of, squeezed
 
 _POOLING = re.compile(r"Output size is too small|Invalid computed output size|smaller than kernel size")
 _CONVOLUTION = "Kernel size can't be greater than actual input size"
@@ -17,7 +17,7 @@ def diagnose(failure: Failure) -> Iterator[str]:
         given = next((tensor for _, tensor in failure.operands(by_shape=True)), None)
     shape = shape_of(given) if is_tensor(given) else None
     if _POOLING.search(failure.message):
-        name = name_of(failure.layer) if failure.layer else "The pooling"
+        name = failure.name_of(failure.layer) if failure.layer else "The pooling"
         yield f"{name} got {shape or 'an input'}, which is smaller than its window."
     elif _CONVOLUTION in failure.message:
         yield from layer_shape.diagnose(failure)

@@ -2,6 +2,7 @@
 
 import difflib
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchdebug._introspect.module_paths import ROOT, modules_in
+from torchdebug._introspect.layer_names import find_models, layer_name
+from torchdebug._introspect.module_paths import ROOT, join_path, modules_in
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.graph import roots_of, walk
@@ -51,13 +53,13 @@ class Models:
         self._trained_names: set[str] = set()
         self._matched: set[str] = set()
         self._places: dict[nn.Module, ModulePath] = module_table()
+        self._models_by_path: defaultdict[str, set[str]] = defaultdict(set)
         self._trained: dict[nn.Module, None] = module_table()
 
     def register(self, models: Mapping[str, nn.Module]) -> None:
         """Learn the names that the user has for models, before they are called."""
         unknown = [(name, model) for name, model in models.items() if model not in self._places]
-        # A whole model goes before a variable that holds one of its parts.
-        for name, model in sorted(unknown, key=lambda pair: -len(list(pair[1].modules()))):
+        for name, model in find_models(unknown).items():
             if model not in self._places:
                 self._add(model, name)
                 self._publish(model)
@@ -66,7 +68,8 @@ class Models:
         name = name or type(model).__name__
         selected: set[str] = set()
         for path, module in modules_in(model):
-            spellings = (path, f"{name}.{path}") if path else (name,)
+            self._models_by_path[path].add(name)
+            spellings = (path or name, join_path(name, path))
             matching = {glob for glob in self._globs if any(fnmatchcase(each, glob) for each in spellings)}
             self._matched |= matching
             # A ModuleList is never called, so what is inside a match is selected too.
@@ -76,6 +79,24 @@ class Models:
 
     def known(self) -> list[nn.Module]:
         return [module for module, place in self._places.items() if place.path == ROOT]
+
+    def named(self) -> list[tuple[str, nn.Module]]:
+        return [(self._places[model].model, model) for model in self.known()]
+
+    def name_of(self, place: ModulePath) -> str:
+        """Return the name that reports give to the module at `place`."""
+        return self._name(place.model, "" if place.path == ROOT else place.path)
+
+    def name_at(self, path: str | None) -> str | None:
+        """Return the name of the module with this path, if just one of the trained models has it."""
+        if path is None:
+            return None
+        path = "" if path == ROOT else path
+        owners = self._models_by_path[path] & self._trained_names
+        return self._name(owners.pop(), path) if len(owners) == 1 else None
+
+    def _name(self, model: str, path: str) -> str:
+        return layer_name(model, path, is_ambiguous=len(self._models_by_path[path]) > 1)
 
     def path_of(self, module: nn.Module) -> ModulePath | None:
         return self._places.get(module)
@@ -113,9 +134,11 @@ class Models:
         return found
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        models = self.trained()
-        for name, model in models.items():
-            yield from model.named_parameters(prefix=name if len(models) > 1 else "")
+        """Yield the parameters of the trained models, with the names that reports give them."""
+        for name, model in self.trained().items():
+            for key, parameter in model.named_parameters():
+                path, _, attribute = key.rpartition(".")
+                yield f"{self._name(name, path)}.{attribute}", parameter
 
     def note_backward(self, roots: Iterable[Any]) -> None:
         """Where no module is trained, the weights are what the first backward reaches."""

@@ -54,7 +54,7 @@ class EvalMode(Check):
                 since.updates = since.updates + 1
                 since.has_run = False
                 if since.updates == _UPDATES and (effects := _forgotten_effects(model)):
-                    name = self.names.path(model)
+                    name = self.names.expression(model)
                     harms = {"dropout": "dropout is off", "BatchNorm": "BatchNorm's statistics are frozen"}
                     self.report(
                         f"`{name}` is still in eval mode after its validation, so it trains while "

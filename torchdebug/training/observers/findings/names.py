@@ -1,7 +1,6 @@
 """The user's own names for the things that a finding speaks of."""
 
 import inspect
-import re
 from collections.abc import Iterator
 from types import FrameType
 
@@ -9,9 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.frames import Frame, is_top_level, is_users
-from torchdebug._introspect.module_paths import modules_in, routes_to
+from torchdebug._introspect.layer_names import Layer, ModelNames
 from torchdebug._introspect.peek import attribute, is_a
-from torchdebug._torch_private.module_calls import is_module
 from torchdebug._util.interpreter import is_function, locals_of, short_name
 from torchdebug.training.state import RunState
 
@@ -32,16 +30,15 @@ class Names:
         return [(name, value) for name, value in found if name != "self" and not name.startswith("_")]
 
     def module(self, module: nn.Module) -> str:
-        """Return a path such as `model.blocks[2]`, in backticks."""
-        return f"`{self.path(module)}`"
+        """Return the module's name, such as `blocks.2` or `model.0`, in backticks."""
+        return f"`{self._locate(module).name}`"
 
-    def path(self, module: nn.Module) -> str:
-        models = [(name, value) for name, value in self.variables() if is_module(value)]
-        models += [(type(model).__name__, model) for model in self._state.models.known()]
-        for name, model in sorted(models, key=lambda pair: -len(list(modules_in(pair[1])))):
-            if routes := routes_to(module, model):
-                return re.sub(r"\.(\d+)\b", r"[\1]", f"{name}.{routes[0].path}".rstrip("."))
-        return type(module).__name__
+    def expression(self, module: nn.Module) -> str:
+        """Return code that gives the module, such as `model.blocks[2]`."""
+        return self._locate(module).expression
+
+    def _locate(self, module: nn.Module) -> Layer:
+        return ModelNames([*self.variables(), *self._state.models.named()]).locate(module)
 
     def optimizer(self, optimizer: Optimizer) -> str:
         """Return the variable that holds it, or a wrapper of it such as accelerate's; or else `optimizer`."""
@@ -72,4 +69,6 @@ def users_place() -> Frame | None:
 
 def line_of(place: Frame) -> str:
     """Return `line 7`, or `line 7, in train`."""
-    return f"line {place.line}" + f", in `{short_name(place.code)}`" * is_function(place.code)
+    if is_function(place.code):
+        return f"line {place.line}, in `{short_name(place.code)}`"
+    return f"line {place.line}"

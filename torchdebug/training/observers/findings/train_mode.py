@@ -49,7 +49,7 @@ class TrainMode(Check):
                 return
             self._lines.add(line)
             if (effects := mode_effects(model, training=True)) and _reads_as_validation(place):
-                name = self.names.path(model)
+                name = self.names.expression(model)
                 harms = {
                     "dropout": "dropout adds noise",
                     "BatchNorm": "BatchNorm learns from the validation data",

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from torch import Tensor, UntypedStorage, nn
 
-from torchdebug._introspect.module_paths import ROOT
 from torchdebug._torch_private.dispatch import put_at_bottom, take_out
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
@@ -75,7 +74,7 @@ class Recording:
         assert marks is not None
         caller = marks.by_time[-1][2]
         started = log.time
-        name = caller if path is None else path.model if path.path == ROOT else path.path
+        name = caller if path is None else self._state.models.name_of(path)
         marks.by_time.append((started, next_number(), name))
         is_layer = next(module.children(), None) is None and next(module.parameters(), None) is not None
         marks.depth += 1

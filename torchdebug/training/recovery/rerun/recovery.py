@@ -35,10 +35,12 @@ def describe_failure(
     meter = _meter_for(state, error)
     assert memory is not None
     monitor.measure()
+    module = THE_LOSS if failed_in_loss(error) else failing_module(error)
     return Decision(
         step=state.steps.count + 1,
         phase=state.steps.phase,
-        module=THE_LOSS if failed_in_loss(error) else failing_module(error),
+        module=module,
+        layer=state.models.name_at(module),
         wanted=memory.wanted,
         in_use=monitor.allocated(meter),
         capacity=monitor.ceiling(meter),

@@ -80,8 +80,8 @@ class SplitBatch(Remedy):
             "runs once for each part, and Python numbers made there are the last part's."
         )
         if norms := self._batch_norms():
-            noun = "module" if len(norms) == 1 else "modules"
-            note += f" BatchNorm statistics now come from a part, in {noun} {listed(norms)}."
+            norms = [self.state.models.name_at(path) or path for path in norms]
+            note += f" BatchNorm statistics now come from a part, in {listed(norms)}."
         self.state.log.note(note, topic="split")
         return f"with the batch split into {unit.parts} parts"
 

@@ -123,10 +123,12 @@ class RoomMaker:
         if shortage.moved:
             what = listed([f"{format_size(size)} of {kind}" for kind, size in shortage.moved.items()])
             action = f"moved {what} to the host"
+        module = self._running_module()
         decision = self._decisions[key] = Decision(
             step=state.steps.count + 1,
             phase=state.steps.phase,
-            module=self._running_module(),
+            module=module,
+            layer=state.models.name_at(module),
             wanted=shortage.memory.wanted,
             in_use=shortage.allocated,
             capacity=self._monitor.ceiling(self._meter(shortage)),

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from torchdebug._introspect.layer_names import Layer
+from torchdebug._introspect.module_paths import ROOT, class_name, modules_along
 from torchdebug._util.tensor_info import TensorInfo
 
-_ATTRIBUTE = "_torchdebug_findings"
+_ATTRIBUTE = "_torchdebug_trace"
 _Where = TypeVar("_Where")
 
 
@@ -18,6 +20,17 @@ class Location:
     """None where the location is only inferred from the graph."""
     line: int = 0
     code: str = ""
+    layer: str = ""
+    """The name of the innermost module, as a sentence holds it."""
+
+    @classmethod
+    def near(cls, layer: Layer | None, operation: str = "") -> "Location":
+        """Return the location of an operation of which only the nearest module is known, if that."""
+        if layer is None:
+            return cls(operation, ())
+        modules = [(ROOT, layer.model), *modules_along(layer.model, layer.path)]
+        calls = tuple((f"{class_name(module)}.forward", path) for path, module in modules)
+        return cls(operation, calls, layer=str(layer))
 
     @property
     def path(self) -> str | None:
@@ -50,7 +63,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Findings:
+class TraceResult:
     refused: Refusal | None = None
     failed: Location | None = None
     """The operation whose backward raised."""
@@ -59,11 +72,11 @@ class Findings:
     non_finite: NonFinite[Location] | None = None
 
     @staticmethod
-    def of(error: BaseException) -> "Findings | None":
+    def of(error: BaseException) -> "TraceResult | None":
         """None if `error` was not raised under a tracer."""
-        findings = vars(error).get(_ATTRIBUTE)
-        return findings if isinstance(findings, Findings) else None
+        trace = vars(error).get(_ATTRIBUTE)
+        return trace if isinstance(trace, TraceResult) else None
 
     @staticmethod
     def add(error: BaseException, **found: Any) -> None:
-        vars(error)[_ATTRIBUTE] = replace(Findings.of(error) or Findings(), **found)
+        vars(error)[_ATTRIBUTE] = replace(TraceResult.of(error) or TraceResult(), **found)
