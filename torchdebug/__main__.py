@@ -24,7 +24,9 @@ def main() -> None:
     parser.add_argument("--post-mortem", action="store_true", help="then open a prompt in the failed frame")
     parser.add_argument("script", metavar="SCRIPT", help="what follows it is passed to the script")
     # Split by hand, as argparse would drop a "--" from the script's arguments.
-    start = next((index for index, word in enumerate(sys.argv) if index and word[:1] != "-"), len(sys.argv))
+    start = 1
+    while start < len(sys.argv) and sys.argv[start].startswith("-"):
+        start += 1
     options = parser.parse_args(sys.argv[1 : start + 1])
     path = os.path.abspath(options.script)
     sys.argv[:] = sys.argv[start:]
@@ -46,17 +48,24 @@ def main() -> None:
 
 
 def _load(path: str, parser: argparse.ArgumentParser) -> tuple[ModuleType, CodeType]:
-    """Unlike runpy's, this `__main__` outlasts the script, for threads and exit handlers that pickle."""
+    """Return a new `__main__` module and the script's code, and set `sys.path` as Python would.
+
+    `runpy` discards its module when the script ends, which breaks pickling in threads and exit handlers.
+    """
+    if not sys.flags.safe_path:
+        del sys.path[0]  # The working directory, which `python -m` added.
     finder = pkgutil.get_importer(path)
-    sys.path[: 0 if sys.flags.safe_path else 1] = _search_path(path, is_archive=finder is not None)
     module: Any
     if finder is not None:  # A directory or a zip file.
+        sys.path.insert(0, path)
         spec: Any = finder.find_spec("__main__")
         if spec is None:
             parser.exit(1, f"{parser.prog}: can't find '__main__' module in {path!r}\n")
         module = module_from_spec(spec)
         code = spec.loader.get_code("__main__")
     else:
+        if not sys.flags.safe_path:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         try:
             with io.open_code(path) as file:
                 source = file.read()
@@ -69,12 +78,6 @@ def _load(path: str, parser: argparse.ArgumentParser) -> tuple[ModuleType, CodeT
         vars(module).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     module.__builtins__ = builtins
     return module, code
-
-
-def _search_path(path: str, *, is_archive: bool) -> list[str]:
-    if is_archive:
-        return [path]
-    return [] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(path))]
 
 
 def _report(error: BaseException, code: CodeType | None) -> None:

@@ -60,11 +60,13 @@ def epoch_from_filename(path: str | os.PathLike[str]) -> int | None:
 
     Return None where the name has no epoch, as in `model.pt` or `model_acc_0.93.pt`.
     """
-    names = [current := Path(path).expanduser()]
-    while current.is_symlink() and len(names) < _MOST_LINKS:
-        names.append(current := current.parent / current.readlink())
-    epochs = (_epoch_in(each.name) for each in reversed(names))
-    return next((epoch for epoch in epochs if epoch is not None), None)
+    links = [Path(path).expanduser()]
+    while links[-1].is_symlink() and len(links) < _MOST_LINKS:
+        links.append(links[-1].parent / links[-1].readlink())
+    for link in reversed(links):  # The name of the file itself counts before that of a link to it.
+        if (epoch := _epoch_in(link.name)) is not None:
+            return epoch
+    return None
 
 
 def average(paths: Iterable[str | os.PathLike[str] | Mapping[str, Any]]) -> dict[str, Any]:
@@ -123,15 +125,20 @@ def _epoch_in(name: str) -> int | None:
 
 
 def _find_weights(contents: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    nested = [key for key, value in contents.items() if _holds_weights(key, value)]
-    has_own = any(_is_averaged(value) and value.dim() for value in contents.values())
+    """Return the state dict in a checkpoint, which may be the checkpoint itself."""
+    nested = {key: value for key, value in contents.items() if _holds_weights(key, value)}
     if not nested and any(isinstance(value, Tensor) for value in contents.values()):
         return contents
-    dicts = [key for key in nested if isinstance(contents[key], Mapping)]
-    usual = [key for key in _USUAL_KEYS if key in dicts]
-    others = [key for key in nested if key not in dicts or "param_groups" not in contents[key]]
-    if usual or (len(others) == 1 and others[0] in dicts and not has_own):
-        return _find_weights(contents[(usual or others)[0]], name)
+    for key in _USUAL_KEYS:
+        if isinstance(nested.get(key), Mapping):
+            return _find_weights(nested[key], name)
+    # Under an unusual key, the weights are taken only if nothing else but an optimizer's state has any.
+    candidates = [
+        each for each in nested.values() if not (isinstance(each, Mapping) and "param_groups" in each)
+    ]
+    has_own_weights = any(_is_averaged(value) and value.dim() for value in contents.values())
+    if len(candidates) == 1 and isinstance(candidates[0], Mapping) and not has_own_weights:
+        return _find_weights(candidates[0], name)
     keys = listed([repr(key) for key in contents], most=12) or "none"
     raise SnapshotError(
         f"cannot tell where the weights are in {name}, whose keys are {keys}; "
@@ -150,6 +157,7 @@ def _is_averaged(value: object) -> bool:
 
 
 def _first_term(value: Any) -> Any:
+    """Return a copy of `value` on the CPU, to which the other checkpoints' values can be added."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)  # Its tensors may be mapped from the file.
     # A narrower type would lose the sum's low bits, or overflow.
@@ -163,12 +171,13 @@ def _check_alike(first: Mapping[str, Any], other: Mapping[str, Any], name: str) 
         problems.append(f"it lacks {listed(missing)}")
     if extra := [key for key in other if key not in first]:
         problems.append(f"it adds {listed(extra)}")
-    shapes = {
-        key: [list(getattr(each[key], "shape", ())) for each in (other, first)]
-        for key in first
-        if key in other
-    }
-    if unlike := [f"{key} is {its}, not {ours}" for key, (its, ours) in shapes.items() if its != ours]:
+    unlike = []
+    for key in filter(other.__contains__, first):
+        expected = list(getattr(first[key], "shape", ()))
+        found = list(getattr(other[key], "shape", ()))
+        if found != expected:
+            unlike.append(f"{key} is {found}, not {expected}")
+    if unlike:
         problems.append(listed(unlike))
     if problems:
         raise SnapshotError(f"{name} does not match the first snapshot: {'; '.join(problems)}")

@@ -14,23 +14,21 @@ MOST_ELEMENTS_READ = 2**24
 
 
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """`isinstance` would ask a proxy for its `__class__`, which runs its code."""
+    """Like `isinstance(value, Tensor)`, but without asking a proxy for `__class__`, which runs its code."""
     return issubclass(type(value), torch.Tensor)
 
 
 def describe_tensor(tensor: torch.Tensor, *, values: bool = False) -> TensorInfo:
-    """Without `values` no device data is touched. With it, unreadable values are left as None."""
+    """Return a tensor's metadata. Only with `values` is its data read, for the range, where it can be."""
     with without_overrides():
-        shape = _shape(tensor)
-        grad_fn = _grad_fn_name(tensor)
         return TensorInfo(
             dtype=str(tensor.dtype).removeprefix("torch."),
-            shape=shape,
+            shape=_shape(tensor),
             device=str(tensor.device),
             nbytes=_nbytes(tensor),
             layout="nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch."),
             requires_grad=tensor.requires_grad,
-            grad_fn=grad_fn,
+            grad_fn=_grad_fn_name(tensor),
             values=_values(tensor) if values else None,
         )
 
@@ -39,9 +37,10 @@ def chunks(tensor: torch.Tensor, size: int = _CHUNK) -> Iterator[torch.Tensor]:
     """Views of at most `size` elements that together cover a strided tensor, whatever its strides."""
     if tensor.numel() <= size:
         yield tensor
-    elif (row := tensor.numel() // len(tensor)) <= size:
-        for start in range(0, len(tensor), size // row):
-            yield tensor[start : start + size // row]
+    elif tensor.numel() // len(tensor) <= size:
+        rows = size // (tensor.numel() // len(tensor))
+        for start in range(0, len(tensor), rows):
+            yield tensor[start : start + rows]
     else:
         for index in range(len(tensor)):
             yield from chunks(tensor[index], size)
@@ -51,7 +50,8 @@ def sample_of(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """A view of at most `most` elements, spread evenly over a strided tensor."""
     while tensor.numel() > most:
         longest = max(range(tensor.dim()), key=tensor.size)
-        tensor = tensor[(slice(None),) * longest + (slice(None, None, 2),)]
+        whole_dimensions = (slice(None),) * longest
+        tensor = tensor[*whole_dimensions, ::2]
     return tensor
 
 
@@ -109,7 +109,8 @@ def _read(tensor: torch.Tensor) -> Values:
         if not (low.isfinite() and high.isfinite()):
             nans += int(chunk.isnan().sum())
             infinities += int(chunk.isinf().sum())
-            if not (chunk := chunk[chunk.isfinite()]).numel():
+            chunk = chunk[chunk.isfinite()]
+            if not chunk.numel():
                 continue
             low, high = torch.aminmax(chunk)
         ends += [low.item(), high.item()]
@@ -118,7 +119,7 @@ def _read(tensor: torch.Tensor) -> Values:
 
 
 def _comparable(chunk: torch.Tensor) -> torch.Tensor:
-    """In a type that `aminmax` takes."""
+    """Convert `chunk` to a dtype that `aminmax` accepts."""
     if chunk.is_complex():
         return chunk.abs()
     if chunk.dtype is torch.bool:

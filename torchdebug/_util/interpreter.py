@@ -14,7 +14,7 @@ _REFERENCES_TO_AN_UNUSED_COPY = 3  # The frame's, our variable's, and the argume
 
 
 def is_function(code: CodeType) -> bool:
-    """False for the code of a module, a cell or a class body."""
+    """Return whether `code` belongs to a function, and not to a module, a cell or a class body."""
     return bool(code.co_flags & CO_OPTIMIZED)
 
 
@@ -37,12 +37,12 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
 
 
 def locals_of(frame: FrameType) -> Mapping[str, Any]:
-    """A function's are copied: it may go on running, and must not be left holding what it deletes."""
+    """Return a frame's variables: a copy for a function, and the live mapping for a module or a cell."""
     return read_locals(frame) if is_function(frame.f_code) else frame.f_locals
 
 
 def drop_copied_locals(frame: FrameType) -> None:
-    """Before Python 3.13 a frame keeps the copy that `f_locals` made, and so pins deleted tensors."""
+    """Empty the copy that reading `f_locals` leaves on a frame before Python 3.13, as it pins tensors."""
     # Under a debugger Python writes the copy back, which would unbind the variables.
     if LOCALS_ARE_A_COPY and frame.f_trace is None:
         copy = frame.f_locals

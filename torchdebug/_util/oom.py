@@ -28,6 +28,7 @@ _REQUEST = re.compile(
 )
 _BYTES_IN = {None: 1, "K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}  # MPS writes GB and means GiB.
 
+# Values of cudaError_t. A "sticky" error is one that every later CUDA call in the process returns too.
 _CUDA_OUT_OF_MEMORY = 2
 _STICKY_CODES = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 _STICKY = re.compile(
@@ -88,7 +89,8 @@ def chain(error: BaseException) -> Iterator[BaseException]:
     seen = set()
     pending = [error]
     while pending:
-        if id(current := pending.pop()) not in seen:
+        current = pending.pop()
+        if id(current) not in seen:
             seen.add(id(current))
             yield current
             pending += [link for link in (current.__context__, current.__cause__) if link is not None]

@@ -37,7 +37,8 @@ def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
             raise OptionError(f"{typed!r} is not a share of the device: give more than 0% and at most 100%")
         return Size(number, is_percentage=True)
     base = 1000 if unit in ("kb", "mb", "gb", "tb") else 1024
-    amount = number * base ** "bkmgt".index(unit[0])
+    power = "bkmgt".index(unit[0])
+    amount = number * base**power
     if amount < 1:
         raise OptionError(f"{typed!r} leaves no memory at all: give a size like 2GB, 2GiB, 512m or 80%")
     return Size(amount)
@@ -55,5 +56,8 @@ def format_size(size: float) -> str:
     """Three significant digits in binary units: `512 B`, `1.50 KiB`, `384 MiB`, `7.61 GiB`."""
     name, factor = unit_for(size)
     value = size / factor
-    decimals = 0 if factor == 1 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
-    return f"{value:.{decimals}f} {name}"
+    if factor == 1 or abs(value) >= 99.95:
+        return f"{value:.0f} {name}"
+    if abs(value) >= 9.995:
+        return f"{value:.1f} {name}"
+    return f"{value:.2f} {name}"

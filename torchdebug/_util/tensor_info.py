@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Values:
+    """The range of a tensor's values, and how many are not finite."""
+
     low: float | None
     high: float | None
     """The least and greatest finite values; None where there are none."""
@@ -12,6 +14,10 @@ class Values:
     infinities: int
     sampled: bool = False
     """Only part of a very large tensor was read."""
+
+    @property
+    def has_non_finite(self) -> bool:
+        return self.nans > 0 or self.infinities > 0
 
     def __str__(self) -> str:
         pieces = [] if self.low is None or self.high is None else [_range(self.low, self.high)]
@@ -37,7 +43,8 @@ class TensorInfo:
     def __str__(self) -> str:
         """`float32[4, 512] cuda:0`."""
         shape = ", ".join("*" if size is None else str(size) for size in self.shape)
-        return f"{self.dtype}[{shape}] {self.device}" + f" {self.layout}" * (self.layout != "strided")
+        text = f"{self.dtype}[{shape}] {self.device}"
+        return text if self.layout == "strided" else f"{text} {self.layout}"
 
 
 def _range(low: float, high: float) -> str:

@@ -16,13 +16,16 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """`1 step`, `1,200 steps`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
     """`a, b and c`, or `a, b, c, d and 7 more`."""
-    shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else list(names)
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most} more"]
+    if len(names) <= 1:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def plain_message(error: BaseException) -> str:
@@ -35,6 +38,8 @@ def as_keywords(text: str) -> str:
 
     def keyword(match: re.Match[str]) -> str:
         name = match[1].replace("-", "_")
-        return f'{name}="{match[2]}"' if match[2] else f"{name}=True" if name in _SWITCHES else f"`{name}`"
+        if match[2]:
+            return f'{name}="{match[2]}"'
+        return f"{name}=True" if name in _SWITCHES else f"`{name}`"
 
     return _FLAG.sub(keyword, _RETRIES.sub(r"retries=\1", text))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -36,17 +36,19 @@ def _parser(magic: str, description: str, default: str) -> LineParser:
 
 
 class _PostMortems:
-    """Keeps one session, for as long as its error is the last one."""
+    """Implements both magics. They share one `Session`, for as long as its error is the last one."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._session: Session | None = None
         self._inspector: Inspector | None = None
         self._saved: SavedLastError | None = None
+        """The last error as it was before the running debugging cell, to put back if that cell fails."""
         self.line_parser = _parser("%debug_shell", _LINE, "the innermost of your code or of a module")
         self.cell_parser = _parser("%%debug_shell", _CELL, "the selected one")
 
     def inspect(self, line: str) -> None:
+        """`%debug_shell`: show the widgets in a notebook, or open a prompt in a terminal."""
         choice = self._choose(self.line_parser, line)
         self._saved = None  # An error further down this cell is the user's own, and does count.
         if choice is None:
@@ -64,6 +66,7 @@ class _PostMortems:
             prompt_in(session)
 
     def run_cell(self, line: str, cell: str) -> None:
+        """`%%debug_shell`: run the cell in a frame."""
         __tracebackhide__ = True
         if (choice := self._choose(self.cell_parser, line)) is None:
             return
@@ -85,13 +88,30 @@ class _PostMortems:
         finally:
             hook.cache_size = size
 
-    def scope_for(self, line: str) -> "Scope | None":
-        """For completion, which must print nothing."""
-        if (session := self._current()) is None or not session.stack.frames:
+    def _scope_for(self, line: str) -> "Scope | None":
+        """Return the scope that a `%%debug_shell` line names, for tab completion. Prints nothing."""
+        session = self._current()
+        if session is None or not session.stack.frames:
             return None
         word = self.cell_parser.parse_line(line).frame
         number = session.selected if word is None else session.stack.find(word)
         return None if session.is_released(number) else session.scope(number)
+
+    def complete(self, original: Any, text: str, offset: int) -> Iterator[Any]:
+        """Complete a frame's names in a `%%debug_shell` cell. IPython's own hooks see only one line."""
+        line, newline, body = text.lstrip().partition("\n")
+        start = len(text) - len(body)
+        scope = None
+        if newline and offset >= start and line.split()[0] == "%%debug_shell":
+            with suppress(UsageError, LookupError):
+                scope = self._scope_for(line.removeprefix("%%debug_shell"))
+        if scope is None:
+            yield from original(text, offset)
+            return
+        with scope.completing(self._shell):
+            # A comment of the same length takes the place of the first line, so offsets stay as they are.
+            found = list(original("#" * (start - 1) + "\n" + body, offset))
+        yield from found
 
     def after_cell(self, result: Any) -> None:
         """A mistake in a debugging cell must not replace the error that is being debugged."""
@@ -109,7 +129,7 @@ class _PostMortems:
         self._inspector = None
 
     def _choose(self, parser: LineParser, line: str) -> "tuple[Session, int | None] | None":
-        """The session and the frame that `line` names; None once a sentence has said why there is none."""
+        """Return the session and the frame that `line` names, if any. Or print why not, and return None."""
         self._saved = SavedLastError()
         options = parser.parse_line(line)
         if options.help:
@@ -137,7 +157,8 @@ class _PostMortems:
         from torchdebug.shell.session import Session
 
         self._close_if_stale()
-        if self._session is None and (error := last_error()) is not None:
+        error = last_error()
+        if self._session is None and error is not None:
             self._session = Session(error, self._shell.user_ns)
         return self._session
 
@@ -148,6 +169,8 @@ class _PostMortems:
 
 
 def _magic(function: Callable[..., None], parser: LineParser) -> Callable[..., None]:
+    """Wrap a method in a function whose docstring is the parser's help, for `%debug_shell?`."""
+
     def debug_shell(*arguments: str) -> None:
         __tracebackhide__ = True
         function(*arguments)
@@ -157,7 +180,7 @@ def _magic(function: Callable[..., None], parser: LineParser) -> Callable[..., N
 
 
 def _keep_last_error(showtraceback: Callable[..., None], *arguments: Any, **options: Any) -> None:
-    """IPython records a mistyped magic as the last error, which would end the post-mortem and `%replay`."""
+    """Keep IPython from recording a mistyped magic as the last error, which would end the post-mortem."""
     saved = SavedLastError() if isinstance(sys.exception(), UsageError) else None
     showtraceback(*arguments, **options)
     if saved is not None:
@@ -173,36 +196,10 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
             registered(shell, "line", "debug_shell", _magic(post_mortems.inspect, post_mortems.line_parser)),
             registered(shell, "cell", "debug_shell", _magic(post_mortems.run_cell, post_mortems.cell_parser)),
             wrapped(shell, "showtraceback", _keep_last_error),
-            completing_cells(shell, "%%debug_shell", post_mortems.scope_for),
+            wrapped(shell.Completer, "completions", post_mortems.complete),
         ):
             yield
     finally:
         shell.events.unregister("post_run_cell", post_mortems.after_cell)
         post_mortems.close()
         forget()
-
-
-def completing_cells(
-    shell: InteractiveShell, magic: str, scope_for: Callable[[str], "Scope | None"]
-) -> AbstractContextManager[None]:
-    """Complete the body of a `magic` cell in the scope that the rest of its first line names.
-
-    IPython's own hooks see only the line with the cursor, so this wraps the completer's entry point.
-    """
-
-    def completions(original: Any, text: str, offset: int) -> Iterator[Any]:
-        line, newline, body = text.lstrip().partition("\n")
-        start = len(text) - len(body)
-        scope = None
-        if newline and offset >= start and line.split()[0] == magic:
-            with suppress(UsageError, LookupError):
-                scope = scope_for(line.removeprefix(magic))
-        if scope is None:
-            yield from original(text, offset)
-            return
-        with scope.completing(shell):
-            # A comment of the same length takes the place of the first line, so offsets stay as they are.
-            found = list(original("#" * (start - 1) + "\n" + body, offset))
-        yield from found
-
-    return wrapped(shell.Completer, "completions", completions)

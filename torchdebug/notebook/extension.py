@@ -23,7 +23,7 @@ def load(shell: InteractiveShell) -> None:
         for feature in (tracebacks, release, train_magic, memory_magic, debug_magic):
             stack.enter_context(feature.installed(shell, settings))
         # Left to the collector at exit, the features would clean up after their modules have gone.
-        atexit.register(leave := partial(unload, shell))
+        leave = atexit.register(partial(unload, shell))
         stack.callback(atexit.unregister, leave)
         _loaded[shell] = stack.pop_all()
 

@@ -41,7 +41,9 @@ class Inspector:
             layout=layout,
         )
         self._tensors = ipywidgets.Select(rows=rows, description="Tensor", layout=layout)
-        self._stack, self._plot, self._table = (ipywidgets.HTML() for _ in range(3))
+        self._stack = ipywidgets.HTML()
+        self._plot = ipywidgets.HTML()
+        self._table = ipywidgets.HTML()
         self._list_tensors()
         lists = ipywidgets.HBox([self._frames, self._tensors], layout={"flex_flow": "row wrap"})
         self._box = ipywidgets.VBox([self._stack, lists, self._plot, self._table])
@@ -61,8 +63,11 @@ class Inspector:
     def _draw(self) -> PlainReport:
         stack = self._session.stack_report()
         frame = self._session.frame_report(self._session.selected)
-        table = [*frame.parts(), *[Text(_HINT, "muted")] * (not frame.released)]
-        self._stack.value, self._table.value = to_html(stack.parts()), to_html(table)
+        table = list(frame.parts())
+        if not frame.released:
+            table.append(Text(_HINT, "muted"))
+        self._stack.value = to_html(stack.parts())
+        self._table.value = to_html(table)
         return PlainReport([*stack.parts(), *table])
 
     def _pick_frame(self, change: Any) -> None:
@@ -82,11 +87,11 @@ class Inspector:
         self._plot.value = to_html(parts)
 
     def _list_tensors(self) -> None:
-        labels = [
-            (printable(f"{name}: {describe_tensor(each)}"), name) for name, each in self._reachable().items()
-        ]
+        tensors = self._reachable().items()
         self._tensors.value = None
-        self._tensors.options = labels
+        self._tensors.options = [
+            (printable(f"{name}: {describe_tensor(each)}"), name) for name, each in tensors
+        ]
         self._tensors.value = None  # ipywidgets 7 picks the first of new options.
 
     def _reachable(self) -> dict[str, torch.Tensor]:
@@ -100,13 +105,12 @@ class Inspector:
         self._tensors.options = []
         self._tensors.disabled = True
         self._frames.disabled = self._session.is_closed
-        sentence = (
-            "This is no longer the last error. Run %debug_shell again for that one."
-            if self._session.is_closed
-            else "The tensors were released to free their memory; only descriptions remain."
-        )
+        sentence = "The tensors were released to free their memory; only descriptions remain."
+        if self._session.is_closed:
+            sentence = "This is no longer the last error. Run %debug_shell again for that one."
         self._plot.value = to_html([Text(sentence, "muted")])
 
 
 def _label(frame: FrameInfo) -> str:
-    return printable(f"{frame.number}  {frame}" + f", {frame.location}" * (frame.module_path is None))
+    where = f", {frame.location}" if frame.module_path is None else ""
+    return printable(f"{frame.number}  {frame}{where}")

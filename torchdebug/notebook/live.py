@@ -13,6 +13,7 @@ from IPython.display import DisplayHandle
 from torchdebug._util.patching import wrapped
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding
+from torchdebug.reports.html import to_html
 from torchdebug.reports.painter import Painter
 from torchdebug.reports.parts import Part, Preformatted, Text
 from torchdebug.reports.run import RunReport, StepRecord
@@ -43,6 +44,8 @@ def without_last_failure(report: RunReport) -> RunReport:
 
 
 class LiveListener(Listener):
+    """Keeps two outputs of the cell up to date: the run's picture, and its progress or summary."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._undo = ExitStack()
@@ -86,37 +89,32 @@ class LiveListener(Listener):
             self._text.update(_BLANK, raw=True)
             return
         if self._was_cleared:
-            for handle in (
-                self._plot,
-                self._text,
-            ):  # They are still there if it was a widget that was cleared.
-                handle.update(_BLANK, raw=True)
-            self._plot, self._text = DisplayHandle(), DisplayHandle()
+            # The old outputs are still there if it was only a widget that was cleared.
+            self._plot.update(_BLANK, raw=True)
+            self._text.update(_BLANK, raw=True)
+            self._plot = DisplayHandle()
+            self._text = DisplayHandle()
             self._reserve_places()
         summary = without_last_failure(report)
         self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
-        from torchdebug.reports.figures import to_png
+        from torchdebug.reports.figures import to_png  # Matplotlib is slow to import, so the text goes first.
 
         self._show(to_png(report.figure()))
 
     def _refresh(self) -> None:
-        from torchdebug.reports.html import to_html
-
         progress = self.run.progress()
         report = self.run.report()
         lines = [str(progress), *map(str, report.decisions[-_DECISIONS_SHOWN:])]
         parts: list[Part] = [Text(lines[0]), *map(Preformatted, lines[1:])]
         findings = [Text(str(finding), "warning") for finding in report.findings]
-        total = progress.max_steps
-        bar = (
-            "<progress></progress>"
-            if total is None
-            else f'<progress value="{progress.steps}" max="{total}"></progress>'
-        )
+        bar = "<progress></progress>"
+        if progress.max_steps is not None:
+            bar = f'<progress value="{progress.steps}" max="{progress.max_steps}"></progress>'
         text = "\n".join([*(finding.text for finding in findings), *lines])
         html = (to_html(findings) if findings else "") + bar + to_html(parts)
         self._text.update({"text/plain": text, "text/html": html}, raw=True)
-        if (now := time.monotonic()) >= self._plot_due and report.steps:
+        now = time.monotonic()
+        if now >= self._plot_due and report.steps:
             self._painter.request(report)
             self._plot_due = now + _PLOT_SECONDS
         self._text_due = now + _TEXT_SECONDS
@@ -127,12 +125,11 @@ class LiveListener(Listener):
 
     def _note_clearing(self, send: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         message = args[1] if len(args) > 1 else kwargs.get("msg_or_type")
-        self._was_cleared |= (
-            message.get("msg_type") if isinstance(message, dict) else message
-        ) == "clear_output"
+        kind = message.get("msg_type") if isinstance(message, dict) else message
+        if kind == "clear_output":
+            self._was_cleared = True
         return send(*args, **kwargs)
 
     def _show(self, png: bytes) -> None:
-        self._plot.update(
-            {"image/png": base64.b64encode(png).decode(), "text/plain": "<plot of the run>"}, raw=True
-        )
+        encoded = base64.b64encode(png).decode()
+        self._plot.update({"image/png": encoded, "text/plain": "<plot of the run>"}, raw=True)

@@ -18,7 +18,7 @@ _PUNCTUATION = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")
 _LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
 _BRACES = re.compile(r"\{[^{}]+\}")
 _VARIABLE = re.compile(rf"{_BRACES.pattern}|\$[^\W\d]\w*(?:\.\w+)*")
-# A backslash escapes nothing: it is part of a Windows path.
+# A quoted text, a variable or one character. A backslash escapes nothing: it is part of a Windows path.
 _PIECE = re.compile(rf"""(["'])((?:{_BRACES.pattern}|(?!\1).)*+)\1|{_VARIABLE.pattern}|\S""")
 _WORD = re.compile(rf"(?:{_PIECE.pattern})+")
 
@@ -78,9 +78,9 @@ class LineParser(argparse.ArgumentParser):
         raise UsageError(f"{self.prog}: {message}")
 
     def parse_line(self, line: str, variables: dict[str, Any] | None = None) -> argparse.Namespace:
-        """Give `variables` if the magic has turned IPython's own expansion off."""
+        """Parse `line`. With `variables`, `{name}` and `$name` are filled in from them."""
         try:
-            words = list(words_of(line, variables))
+            words = list(_words_of(line, variables))
         except OptionError as error:
             self.error(str(error))
         options, unknown = self.parse_known_args(self.regroup(words))
@@ -89,6 +89,7 @@ class LineParser(argparse.ArgumentParser):
         return options
 
     def regroup(self, words: list[str]) -> list[str]:
+        """A subclass may join words here, before argparse sees them."""
         return words
 
     def _about_unknown(self, typed: str, *, is_first: bool) -> str:
@@ -103,14 +104,21 @@ class LineParser(argparse.ArgumentParser):
         return f"{start}; {advice}{self.prog}? lists the options."
 
 
-def words_of(line: str, variables: dict[str, Any] | None = None) -> Iterator[str]:
-    """Without `variables`, nothing is filled in. Raises `OptionError`."""
-    for word in _WORD.finditer(_LONG_DASH.sub("--", line.translate(_PUNCTUATION))):
+def _words_of(line: str, variables: dict[str, Any] | None = None) -> Iterator[str]:
+    """Split `line` into words as a shell would, and then fill in `variables`. Raises `OptionError`.
+
+    IPython fills them in first. A value with a space, a quote or a `#` then falls apart, and one unknown
+    name, even in a comment, silently leaves all of them as they were typed.
+    """
+    line = _LONG_DASH.sub("--", line.translate(_PUNCTUATION))
+    for word in _WORD.finditer(line):
         if word[0].startswith("#"):
             return
         text = _PIECE.sub(partial(_text_of, variables), word[0])
-        holds_options = _VARIABLE.fullmatch(word[0]) and text.strip()[:1] in ("", "-")
-        yield from words_of(text) if holds_options else [text]
+        if _VARIABLE.fullmatch(word[0]) and text.strip()[:1] in ("", "-"):
+            yield from _words_of(text)  # The variable holds options, such as "--limit 2GB", or nothing.
+        else:
+            yield text
 
 
 def _text_of(variables: dict[str, Any] | None, piece: re.Match[str]) -> str:
@@ -120,7 +128,8 @@ def _text_of(variables: dict[str, Any] | None, piece: re.Match[str]) -> str:
     text = quoted if quote else piece[0]
     if variables is None:
         return text
-    return (_BRACES if quote == "'" else _VARIABLE).sub(partial(_value_of, variables), text)
+    pattern = _BRACES if quote == "'" else _VARIABLE  # As in a shell, single quotes protect `$name`.
+    return pattern.sub(partial(_value_of, variables), text)
 
 
 def _value_of(variables: dict[str, Any], variable: re.Match[str]) -> str:

@@ -15,7 +15,7 @@ from torchdebug._util.text import printable
 from torchdebug.notebook.magics import LineParser, registered
 from torchdebug.notebook.release import release_now
 from torchdebug.notebook.settings import TorchDebug
-from torchdebug.reports.parts import Report
+from torchdebug.reports.memory import DeviceMemory, MemoryReport
 
 
 def _parser() -> LineParser:
@@ -24,25 +24,22 @@ def _parser() -> LineParser:
         "Show what is allocated on each device, and which variables hold it.",
         "Options can be combined, and are carried out in the order above.",
     )
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--release",
         action="store_true",
         help="let go of the last error's frames, and of tensors that only the output cache holds",
     )
-    parser.add_argument(
-        "--reset", action="store_true", help="collect garbage and empty the caches; show before and after"
-    )
-    parser.add_argument(
+    add("--reset", action="store_true", help="collect garbage and empty the caches; show before and after")
+    add(
         "--allocator",
         nargs="+",
         action="extend",
         metavar="SETTINGS",
         help="change settings of the GPU allocator, such as expandable_segments:True, and keep the others",
     )
-    parser.add_argument("--record", action="store_true", help="start recording CUDA allocation history")
-    parser.add_argument(
-        "--dump", metavar="FILE", help="write the snapshot that PyTorch's memory viewer opens"
-    )
+    add("--record", action="store_true", help="start recording CUDA allocation history")
+    add("--dump", metavar="FILE", help="write the snapshot that PyTorch's memory viewer opens")
     return parser
 
 
@@ -103,7 +100,7 @@ def _reset(shell: InteractiveShell) -> None:
         print("A reset leaves the last error's frames alone: %memory --release frees their tensors.")
 
 
-def _report(shell: InteractiveShell) -> Report:
+def _report(shell: InteractiveShell) -> MemoryReport:
     if "torch" in sys.modules:
         from torchdebug.memory.report import report_on
         from torchdebug.memory.scopes import scopes_of
@@ -112,7 +109,6 @@ def _report(shell: InteractiveShell) -> Report:
 
     # There are no tensors yet, and importing torch would take seconds and fix the allocator's backend.
     from torchdebug.memory import host
-    from torchdebug.reports.memory import DeviceMemory, MemoryReport
 
     cpu = DeviceMemory("cpu", host.capacity(), host.used_by_others(), host.resident_size(), 0, None, ())
     return MemoryReport((cpu,))

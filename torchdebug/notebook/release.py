@@ -23,7 +23,7 @@ _DEBUGGING_LINE = re.compile(
 )
 
 _failures: dict[InteractiveShell, list[BaseException]] = {}
-"""Those whose frames are due for release."""
+"""For each shell, the errors whose frames will be released before its next ordinary cell."""
 
 
 class _Interrupt(ast.NodeTransformer):
@@ -49,7 +49,8 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         if raised is not None and (failures or should_release(raised)):
             _add(failures, raised)
         # %run shows an error and does not raise it.
-        if (shown := getattr(sys, "last_value", None)) is not None and should_release(shown):
+        shown = getattr(sys, "last_value", None)
+        if shown is not None and should_release(shown):
             _add(failures, shown)
 
     def before_cell(info: ExecutionInfo) -> None:
@@ -80,13 +81,12 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
 
 def release_now(shell: InteractiveShell) -> "Release":
     """Release the last error's frames, whatever its kind, and tensors that only the output cache holds."""
-    if getattr(sys, "last_value", None) is not None:
-        _add(_failures[shell], sys.last_value)
+    _add(_failures[shell], getattr(sys, "last_value", None))
     return _release(shell, outputs=True)
 
 
 def release_last_error(shell: InteractiveShell) -> None:
-    """For a run that has run out of memory: an earlier cell's error may be what holds it."""
+    """Release an earlier cell's failed frames. A run calls this when it is out of memory."""
     if shell in _failures and getattr(sys, "last_value", None) is not None:
         _add(_failures[shell], sys.last_value)
         _drop_frames(shell)
@@ -108,20 +108,25 @@ def _add(failures: list[BaseException], error: object) -> None:
 
 
 def _is_inside_a_cell() -> bool:
-    """A magic or a debugger's prompt can run cells of its own."""
+    """Return whether another cell is running, as when a magic or a debugger's prompt runs one of its own."""
     return any(frame.f_code is InteractiveShell.run_code.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _release(shell: InteractiveShell, outputs: bool) -> "Release":
     from torchdebug.memory.release import release
 
-    return release(lambda: _drop_frames(shell) + (_drop_outputs(shell) if outputs else []), shell.user_ns)
+    def drop() -> list[str]:
+        dropped = _drop_frames(shell)
+        return dropped + _drop_outputs(shell) if outputs else dropped
+
+    return release(drop, shell.user_ns)
 
 
 def _drop_frames(shell: InteractiveShell) -> list[str]:
     from torchdebug.shell.session import remember_frames
 
-    if not (failures := _failures[shell]):
+    failures = _failures[shell]
+    if not failures:
         return []
     try:
         # The one remembered last is what %debug_shell shows from now on.

@@ -1,4 +1,4 @@
-"""`%run` inside a training cell. It catches whatever its script raises, shows it, and goes on."""
+"""Support for `%run` inside a training cell. `%run` catches its script's errors, so the run must be told."""
 
 import sys
 from collections.abc import Callable

@@ -21,6 +21,7 @@ from torchdebug.notebook.settings import TorchDebug
 
 _RULE = "-" * 75
 
+# IPython's own formatter, for the error at hand. It takes a traceback, and how many frames to skip.
 _Stock = Callable[[TracebackType | None, int | None], list[str]]
 
 
@@ -34,11 +35,12 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         kind, error, traceback, *_ = args
 
         def stock(shown: TracebackType | None, offset: int | None) -> Any:
-            return original(kind, error, shown, offset, *args[4:], **_without_offset(kwargs))
+            options = {name: value for name, value in kwargs.items() if name != "tb_offset"}
+            return original(kind, error, shown, offset, *args[4:], **options)
 
         try:
             lines = _format(shell, settings, error, stock)
-        except Exception as ours:
+        except Exception as ours:  # The user must still see their own error.
             return [*original(*args, **kwargs), apology(ours)]
         if lines is None:
             return original(*args, **kwargs)
@@ -54,7 +56,7 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
 
 
 def _syntax_error(original: Any, kind: object, error: Any, frames: Any, *args: Any, **kwargs: Any) -> Any:
-    """A cell that one of our magics cannot compile looks like any other such cell."""
+    """Hide our frames from the syntax error of a cell that one of our magics compiled."""
     stack = frames_of(getattr(error, "__traceback__", None))
     is_ours = stack and stack[-1].library in ("IPython", "codeop", "ast") and _passes_through_us(error)
     return original(kind, error, [] if is_ours else frames, *args, **kwargs)
@@ -63,7 +65,7 @@ def _syntax_error(original: Any, kind: object, error: Any, frames: Any, *args: A
 def _format(
     shell: InteractiveShell, settings: TorchDebug, error: BaseException, stock: _Stock
 ) -> list[str] | None:
-    """None where IPython's own traceback is right as it is."""
+    """Return the lines to show for `error`, or None where IPython's own traceback will do."""
     report = report_if_relevant(error) if settings.explain_errors else None
     if report is None:
         return _with_frames(error, frames_of, stock) if _passes_through_us(error) else None
@@ -102,10 +104,6 @@ def _passes_through_us(error: BaseException) -> bool:
     return any(library_of(frame) == "torchdebug" for frame in frames)
 
 
-def _without_offset(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if name != "tb_offset"}
-
-
 def _not_retried() -> str:
     hooks = sys.modules.get("torchdebug.training.watch.hooks")
     is_in_run = hooks is not None and hooks.Hooks.active is not None
@@ -114,6 +112,7 @@ def _not_retried() -> str:
 
 @contextmanager
 def _as_host(shell: InteractiveShell) -> Iterator[None]:
+    """Have error reports name cells, and word their hints as magics."""
     with _cell_names(shell.compile) as cell_name:
         host = Host(
             cell_name,
@@ -128,6 +127,7 @@ def _as_host(shell: InteractiveShell) -> Iterator[None]:
 
 @contextmanager
 def _cell_names(compiler: Any) -> Iterator[Callable[[str], str | None]]:
+    """Yield a function that turns a file name into `Cell In[2]`, or None if it is not a cell's."""
     if hasattr(compiler, "format_code_name"):
         yield lambda filename: " ".join(compiler.format_code_name(filename) or ()) or None
         return

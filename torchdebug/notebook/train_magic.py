@@ -45,7 +45,7 @@ class _Parser(LineParser):
         return f"Example:\n\n{super().format_help()}"
 
     def regroup(self, words: list[str]) -> list[str]:
-        """`--limit 2 GB` needs no quotes."""
+        """Join a size to its unit, so that `--limit 2 GB` needs no quotes."""
         grouped: list[str] = []
         for word in words:
             if _LIMIT_WITHOUT_UNIT.search(" ".join(grouped[-2:])) and not word.startswith("-"):
@@ -55,13 +55,14 @@ class _Parser(LineParser):
         return grouped
 
 
-def _interval(text: str) -> str | int:
+def _reset_interval(text: str) -> str | int:
     return int(text) if text.isdecimal() else text.lower()
 
 
 def _count(text: str) -> int:
     with suppress(ValueError):
-        if (number := float(_THOUSANDS.sub("", text))).is_integer():
+        number = float(_THOUSANDS.sub("", text))
+        if number.is_integer():
             return int(number)
     hint = f"; for a variable's value write {{{text}}}" if text.isidentifier() and text != "None" else ""
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number{hint}")
@@ -100,7 +101,7 @@ _add(
 )
 _add(
     "--reset",
-    type=_interval,
+    type=_reset_interval,
     default="epoch",
     metavar="never|epoch|N",
     help="reset caches. epoch (default): at the start, between epochs and at the end. N: that, and every "
@@ -170,8 +171,9 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     @no_var_expand
     def train_step(line: str, cell: str) -> object:
         if below := _MAGIC_BELOW.match(cell):  # It would hide the cell's loop from us, so it goes outside.
+            magic, arguments = below.groups()
             return shell.run_cell_magic(
-                below[1], below[2].strip(), f"%%train_step {line}\n{cell[below.end() :]}"
+                magic, arguments.strip(), f"%%train_step {line}\n{cell[below.end() :]}"
             )
         options = vars(PARSER.parse_line(line, shell.user_ns))
         if options.pop("help"):

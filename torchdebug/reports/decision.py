@@ -10,16 +10,21 @@ from torchdebug.reports.timeline import EVALUATION
 
 @dataclass(frozen=True)
 class Condition:
+    """One thing that had to be true for a run to go on, shown as a line that starts with yes or no."""
+
     holds: bool
     statement: str
     reason: str = ""
 
     def __str__(self) -> str:
-        return f"{'yes' if self.holds else 'no':5}{self.statement}" + f" ({self.reason})" * bool(self.reason)
+        line = f"{'yes' if self.holds else 'no':5}{self.statement}"
+        return f"{line} ({self.reason})" if self.reason else line
 
 
 @dataclass(frozen=True)
 class Decision:
+    """One time that memory ran out: where, what was checked, and what was done. Sizes are in bytes."""
+
     step: int
     phase: str
     module: str | None
@@ -50,9 +55,10 @@ class Decision:
             when = f"After step {self.step - 1}" if self.step > 1 else "Before step 1"
         lines = [f"{when}: {what}{who} in {self.phase}{where} ({wanted}{use})"]
         lines += [f"  {condition}" for condition in self.conditions]
-        again = f" (and {counted(self.repeats, 'time')} more)" * bool(self.repeats)
-        lines.append(f"  -> {self.action}" + f": {self.outcome}" * bool(self.outcome) + again)
-        return "\n".join(lines)
+        action = f"{self.action}: {self.outcome}" if self.outcome else self.action
+        if self.repeats:
+            action += f" (and {counted(self.repeats, 'time')} more)"
+        return "\n".join([*lines, f"  -> {action}"])
 
 
 def without_repeats(decisions: Iterable[Decision]) -> Iterator[Decision]:

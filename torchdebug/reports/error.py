@@ -14,6 +14,7 @@ BETWEEN_STEPS = "the code around the steps"
 
 _ATTRIBUTE = "_torchdebug_run_context"
 
+# Takes a key of `_COLOURS` (or "") and a text, and returns the text as it is to be printed.
 Paint: TypeAlias = Callable[[str, str], str]
 _HEADER_WIDTH = 75
 _VARIABLES_WIDTH = 100
@@ -29,23 +30,25 @@ _LINKS = {
 
 @dataclass(frozen=True)
 class RunContext:
+    """What a training run knew when an error left it. It travels on the exception, for the error report."""
+
     step: int
     """The step that failed, counted from 1."""
     phase: str
     decisions: tuple[Decision, ...] = ()
-    """Those about the unit that failed."""
+    """What was decided each time that this step ran out of memory."""
     notes: tuple[str, ...] = ()
     """Sentences for the end of the report."""
     memory: tuple[str, ...] = ()
     """If memory ran out, sentences on where it went and what would help."""
 
     def place(self) -> str:
-        """Empty before the first step."""
+        """Return the words that follow "The run stopped", or "" before the first step."""
         if self.phase == EVALUATION and self.step > 1:
             return f"in evaluation, after step {self.step - 1}"
         if self.phase not in (BETWEEN_STEPS, EVALUATION):
             return f"in step {self.step} (counted from 1), in {self.phase}"
-        return f"after step {self.step - 1}" * (self.step > 1)
+        return f"after step {self.step - 1}" if self.step > 1 else ""
 
     def attach(self, error: BaseException) -> None:
         vars(error)[_ATTRIBUTE] = self
@@ -67,8 +70,9 @@ class Variable:
             return f"{self.name} = {self.value}"
         values = self.value.values
         # The range of indices or labels is often the cause; that of activations seldom is.
-        is_telling = values and (values.nans or values.infinities or "int" in self.value.dtype)
-        return f"{self.name}: {self.value}" + f" ({values})" * bool(is_telling)
+        if values and (values.has_non_finite or "int" in self.value.dtype):
+            return f"{self.name}: {self.value} ({values})"
+        return f"{self.name}: {self.value}"
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Raised:
     message: str
     frames: tuple[ShownFrame | Gap, ...]
     leads_on_as: Literal["cause", "context"] | None = None
-    """What it is to the next one."""
+    """Whether this is the `__cause__` or the `__context__` of the next exception; None for the last."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,8 @@ class ErrorReport(Report):
         return "\n".join([*traceback_lines(self), *explanation_lines(self)])
 
     def __repr__(self) -> str:
-        return f"<ErrorReport of {self.exceptions[-1].kind}" + f" in {self.module}" * bool(self.module) + ">"
+        where = f" in {self.module}" if self.module else ""
+        return f"<ErrorReport of {self.exceptions[-1].kind}{where}>"
 
 
 def plain(style: str, text: str) -> str:
@@ -157,10 +162,12 @@ def traceback_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
 
 def explanation_lines(report: ErrorReport, paint: Paint = plain) -> list[str]:
     """What follows the traceback, starting with a blank line. The cause comes last, where the eye lands."""
-    lines = [paint("strong", "Module call stack:"), *_calls(report.calls, paint)] if report.calls else []
+    lines = []
+    if report.calls:
+        lines += [paint("strong", "Module call stack:"), *_calls(report.calls, paint)]
     run = report.run
-    if run and not run.decisions and (place := run.place()):
-        lines.append(paint("gap", f"The run stopped {place}."))
+    if run and not run.decisions and run.place():
+        lines.append(paint("gap", f"The run stopped {run.place()}."))
     lines += [paint("strong", cause) for cause in report.causes]
     if run:
         lines += [paint("", str(each)) for each in (*run.notes, *without_repeats(run.decisions))]
@@ -171,25 +178,29 @@ def _exception(raised: Raised, paint: Paint) -> Iterator[str]:
     kind = paint("error", raised.kind)
     yield kind + " Traceback (most recent call last)".rjust(_HEADER_WIDTH - len(raised.kind))
     for frame in raised.frames:
-        yield from [f"    {_gap(frame, paint)}"] if isinstance(frame, Gap) else _frame(frame, paint)
-    yield kind + paint("", f": {raised.message}") * bool(raised.message)
+        if isinstance(frame, Gap):
+            yield f"    {_gap(frame, paint)}"
+        else:
+            yield from _frame(frame, paint)
+    yield f"{kind}: {printable(raised.message)}" if raised.message else kind
     if raised.leads_on_as:
         yield from ("", _LINKS[raised.leads_on_as], "")
 
 
 def _frame(frame: ShownFrame, paint: Paint) -> Iterator[str]:
-    yield paint("place", frame.place) + f", in {paint('name', frame.function)}" * bool(frame.function)
+    place = paint("place", frame.place)
+    yield f"{place}, in {paint('name', frame.function)}" if frame.function else place
     for line in frame.source:
         start, end = line.failing
         margin = f"> {line.number}".rjust(7, "-") if line.number == frame.line else f"{line.number:7}"
         code = (
-            paint("", line.text[:start]) + paint("failing", line.text[start:end]) + paint("", line.text[end:])
+            printable(line.text[:start]) + paint("failing", line.text[start:end]) + printable(line.text[end:])
         )
         yield f"{paint('place', margin)} {code}".rstrip()
-    yield from (" " * 8 + paint("name", row) for row in _packed(frame.variables))
+    yield from (" " * 8 + paint("name", row) for row in _in_rows(frame.variables))
 
 
-def _packed(variables: Sequence[Variable]) -> list[str]:
+def _in_rows(variables: Sequence[Variable]) -> list[str]:
     rows: list[str] = []
     for text in map(str, variables):
         if rows and len(rows[-1]) + len(text) < _VARIABLES_WIDTH:
@@ -206,17 +217,26 @@ def _calls(calls: Sequence[ShownCall | Gap], paint: Paint) -> Iterator[str]:
         if isinstance(call, Gap):
             yield _gap(call, paint)
             continue
-        arguments = [*map(str, call.arguments), *[f"{call.more_arguments} more"] * bool(call.more_arguments)]
-        padding = " " * (max(width - len(_heading(call)), 0) + 3)
-        yield paint("", _heading(call)) + (padding + paint("name", "; ".join(arguments))) * bool(arguments)
+        arguments = [str(argument) for argument in call.arguments]
+        if call.more_arguments:
+            arguments.append(f"{call.more_arguments} more")
+        line = printable(_heading(call))
+        if arguments:
+            line = f"{line:{width}}   {paint('name', '; '.join(arguments))}"
+        yield line
 
 
 def _heading(call: ShownCall) -> str:
-    others = [*call.other_paths[:2], *["..."] * (len(call.other_paths) > 2)]
     half = _LONGEST_PATH // 2
     path = call.path if len(call.path) <= _LONGEST_PATH else f"{call.path[:half]} ... {call.path[-half:]}"
-    return f"({call.title}) {path}" + f" (or {', '.join(others)}: the same module)" * bool(others)
+    if not call.other_paths:
+        return f"({call.title}) {path}"
+    others = ", ".join(call.other_paths[:2])
+    if len(call.other_paths) > 2:
+        others += ", ..."
+    return f"({call.title}) {path} (or {others}: the same module)"
 
 
 def _gap(gap: Gap, paint: Paint) -> str:
-    return paint("gap", f"... {gap.description} ..." + f" ({gap.hint})" * bool(gap.hint))
+    hint = f" ({gap.hint})" if gap.hint else ""
+    return paint("gap", f"... {gap.description} ...{hint}")

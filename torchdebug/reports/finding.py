@@ -24,7 +24,7 @@ class Leak:
     rate: int
     """Bytes per step."""
     kind: Literal["graphs", "nodes", "tensors", "unknown"]
-    """`nodes` is graphs after backward. They hold only host memory, and the rate is an estimate."""
+    """What is kept. `nodes` means graphs after backward: only host memory, at an estimated rate."""
     variable: str
     """Empty if no variable accounts for the growth."""
     function: str
@@ -34,21 +34,24 @@ class Leak:
     full_at_step: int
 
     def __str__(self) -> str:
-        who = f"`{self.variable}`" + f" in {self.function}()" * bool(self.function)
-        cause = {
+        about = "about " if self.kind == "nodes" else ""
+        return (
+            f"Leak: memory on {self.device} grows by {about}{format_size(self.rate)} per step, and its "
+            f"{format_size(self.capacity)} would be full at step {self.full_at_step:,}. {self._cause()}"
+        )
+
+    def _cause(self) -> str:
+        who = f"`{self.variable}` in {self.function}()" if self.function else f"`{self.variable}`"
+        caveat = "not the tensor" if self.device == "cpu" else "only .cpu() frees the device"
+        to_host = "" if self.device == "cpu" else ".detach().cpu() for a tensor, "
+        causes = {
             "graphs": f"{who} keeps each step's tensors with their autograd graph. "
-            "Store .item() for a number; .detach() drops the graph, but "
-            + ("not the tensor." if self.device == "cpu" else "only .cpu() frees the device."),
+            f"Store .item() for a number; .detach() drops the graph, but {caveat}.",
             "nodes": f"{who} keeps each step's autograd graph, whose nodes stay in host memory after "
             "backward. Store .item() for a number, or .detach() for a tensor.",
             "tensors": f"{who} keeps tensors from every step. Store .item() for a number, "
-            + ("" if self.device == "cpu" else ".detach().cpu() for a tensor, ")
-            + "or keep fewer.",
+            f"{to_host}or keep fewer.",
             "unknown": "No variable accounts for it: look for a hook or a library that keeps tensors, "
             "and give it .item() or .detach() values.",
-        }[self.kind]
-        return (
-            f"Leak: memory on {self.device} grows by {'about ' * (self.kind == 'nodes')}"
-            f"{format_size(self.rate)} per step, and its {format_size(self.capacity)} would be full "
-            f"at step {self.full_at_step:,}. {cause}"
-        )
+        }
+        return causes[self.kind]

@@ -64,14 +64,14 @@ class FrameInfo:
     number: int
     function: str
     module_path: str | None
-    """Only a module's `forward` has one."""
+    """The path of the module whose `forward` this frame is, if it is one."""
     location: str
     line: int
     source: tuple[tuple[int, str], ...]
     """The numbered lines around `line`."""
     is_users: bool
     error: str
-    """The error that passed through this frame, and how it is tied to the last one."""
+    """The title of the error that passed through this frame, such as `Caused by KeyError: 'x'`."""
 
     def __str__(self) -> str:
         """`(Linear.forward) head.1`, as in the module call stack of an error."""
@@ -91,6 +91,8 @@ class StackReport(Report):
         return parts
 
     def _rows(self, frames: list[FrameInfo]) -> list[list[str | Text]]:
+        """Return a row for each frame near either end or near the selected one, and fold the rest."""
+
         def is_listed(frame: FrameInfo) -> bool:
             from_an_end = min(frame.number - frames[0].number, frames[-1].number - frame.number)
             return from_an_end < _ALWAYS_LISTED or abs(frame.number - self.selected) <= 2

@@ -22,13 +22,17 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Holder:
+    """A variable that keeps memory alive, and how many bytes it keeps in each role."""
+
     name: str
     """As the user would type it."""
     sizes: tuple[tuple[Role, int], ...]
     storages: int
     shared: int = 0
+    """The bytes that the variables in `shared_with` keep alive too."""
     shared_with: tuple[str, ...] = ()
     behind_views: int = 0
+    """The bytes that are alive only because a much smaller view refers to their storage."""
 
     @property
     def size(self) -> int:
@@ -36,13 +40,14 @@ class Holder:
 
     def remarks(self) -> str:
         what = {Role.GRAPHS: "tensors saved by its graph", Role.OTHER: "tensors"}
+        first_role, _ = self.sizes[0]
         if len(self.sizes) > 1:
             pieces = [", ".join(f"{what.get(role, role)} {format_size(size)}" for role, size in self.sizes)]
-        elif (role := self.sizes[0][0]) is Role.OTHER:
+        elif first_role is Role.OTHER:
             pieces = [counted(self.storages, "tensor")]
         else:
-            pieces = [what.get(role, role)]
-        if 4 * self.behind_views > self.size:
+            pieces = [what.get(first_role, first_role)]
+        if self.behind_views > self.size / 4:
             pieces.append("a small view keeps its whole storage (.clone() it)")
         if self.shared_with:
             amount = "" if self.shared >= 0.995 * self.size else f"{format_size(self.shared)} "
@@ -58,7 +63,7 @@ class DeviceMemory:
     reserved: int
     allocated: int
     unreleasable: int | None
-    """None where the allocator does not say."""
+    """The cache that a reset cannot return; None where the allocator does not say."""
     holders: tuple[Holder, ...]
     """The largest first."""
     rounding: int = 0
@@ -66,23 +71,22 @@ class DeviceMemory:
 
     @property
     def unattributed(self) -> int:
-        """With the holders and the rounding, this adds up to `allocated`."""
+        """The allocated bytes that neither a holder nor the rounding accounts for."""
         return max(0, self.allocated - self.rounding - sum(holder.size for holder in self.holders))
 
     def size_of(self, role: Role) -> int:
         return sum(size for holder in self.holders for kind, size in holder.sizes if kind is role)
 
     def parts(self) -> list[Part]:
-        is_cpu = self.device == "cpu"
-        figures = [
-            f"capacity {format_size(self.capacity)}",
-            f"other processes{'' if is_cpu else ' and contexts'} {format_size(self.other_processes)}",
-            f"reserved{' (resident size)' * is_cpu} {format_size(self.reserved)}",
-        ]
+        others = "other processes" if self.device == "cpu" else "other processes and contexts"
+        reserved = "reserved (resident size)" if self.device == "cpu" else "reserved"
         stuck = "unknown" if self.unreleasable is None else format_size(self.unreleasable)
-        figures.append(f"cache that a reset cannot return {stuck}")
+        figures = (
+            f"capacity {format_size(self.capacity)}, {others} {format_size(self.other_processes)}, "
+            f"{reserved} {format_size(self.reserved)}, cache that a reset cannot return {stuck}"
+        )
         parts: list[Part] = [Heading(f"{self.device}: {format_size(self.allocated)} allocated")]
-        parts.append(Text(", ".join(figures), "muted"))
+        parts.append(Text(figures, "muted"))
         if self.allocated:
             split = [f"{role} {format_size(self.size_of(role))}" for role in Role]
             if rest := self.rounding + self.unattributed:
@@ -97,19 +101,19 @@ class DeviceMemory:
         if len(rest) == 1:
             shown = list(self.holders)
             rest = ()
-        where = "held inside a library" + ", or a workspace such as cuBLAS's" * (self.device != "cpu")
+        where = "held inside a library"
+        if self.device != "cpu":
+            where += ", or a workspace such as cuBLAS's"
         remainder = [
             (counted(len(rest), "smaller holder"), sum(holder.size for holder in rest), ""),
             ("allocator rounding", self.rounding, ""),
             ("not attributed", self.unattributed, where),
         ]
-        return [
-            [Text(holder.name), Text(format_size(holder.size)), Text(holder.remarks())] for holder in shown
-        ] + [
-            [Text(cell, "muted") for cell in (name, format_size(size), remark)]
-            for name, size, remark in remainder
-            if size
-        ]
+        rows = [[Text(each.name), Text(format_size(each.size)), Text(each.remarks())] for each in shown]
+        for name, size, remark in remainder:
+            if size:
+                rows.append([Text(cell, "muted") for cell in (name, format_size(size), remark)])
+        return rows
 
 
 @dataclass(frozen=True)
@@ -157,23 +161,23 @@ class ResetReport(Report):
 
     def parts(self) -> list[Part]:
         columns = ("device", "allocated before", "after", "reserved before", "after", "freed")
-        rows = [[reset.device, *map(format_size, _figures(reset))] for reset in self.devices]
-        problems = [
-            Text(f"{reset.device} could not release its cache: {reset.problem}", "warning")
-            for reset in self.devices
-            if reset.problem
-        ]
+        rows = []
+        problems = []
+        for reset in self.devices:
+            allocated = reset.before.allocated, reset.after.allocated
+            reserved = reset.before.reserved, reset.after.reserved
+            rows.append([reset.device, *map(format_size, (*allocated, *reserved, reset.freed))])
+            if reset.problem:
+                problems.append(
+                    Text(f"{reset.device} could not release its cache: {reset.problem}", "warning")
+                )
         return [Table(columns, rows, right_aligned=columns[1:]), *problems]
-
-
-def _figures(reset: DeviceReset) -> tuple[int, ...]:
-    before = reset.before
-    after = reset.after
-    return before.allocated, after.allocated, before.reserved, after.reserved, reset.freed
 
 
 @dataclass(frozen=True)
 class Release(Report):
+    """What came back when a failed cell's frames or cached outputs were let go."""
+
     released: tuple[str, ...]
     devices: tuple[DeviceReset, ...]
     still_held: tuple[tuple[str, int], ...]
@@ -183,14 +187,13 @@ class Release(Report):
         return [Text(str(self))]
 
     def __str__(self) -> str:
-        """One line."""
         freed = {reset.device: reset.before.allocated - reset.after.allocated for reset in self.devices}
         least = max(0, *freed.values()) / 1000
         gains = [f"{format_size(size)} came back on {name}" for name, size in freed.items() if size > least]
         if self.released:
             line = f"Released {listed(self.released)}: {', '.join(gains) or '0 B came back'}."
         else:
-            line = f"No traceback or cached output held any tensor{''.join(f'; {gain}' for gain in gains)}."
+            line = "; ".join(["No traceback or cached output held any tensor", *gains]) + "."
         if self.still_held:
             names = [f"{name} ({format_size(size)})" for name, size in self.still_held]
             line += f" Still held by {listed(names)}; del what you no longer need."
@@ -206,12 +209,8 @@ class AllocatorChange(Report):
 
     def parts(self) -> list[Part]:
         if self.at_run_time:
-            what = (
-                f"Set {self.changed} with torch's run-time setter. It applies to new allocations from now on."
-            )
+            how = "with torch's run-time setter. It applies to new allocations from now on."
         else:
-            what = (
-                f"Set {self.changed} in the environment (PYTORCH_CUDA_ALLOC_CONF). "
-                "It takes effect when torch is imported."
-            )
-        return [Text(what + f" Kept {self.kept}." * bool(self.kept))]
+            how = "in the environment (PYTORCH_CUDA_ALLOC_CONF). It takes effect when torch is imported."
+        kept = f" Kept {self.kept}." if self.kept else ""
+        return [Text(f"Set {self.changed} {how}{kept}")]

@@ -12,7 +12,7 @@ from torchdebug.reports.run import RunReport
 
 
 class Painter:
-    """`show` is given each picture as a PNG, on a thread of its own. If the process fails, there are none."""
+    """Sends reports to a drawing process, and calls `show` with each PNG, from another thread."""
 
     def __init__(self, show: Callable[[bytes], None]) -> None:
         self._show = show
@@ -23,7 +23,7 @@ class Painter:
         self._thread = threading.Thread(target=self._paint, name="torchdebug", daemon=True)
 
     def request(self, report: RunReport) -> None:
-        """This returns at once. A report that is still waiting is dropped."""
+        """Ask for a picture of `report`, without waiting. If the process has failed, none comes."""
         self._next = report
         self._wake.set()
         if self._process is None and not self._is_closed:

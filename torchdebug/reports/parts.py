@@ -33,7 +33,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Picture:
-    """Left out of text."""
+    """An image. Only HTML shows it."""
 
     png: bytes
     description: str
@@ -43,7 +43,7 @@ Part: TypeAlias = Heading | Text | Preformatted | Table | Picture
 
 
 class Report:
-    """Prints as text and displays as HTML."""
+    """The base of all reports. A subclass gives `parts`, and then prints as text and displays as HTML."""
 
     def __init_subclass__(cls) -> None:
         # IPython prefers a subclass's own __repr__, which every dataclass has, to an inherited _repr_pretty_.

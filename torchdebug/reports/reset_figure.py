@@ -9,9 +9,8 @@ from torchdebug.reports.memory import DeviceReset, ResetReport
 
 def draw_reset(report: ResetReport) -> bytes:
     with new_figure(7, 1.45 * len(report.devices)) as figure:
-        for axes, reset in zip(
-            figure.subplots(len(report.devices), squeeze=False)[:, 0], report.devices, strict=True
-        ):
+        column = figure.subplots(len(report.devices), squeeze=False)[:, 0]
+        for axes, reset in zip(column, report.devices, strict=True):
             _draw_device(axes, reset)
     return to_png(figure)
 

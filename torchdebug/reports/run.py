@@ -23,7 +23,10 @@ Ending = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
 @dataclass(frozen=True)
 class StepRecord:
-    """One step, or in a long run several with their greatest figures. None where a CPU was not measured."""
+    """The figures of one step. In a long run a record covers `steps` steps, and has their largest sizes.
+
+    `allocated` and `peak` are None for steps on the CPU that were not measured.
+    """
 
     step: int
     steps: int
@@ -43,7 +46,7 @@ class StepRecord:
 class PhaseRecord:
     name: str
     allocated: int
-    """At its end."""
+    """The bytes allocated when the phase ended."""
     peak: int | None
     """None if it stayed below the peak of an earlier phase of the step."""
 
@@ -51,19 +54,19 @@ class PhaseRecord:
 @dataclass(frozen=True)
 class Evaluation:
     step: int
-    """The one before it."""
+    """The number of the training step that came before this evaluation."""
     peak: int
 
 
 @dataclass(frozen=True)
 class Resuming:
-    """What repeating the operators that ran out of memory took."""
+    """The cost of freeing memory for operators that ran out of it, and of calling them again."""
 
     steps: int
     seconds: float
     kinds_moved: tuple[str, ...]
     at_steps: tuple[int, ...]
-    """The last thousand of those steps."""
+    """The numbers of the steps in which it happened, up to the last thousand."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class RunReport(Report):
-    """Sizes are in bytes. Print it, or use `figure`, `records` and `save`."""
+    """What a training run did. Print it, or use `figure`, `records` and `save`. Sizes are in bytes."""
 
     ending: Ending
     device: str
@@ -114,7 +117,7 @@ class RunReport(Report):
     decisions: tuple[Decision, ...] = ()
     comparison: tuple[Trial, ...] = ()
     other_peaks: tuple[tuple[str, int], ...] = ()
-    """Of other devices and ranks."""
+    """The name and the peak of each other device and rank."""
     moved: int = 0
     """The most bytes that had been moved to the host at once."""
     findings: tuple[Finding, ...] = ()
@@ -128,20 +131,21 @@ class RunReport(Report):
     breakdown: dict[str, int] = field(default_factory=dict, hash=False)
     """The bytes at the peak, by kind."""
     peak_place: tuple[str, str | None] | None = None
-    """The phase and the module."""
+    """The phase and the module in which the peak was reached."""
     plain_peak: int | None = None
     """An estimate of the peak without torchdebug."""
     batch: int | None = None
     largest_batch: int | None = None
     """An estimate of the largest batch that fits with nothing moved."""
     batch_scale: float | None = None
-    """The same as a multiple of the batch, where the inputs do not show which dimension that is."""
+    """That estimate as a multiple of today's batch, for inputs that do not show the batch size."""
     is_short: bool = False
     """Whether memory ran out or nearly did."""
     advice: tuple[Advice, ...] = ()
     could_be_faster: bool = False
     """Whether everything was recomputed, with room to spare."""
     is_scripts: bool = False
+    """Whether it is from `TrainingRun`, so that advice names keywords and not the magic's flags."""
     is_peak_sampled: bool = False
     """Whether the true peak may be higher, as on a device that keeps none."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from torchdebug._util.sizes import format_size, unit_for
@@ -41,44 +41,50 @@ _LEAST_SHARE = 0.001
 
 
 def draw_run(report: RunReport) -> Figure:
-    # A process's resident size dwarfs its tensors, so on the CPU it gets an axis of its own.
-    is_cpu = report.device == "cpu"
     with new_figure(9.6, 5.2) as figure:
         grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
         left = figure.add_subfigure(grid[0])
         right = figure.add_subfigure(grid[1])
-        has_loss = any(record.loss is not None for record in report.history)
-        heights = 3, *[0.8] * is_cpu, *[1.4] * has_loss
-        column = left.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-        _draw_memory(column[0], column[int(is_cpu)], report)
-        if has_loss:
-            _draw_loss(column[-1], report)
-        _mark_events(column[-1] if has_loss else column[0], report)
-        last = max([report.steps, 1, *(each.step for each in report.decisions)])
-        column[-1].set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
-        column[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        column[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        entries = {
-            label: handle
-            for each in column
-            for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
-        }
-        left.legend(
-            entries.values(), entries.keys(), loc="outside lower center", ncols=4, columnspacing=1, fontsize=8
-        )
+        _draw_steps(left, report)
         upper, lower = right.subplots(2, height_ratios=(1.6 if report.comparison else 12, 1))
-        draw_timeline(upper, report)
-        (draw_comparison if report.comparison else draw_times)(lower, report)
+        _draw_timeline(upper, report)
+        if report.comparison:
+            _draw_comparison(lower, report)
+        else:
+            _draw_times(lower, report)
     return figure
 
 
+def _draw_steps(figure: SubFigure, report: RunReport) -> None:
+    heights = {"tensors": 3.0}
+    if report.device == "cpu":  # The resident size dwarfs the tensors, so it gets axes of its own.
+        heights["reserve"] = 0.8
+    if any(record.loss is not None for record in report.history):
+        heights["loss"] = 1.4
+    column = figure.subplots(len(heights), sharex=True, height_ratios=[*heights.values()], squeeze=False)[
+        :, 0
+    ]
+    panels = dict(zip(heights, column, strict=True))
+    _draw_memory(panels["tensors"], panels.get("reserve", panels["tensors"]), report)
+    if "loss" in panels:
+        _draw_loss(panels["loss"], report)
+    _mark_events(panels.get("loss", panels["tensors"]), report)
+    last = max([report.steps, 1, *(each.step for each in report.decisions)])
+    column[-1].set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
+    column[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    column[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1, fontsize=8)
+
+
 def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
+    """Draw allocated memory on `tensors` and reserved memory on `reserve`, which may be the same axes."""
     is_shared = tensors is reserve
     top = max(report.peak, report.reserved if is_shared else 0, 1)
     plain = report.plain_peak if exceeds_peak(report.plain_peak or 0, report) else None
     top = max(top, min(plain or 0, 2 * _FAR * top))
     ceiling = report.limit or report.capacity
-    top = max(top, ceiling) if ceiling <= _FAR * top else top
+    if ceiling <= _FAR * top:
+        top = max(top, ceiling)
     unit, scale = unit_for(top)
     reserve_unit, reserve_scale = (unit, scale) if is_shared else unit_for(report.reserved)
     _line(reserve, report, "reserved", reserve_scale, GREY, "reserved" if is_shared else "resident")
@@ -87,26 +93,17 @@ def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     if not report.history:
         tensors.plot(1, report.peak / scale, ".", color=ORANGE, label="peak")
     if report.evaluations:
-        shown = [
-            max(group, key=lambda each: each.peak) for group in _grouped(report.evaluations, _MOST_MARKS)
-        ]
+        groups = _grouped(report.evaluations, _MOST_MARKS)
+        shown = [max(group, key=lambda each: each.peak) for group in groups]
         steps = [each.step for each in shown]
         peaks = [each.peak / scale for each in shown]
-        tensors.plot(
-            steps, peaks, "D", color=ORANGE, markersize=4, markerfacecolor="white", label="evaluation"
-        )
+        tensors.plot(steps, peaks, "D", color=ORANGE, ms=4, markerfacecolor="white", label="evaluation")
     if is_shared or report.limit is not None:
         name = "capacity" if report.limit is None else "limit"
         _level(tensors, f"{name} {format_size(ceiling)}", ceiling / scale, top / scale, RED, "left")
     if plain is not None:
-        _level(
-            tensors,
-            f"about {format_size(plain)} without torchdebug",
-            plain / scale,
-            top / scale,
-            "0.3",
-            "right",
-        )
+        label = f"about {format_size(plain)} without torchdebug"
+        _level(tensors, label, plain / scale, top / scale, "0.3", "right")
     _draw_resets(reserve, report, reserve_scale)
     tensors.set(title=f"Memory on {report.device}", ylabel=unit, ylim=(0, 1.14 * top / scale))
     if not is_shared:
@@ -130,9 +127,9 @@ def _level(axes: Axes, label: str, height: float, top: float, colour: str, side:
 
 
 def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, label: str) -> None:
-    points = [
-        (record.step, size) for record in report.history if (size := getattr(record, field)) is not None
-    ]
+    """Plot one field of the step records, in units of `scale` bytes."""
+    points = [(record.step, getattr(record, field)) for record in report.history]
+    points = [(step, size) for step, size in points if size is not None]
     if not points:
         return
     points = [max(group, key=lambda point: point[1]) for group in _grouped(points, _MOST_POINTS)]
@@ -149,32 +146,20 @@ def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
     if not resets:
         return
     steps = [reset.step for reset in resets]
-    before, after = (
-        [getattr(reset, when).reserved / scale for reset in resets] for when in ("before", "after")
-    )
+    before = [reset.before.reserved / scale for reset in resets]
+    after = [reset.after.reserved / scale for reset in resets]
     axes.vlines(steps, after, before, color=GREEN, linewidth=1.2)
-    style: dict[str, Any] = {
-        "color": GREEN,
-        "linestyle": "",
-        "marker": "o",
-        "markersize": 4.5,
-        "clip_on": False,
-    }
-    axes.plot(steps, before, markerfacecolor="white", label="before reset", **style)
-    axes.plot(steps, after, label="after reset", **style)
+    style: dict[str, Any] = {"color": GREEN, "markersize": 4.5, "clip_on": False}
+    axes.plot(steps, before, "o", markerfacecolor="white", label="before reset", **style)
+    axes.plot(steps, after, "o", label="after reset", **style)
 
 
 def _draw_loss(axes: Axes, report: RunReport) -> None:
     points = [(record.step, record.loss) for record in report.history if record.loss is not None]
     groups = _grouped([(step, loss) for step, loss in points if math.isfinite(loss)], _MOST_POINTS)
     losses = [sum(loss for _, loss in group) / len(group) for group in groups]
-    axes.plot(
-        [group[-1][0] for group in groups],
-        losses,
-        color="0.25",
-        linewidth=1.2,
-        marker="." * (len(groups) < 3),
-    )
+    steps = [group[-1][0] for group in groups]
+    axes.plot(steps, losses, color="0.25", linewidth=1.2, marker="." if len(groups) < 3 else "")
     axes.set(ylabel="loss", ymargin=0.3)
     axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 4))
     if not groups:
@@ -199,12 +184,15 @@ def _mark_events(axes: Axes, report: RunReport) -> None:
 
 
 def _grouped(items: Sequence[Any], most: int) -> list[Sequence[Any]]:
-    size = -(-len(items) // most) or 1
+    """Split `items` into at most `most` runs of neighbours."""
+    size = max(1, math.ceil(len(items) / most))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def draw_timeline(axes: Axes, report: RunReport) -> None:
-    if (timeline := report.timeline) is None or not timeline.moments:
+def _draw_timeline(axes: Axes, report: RunReport) -> None:
+    """Stack one step's memory by kind, and mark its peak or the request that failed."""
+    timeline = report.timeline
+    if timeline is None or not timeline.moments:
         axes.set_title("No step has been measured")
         axes.set_axis_off()
         return
@@ -214,7 +202,8 @@ def draw_timeline(axes: Axes, report: RunReport) -> None:
     at = int(totals.argmax()) if timeline.wanted is None else len(totals) - 1
     height = int(totals[at]) + (timeline.wanted or 0)
     top = max(int(totals.max()), min(height, 2 * ceiling), 1)
-    top = max(top, ceiling) if ceiling < 1.3 * top else top
+    if ceiling < 1.3 * top:
+        top = max(top, ceiling)
     unit, scale = unit_for(top)
     edges = _draw_phases(axes, timeline)
     labels = [
@@ -226,9 +215,8 @@ def draw_timeline(axes: Axes, report: RunReport) -> None:
     middle = (edges[at] + edges[at + 1]) / 2
     if timeline.wanted:
         axes.vlines(middle, totals[at] / scale, height / scale, color=RED, linewidth=4)
-    axes.plot(
-        middle, min(height, top) / scale, "v" if timeline.wanted is None else "X", color="0.1", markersize=5
-    )
+    marker = "v" if timeline.wanted is None else "X"
+    axes.plot(middle, min(height, top) / scale, marker, color="0.1", markersize=5)
     if ceiling <= top:
         axes.axhline(ceiling / scale, color=RED, linestyle="--", linewidth=1)
     axes.set(title=_title(timeline, int(totals[at]), report), ylabel=unit, xlim=(0, sum(_WIDTHS.values())))
@@ -238,28 +226,27 @@ def draw_timeline(axes: Axes, report: RunReport) -> None:
     )
 
 
-def draw_times(axes: Axes, report: RunReport) -> None:
+def _draw_times(axes: Axes, report: RunReport) -> None:
     axes.set_axis_off()
     seconds = {label: time for label, time in report.times if label in _TIME_COLOURS}
-    if not (total := sum(seconds.values())):
+    total = sum(seconds.values())
+    if not total:
         return
     shares = {label: seconds[label] / total for label in _TIME_COLOURS if label in seconds}
     for (label, share), end in zip(shares.items(), accumulate(shares.values()), strict=True):
         axes.barh(0, share, left=end - share, color=_TIME_COLOURS[label], edgecolor="white")
         name = "data" if label == "waiting for data" else label
-        if share > 0.02 * len(name):
-            axes.text(
-                end - share / 2, 0, f"{name}\n{share:.0%}", color="white", ha="center", va="center", size=8
-            )
-    each = total / max(1, report.steps - 2)
+        if share > 0.02 * len(name):  # There is room for the name.
+            middle = end - share / 2
+            axes.text(middle, 0, f"{name}\n{share:.0%}", color="white", ha="center", va="center", size=8)
+    each = total / max(1, report.steps - 2)  # The first two steps are not timed.
     time = f"{each:.1f} s" if each >= 1 else f"{each * 1000:.3g} ms"
     waiting = shares.get("waiting for data", 0)
-    axes.set(
-        title=f"A step takes {time}, {waiting:.0%} of it waiting for data", xlim=(0, 1), ylim=(-0.4, 0.4)
-    )
+    title = f"A step takes {time}, {waiting:.0%} of it waiting for data"
+    axes.set(title=title, xlim=(0, 1), ylim=(-0.4, 0.4))
 
 
-def draw_comparison(axes: Axes, report: RunReport) -> None:
+def _draw_comparison(axes: Axes, report: RunReport) -> None:
     names: dict[int, list[str]] = {}
     trials = [
         (each.checkpoint, each.peak, each.seconds) for each in report.comparison if each.peak and each.seconds
@@ -297,8 +284,9 @@ def _draw_phases(axes: Axes, timeline: Timeline) -> list[float]:
 
 def _title(timeline: Timeline, total: int, report: RunReport) -> str:
     place = in_words(timeline.phase, timeline.module)
-    place = place if len(place) <= _LONGEST_PLACE else f"{place[:16]}...{place[19 - _LONGEST_PLACE :]}"
+    if len(place) > _LONGEST_PLACE:
+        place = f"{place[:16]}...{place[19 - _LONGEST_PLACE :]}"
     if timeline.wanted is not None:
         return f"Step {timeline.step:,} ran out, wanting {format_size(timeline.wanted)} more\n{place}"
-    on_host = ", with what was on the host" * includes_host(total, report)
+    on_host = ", with what was on the host" if includes_host(total, report) else ""
     return f"Step {timeline.step:,} peaks at {format_size(total)}{on_host}\n{place}"

@@ -19,7 +19,8 @@ _LEAST_SHARE = 0.03
 
 def summary(report: RunReport) -> list[Part]:
     parts: list[Part] = [Text(str(finding), "warning") for finding in report.findings]
-    parts += [Text(str(report.leak), "warning")] if report.leak else []
+    if report.leak:
+        parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(headline(report)))
     if report.ending != "running":
         lines = [*_where(report), *_cost(report), *_what_fits(report), *_other_peaks(report)]
@@ -38,8 +39,11 @@ def summary(report: RunReport) -> list[Part]:
 
 def headline(report: RunReport) -> str:
     epochs = f" in {counted(report.epochs, 'epoch')}" if report.epochs > 1 else ""
-    of = f" of {format_size(report.capacity)}" * (report.device != "cpu")
-    of = of if report.limit is None else f" of a {format_size(report.limit)} limit"
+    of = ""
+    if report.limit is not None:
+        of = f" of a {format_size(report.limit)} limit"
+    elif report.device != "cpu":
+        of = f" of {format_size(report.capacity)}"
     plain = ""
     if report.plain_peak is not None and (report.checkpoint != "off" or report.moved):
         is_lower = exceeds_peak(report.plain_peak, report)
@@ -52,13 +56,14 @@ def headline(report: RunReport) -> str:
 
 
 def memory_at_failure(report: RunReport) -> Iterator[str]:
-    """For the report of the error that ended the run."""
+    """Yield sentences on where memory went and what would help, for the error that ended the run."""
     if report.limit is not None:
         yield f"The run has a limit of {format_size(report.limit)}."
     yield from _where(report)
     yield from _what_fits(report)
-    for advice in () if report.leak else report.advice:
-        yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
+    if not report.leak:
+        for advice in report.advice:
+            yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
 
 
 def exceeds_peak(size: int, report: RunReport) -> bool:
@@ -77,20 +82,23 @@ def _where(report: RunReport) -> Iterator[str]:
     has_failed = report.timeline.wanted is not None
     ranked = sorted(report.breakdown.items(), key=lambda pair: -pair[1])
     kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in ranked if size > _LEAST_SHARE * total)
-    on_host = ", counting what was on the host" * includes_host(total, report)
+    on_host = ", counting what was on the host" if includes_host(total, report) else ""
     start = "In use when memory ran out" if has_failed else f"The peak is {in_words(*report.peak_place)}"
     yield f"{start}{on_host}: {kinds}."
 
 
 def _cost(report: RunReport) -> Iterator[str]:
-    if (resuming := report.resuming) is not None:
-        moved = f" Up to {format_size(report.moved)} was on the host: {', '.join(resuming.kinds_moved)}."
-        cost = (
-            f"Making room took {resuming.seconds:.1f} s, {resuming.seconds / report.seconds:.0%} of the run."
-        )
-        # The last evaluation counts toward a step that never came.
-        steps = resuming.steps if report.ending == "failed" else min(resuming.steps, max(report.steps, 1))
-        yield f"Memory ran out in {counted(steps, 'step')}.{moved * bool(report.moved)} {cost}"
+    resuming = report.resuming
+    if resuming is None:
+        return
+    steps = resuming.steps
+    if report.ending != "failed":  # The last evaluation counts toward a step that never came.
+        steps = min(steps, max(report.steps, 1))
+    line = f"Memory ran out in {counted(steps, 'step')}."
+    if report.moved:
+        line += f" Up to {format_size(report.moved)} was on the host: {', '.join(resuming.kinds_moved)}."
+    share = resuming.seconds / report.seconds
+    yield f"{line} Making room took {resuming.seconds:.1f} s, {share:.0%} of the run."
 
 
 def _what_fits(report: RunReport) -> Iterator[str]:
@@ -99,7 +107,7 @@ def _what_fits(report: RunReport) -> Iterator[str]:
     sentences = []
     scale = report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)
     batch = "A training batch" if report.evaluations else "A batch"
-    fits = "would fit" + " with nothing moved" * bool(report.moved)
+    fits = "would fit with nothing moved" if report.moved else "would fit"
     if scale < 1 and not (report.decisions or report.resuming):  # This one has just fitted.
         fits = "would leave room to spare"
     if scale > _LARGEST_SCALE:
@@ -111,7 +119,8 @@ def _what_fits(report: RunReport) -> Iterator[str]:
     elif report.largest_batch is not None:
         sentences.append(f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) {fits}.")
     elif report.batch_scale is not None:
-        sentences.append(f"{batch} about {scale:,.{1 if scale > 1 else 2}f} times this size {fits}.")
+        decimals = 1 if scale > 1 else 2
+        sentences.append(f"{batch} about {scale:,.{decimals}f} times this size {fits}.")
     elif report.batch is not None:
         sentences.append(f"Not even a batch of 1 {fits if report.moved else 'would fit with room to spare'}.")
     if report.could_be_faster and not report.is_short:
@@ -131,21 +140,20 @@ def _tables(report: RunReport) -> Iterator[Part]:
         for advice in report.advice:
             yield Text(f"{format_size(advice.nbytes)}: {advice.action}.")
     if report.comparison:
-        rows = [
-            [trial.checkpoint, "out of memory", ""]
-            if trial.peak is None or trial.seconds is None
-            else [trial.checkpoint, format_size(trial.peak), f"{trial.seconds * 1000:,.0f} ms"]
-            for trial in report.comparison
-        ]
+        rows = []
+        for trial in report.comparison:
+            if trial.peak is None or trial.seconds is None:
+                rows.append([trial.checkpoint, "out of memory", ""])
+            else:
+                rows.append([trial.checkpoint, format_size(trial.peak), f"{trial.seconds * 1000:,.0f} ms"])
         yield Heading("The first forward and backward in each mode")
         yield Table(("mode", "peak", "time"), rows, right_aligned=("peak", "time"))
     is_training = report.peak_place is not None and report.peak_place[0] != EVALUATION
-    are_large = is_training and 4 * report.breakdown.get(ACTIVATIONS, 0) > report.peak
+    are_large = is_training and report.breakdown.get(ACTIVATIONS, 0) > report.peak / 4
     if report.activations and report.is_short and are_large:
-        rows = [
-            [each.module + f" and {each.layers - 1} like it" * (each.layers > 1), format_size(each.nbytes)]
-            for each in report.activations
-        ]
-        yield Table(
-            ("Largest activations in step 1, before checkpointing", "size"), rows, right_aligned=("size",)
-        )
+        rows = []
+        for each in report.activations:
+            name = f"{each.module} and {each.layers - 1} like it" if each.layers > 1 else each.module
+            rows.append([name, format_size(each.nbytes)])
+        title = "Largest activations in step 1, before checkpointing"
+        yield Table((title, "size"), rows, right_aligned=("size",))

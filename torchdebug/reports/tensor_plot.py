@@ -30,14 +30,15 @@ class TensorPlot(Report):
         if not self.sample.size:
             return [Heading(self.title), Text("It has no finite values.")]
         counts, edges = self._histogram(_TEXT_ROWS)
+        widths = np.ceil(counts / counts.max() * _TEXT_WIDTH).astype(int).tolist()
         lines = [
-            f"{low:>10.3g} to {high:<10.3g} {'#' * int(np.ceil(count / counts.max() * _TEXT_WIDTH))}".rstrip()
-            for count, low, high in zip(counts, edges, edges[1:], strict=False)
+            f"{low:>10.3g} to {high:<10.3g} {'#' * width}".rstrip()
+            for width, low, high in zip(widths, edges, edges[1:], strict=False)
         ]
         return [Heading(self.title), Preformatted("\n".join(lines))]
 
     def _repr_html_(self) -> Any:
-        """None, so that a front end picks the picture."""
+        """Offer no HTML, so that a front end picks the picture."""
 
     def _repr_png_(self) -> bytes:
         return self.png()
@@ -61,8 +62,8 @@ class TensorPlot(Report):
                     interpolation="nearest",
                     extent=(-0.5, columns - 0.5, rows - 0.5, -0.5),
                 )
-                has_gaps = not np.isfinite(self.grid).all()
-                axes[1].set_title(self.grid_title + " (red: NaN or inf)" * has_gaps)
+                legend = "" if np.isfinite(self.grid).all() else " (red: NaN or inf)"
+                axes[1].set_title(self.grid_title + legend)
                 axes[1].locator_params(integer=True, nbins=6, min_n_ticks=1)
                 figure.colorbar(image)
         return to_png(figure)

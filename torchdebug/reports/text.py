@@ -17,7 +17,9 @@ def to_text(parts: Iterable[Part]) -> str:
         if isinstance(part, Table):
             blocks.append(_table(part))
         elif isinstance(part, Heading):
-            blocks.append("\n" * bool(blocks) + printable(part.text))
+            if blocks:
+                blocks.append("")
+            blocks.append(printable(part.text))
         elif not isinstance(part, Picture):
             blocks.append(printable(part.text))
     return "\n".join(blocks)
@@ -26,9 +28,8 @@ def to_text(parts: Iterable[Part]) -> str:
 def _table(table: Table) -> str:
     grid = Grid(box=None, padding=(0, 0, 0, 2), show_header=any(table.columns))
     for name in table.columns:
-        grid.add_column(
-            _cell(name), justify="right" if name in table.right_aligned else "left", overflow="fold"
-        )
+        is_right = name in table.right_aligned
+        grid.add_column(_cell(name), justify="right" if is_right else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*map(_cell, row))
     stream = io.StringIO()

@@ -9,13 +9,15 @@ GRADIENTS = "gradients"
 ACTIVATIONS = "activations"
 LOGITS = "logits and loss"
 KINDS = WEIGHTS, STATE, OTHER, GRADIENTS, ACTIVATIONS, LOGITS
-"""From the steadiest, which is how they are stacked."""
+"""The kinds of memory, in the order in which the picture stacks them: the steadiest first."""
 
 EVALUATION = "evaluation"
 
 
 @dataclass(frozen=True)
 class Moment:
+    """The bytes in use, by kind, at one point of a step."""
+
     phase: str
     """`forward`, `loss`, `backward` or `update`."""
     sizes: tuple[int, ...]

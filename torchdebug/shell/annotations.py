@@ -34,7 +34,7 @@ def shared_sizes() -> AbstractContextManager[object]:
 
 
 def name_of(annotation: Any) -> str:
-    """`Tensor`, `list[Tensor] | None`."""
+    """Spell an annotation without its modules, as in `list[Tensor] | None`."""
     if isinstance(annotation, tuple):
         return " | ".join(map(name_of, annotation))
     if isinstance(annotation, type) and typing.get_origin(annotation) is None:
@@ -43,7 +43,7 @@ def name_of(annotation: Any) -> str:
 
 
 def mismatch(name: str, value: object, annotation: Any) -> str | None:
-    """`x should be Tensor, but is list of 3 items`; None if `value` fits."""
+    """Return a sentence such as `x should be Tensor, but is list of 3 items`, or None if `value` fits."""
     if fits(value, annotation):
         return None
     found = brief(value)
@@ -59,7 +59,10 @@ def mismatch(name: str, value: object, annotation: Any) -> str | None:
 
 
 def fits(value: Any, annotation: Any, depth: int = 0) -> bool:
-    """What cannot be checked at run time, such as a type variable, fits. TypeError if it is no type."""
+    """Return whether `value` fits `annotation`. Raises TypeError if that is not a type.
+
+    What cannot be checked at run time, such as a type variable, counts as fitting.
+    """
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if annotation is Any or depth > _DEEPEST or isinstance(annotation, typing.TypeVar):
@@ -76,7 +79,8 @@ def fits(value: Any, annotation: Any, depth: int = 0) -> bool:
         return fits(value, annotation.__supertype__, depth + 1)
     if type_name(origin or annotation) == "TypeAliasType":
         return fits(value, annotation.__value__, depth + 1)
-    if not isinstance(kind := origin or annotation, type):
+    kind = origin or annotation
+    if not isinstance(kind, type):
         if depth == 0:
             raise TypeError(f"expected a type such as torch.Tensor or list[int], not {brief(annotation)}")
         return True
@@ -90,7 +94,7 @@ def fits(value: Any, annotation: Any, depth: int = 0) -> bool:
 
 
 def is_typed_dict(kind: object) -> bool:
-    """`typing.is_typeddict` does not know those of typing_extensions."""
+    """Like `typing.is_typeddict`, but also true for the TypedDicts of typing_extensions."""
     return isinstance(kind, type) and issubclass(kind, dict) and hasattr(kind, "__required_keys__")
 
 
@@ -130,7 +134,7 @@ def _is_instance(value: object, kind: type) -> bool:
     if typing.Protocol in kind.__bases__:
         members = {name for name in vars(kind) if not name.startswith("_")} | set(_annotations(kind))
         return all(inspect.getattr_static(value, name, ...) is not ... for name in members)
-    if type(kind) is type(torch.FloatTensor):  # It is written for any device, and for any precision.
+    if type(kind) is type(torch.FloatTensor):  # People write it for any device and any precision.
         wanted = kind.dtype
         return is_tensor(value) and (
             value.dtype is wanted or (value.is_floating_point() and wanted.is_floating_point)
@@ -141,7 +145,7 @@ def _is_instance(value: object, kind: type) -> bool:
 
 
 def _typed_items(value: object, annotation: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """The keys and items of a container, each with the type that `annotation` gives it."""
+    """Yield (key or index, value, expected type) for all in a container that `annotation` gives a type."""
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if is_typed_dict(annotation):
@@ -152,7 +156,9 @@ def _typed_items(value: object, annotation: Any) -> Iterator[tuple[Any, Any, Any
             if origin is tuple and ... not in arguments:
                 yield key, item, arguments[min(index, len(arguments) - 1)]
             elif is_a(value, Mapping):
-                yield from zip((key, key), (key, item), arguments, strict=False)
+                yield key, key, arguments[0]
+                if len(arguments) > 1:  # `Counter[str]` has no type for its values.
+                    yield key, item, arguments[1]
             else:
                 yield key, item, arguments[0]
 
@@ -188,7 +194,7 @@ def _resolved(hint: Any, names: dict[str, Any]) -> Any:
 
 
 def _function_of(frame: types.FrameType) -> types.FunctionType | None:
-    """A frame does not name its function, but the function refers to the same code."""
+    """Find the function that `frame` is a call of, by its code object. None if it takes no arguments."""
     if not frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount:
         return None
     # A finished frame shows the collector what it refers to, which saves searching the whole heap.
@@ -200,21 +206,22 @@ def _function_of(frame: types.FrameType) -> types.FunctionType | None:
 
 
 def _default_values(function: types.FunctionType) -> dict[str, object]:
-    """Every named parameter, with its default or a marker."""
+    """Return each named parameter's default, or `Parameter.empty` where it has none."""
     code = function.__code__
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    return (
-        dict.fromkeys(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], inspect.Parameter.empty)
-        | dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        | (function.__kwdefaults__ or {})
-    )
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    defaults: dict[str, object] = dict.fromkeys(names, inspect.Parameter.empty)
+    positional = names[: code.co_argcount]
+    defaults.update(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    defaults.update(function.__kwdefaults__ or {})
+    return defaults
 
 
 def _assigned_so_far(frame: types.FrameType) -> set[str]:
-    """After `x = x.flatten(1)`, `x` is no longer the argument that the annotation is about."""
+    """Return the locals that were assigned before the current line, and so may no longer be arguments."""
     names: set[str] = set()
     for step in dis.get_instructions(frame.f_code):
         if step.offset < frame.f_lasti and step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            # Python 3.13 fuses two instructions into one, such as STORE_FAST_LOAD_FAST.
             operands = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             names.update(operands[: step.opname.count("STORE")])
     return names

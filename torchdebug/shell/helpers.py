@@ -42,7 +42,7 @@ def usage(name: str) -> Table:
 
 
 class Helpers(Report):
-    """Each method returns a report, which shows itself as the last expression of a cell or a line."""
+    """The `debug` object. Each method returns a report, and the object itself displays as their list."""
 
     def __init__(self, variables: Callable[[], dict[str, object]], name: str = "debug") -> None:
         self._variables = variables
@@ -58,7 +58,8 @@ class Helpers(Report):
     def describe(self, value: object) -> Report:
         """A tensor's row of the table, with its mean and standard deviation. Any other value gets its row."""
         parts = list(Namespace({self._name_of(value): value}).parts())
-        if is_tensor(value) and _can_read(value) and (moments := _moments(value)):
+        moments = _moments(value) if is_tensor(value) and _can_read(value) else None
+        if moments is not None:
             parts.append(Text("Of the finite values: mean {:.4g}, std {:.4g}.".format(*moments)))
         return PlainReport(parts)
 
@@ -73,7 +74,7 @@ class Helpers(Report):
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"grad_norms takes a module, not {brief(model)}")
         models = Namespace(self._variables()).modules if model is None else {self._name_of(model): model}
-        squares: dict[str, list[float]] = defaultdict(list)
+        squares: dict[str, list[float]] = defaultdict(list)  # Each gradient's squared norm, by module.
         parameters: dict[int, tuple[str, torch.Tensor]] = {}
         for name, each in models.items():
             for path, parameter in each.named_parameters(name):
@@ -84,13 +85,12 @@ class Helpers(Report):
             if grad is not None and not _can_read(grad):
                 unread.append(f"{path}.grad")
                 continue
-            known = squares[path.rpartition(".")[0]]
+            known = squares[path.rpartition(".")[0]]  # A module with no gradients gets a row too.
             if grad is not None:
                 known.append(sum(float(chunk.square().sum()) for chunk in _on_host(grad)))
         if not any(squares.values()):
-            return PlainReport(
-                _left_out(unread) or [Text("No parameter has a gradient: pass a model, after backward.")]
-            )
+            no_gradient = Text("No parameter has a gradient: pass a model, after backward.")
+            return PlainReport(_left_out(unread) or [no_gradient])
         squares["(all)"] = [square for own in squares.values() for square in own]
         rows = [(path, _norm(own)) for path, own in squares.items()]
         return PlainReport([Table(("module", "gradient norm"), rows, ("gradient norm",)), *_left_out(unread)])
@@ -108,8 +108,8 @@ class Helpers(Report):
             nans = 0
             infinities = 0
             for chunk in _on_host(tensor):
-                nans = nans + int(chunk.isnan().sum())
-                infinities = infinities + int(chunk.isinf().sum())
+                nans += int(chunk.isnan().sum())
+                infinities += int(chunk.isinf().sum())
             if nans or infinities:
                 rows.append((path, str(describe_tensor(tensor)), f"{nans:,}", f"{infinities:,}"))
         searched = counted(len(tensors) - len(unread), "tensor")
@@ -128,6 +128,7 @@ class Helpers(Report):
 
 
 def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the path and the tensor for each one in the variable `name`, gradients included."""
     found: list[tuple[str, torch.Tensor]]
     if is_a(value, torch.nn.Module):
         found = [(f".{path}", each) for path, each in (*value.named_parameters(), *value.named_buffers())]
@@ -143,7 +144,7 @@ def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor
 
 
 def _can_read(tensor: torch.Tensor) -> bool:
-    """False for a meta, nested or sharded tensor, and on a broken device."""
+    """Return whether the values can be read: not of a meta, nested or sharded tensor, or a broken device."""
     info = describe_tensor(tensor, values=True)
     is_empty = not info.nbytes and info.layout != "nested"  # A ragged size may not be a number.
     return info.values is not None or is_empty
@@ -164,11 +165,13 @@ def _on_host(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _moments(tensor: torch.Tensor) -> tuple[float, float] | None:
+    """Return the mean and standard deviation of the finite values, if there are at least two."""
     count = 0
     total = 0.0
     for chunk in _on_host(tensor):
-        count = count + int(chunk.isfinite().sum())
-        total = total + float(chunk[chunk.isfinite()].sum())
+        finite = chunk[chunk.isfinite()]
+        count += finite.numel()
+        total += float(finite.sum())
     if count < 2:
         return None
     mean = total / count
@@ -184,7 +187,7 @@ def _norm(squares: list[float]) -> Text:
 
 
 def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
-    """Its histogram and a heat map of its last two dimensions, or a sentence if it has no values to read."""
+    """Return a tensor's histogram and heat map, or a sentence if its values cannot be read."""
     info = describe_tensor(tensor, values=True)
     title = f"{name}: {info}" if name else str(info)
     if info.values is None:
@@ -193,17 +196,21 @@ def plot_tensor(tensor: torch.Tensor, name: str = "") -> Report:
         if tensor.layout is not torch.strided:
             tensor = stored_values(tensor).flatten()
         sample = _to_numpy(sample_of(tensor, _MOST_SAMPLED))
-        kept = [dimension for dimension, size in enumerate(tensor.shape) if size > 1][-2:]
-        grid = None
-        shape = (0, 0)
-        grid_title = "Heat map"
-        if len(kept) == 2:
-            index = [":" if dimension in kept else "0" for dimension in range(tensor.dim())]
-            plane = tensor[tuple(slice(None) if each == ":" else 0 for each in index)]
-            shape = (plane.size(0), plane.size(1))
-            grid = _to_numpy(plane[tuple(slice(None, None, math.ceil(n / _LONGEST_SIDE)) for n in shape)])
-            grid_title += f" of [{', '.join(index)}]" * (tensor.dim() > 2)
+        grid, shape, grid_title = _heat_map(tensor)
     return TensorPlot(f"{title}, {info.values}", sample[np.isfinite(sample)], grid, shape, grid_title)
+
+
+def _heat_map(tensor: torch.Tensor) -> tuple[NDArray[np.float64] | None, tuple[int, int], str]:
+    """Sample the last two dimensions that are longer than 1. Return that grid, its full shape and a title."""
+    kept = [dimension for dimension, size in enumerate(tensor.shape) if size > 1][-2:]
+    if len(kept) < 2:
+        return None, (0, 0), ""
+    index = [":" if dimension in kept else "0" for dimension in range(tensor.dim())]
+    plane = tensor[tuple(slice(None) if each == ":" else 0 for each in index)]
+    rows, columns = plane.shape
+    grid = plane[:: math.ceil(rows / _LONGEST_SIDE), :: math.ceil(columns / _LONGEST_SIDE)]
+    title = f"Heat map of [{', '.join(index)}]" if tensor.dim() > 2 else "Heat map"
+    return _to_numpy(grid), (rows, columns), title
 
 
 def _to_numpy(tensor: torch.Tensor) -> NDArray[np.float64]:

@@ -12,12 +12,12 @@ _RECENT = ("_", "__", "___")
 
 
 def accepts_input(kernel: object) -> bool:
-    """False under nbclient and papermill. The public way to learn it is to ask and fail."""
+    """Return whether the front end answers `input()`, which nbclient and papermill do not."""
     return bool(getattr(kernel, "_allow_stdin", True))
 
 
 def drop_frames_held_by(shell: Any) -> None:
-    """IPython 7's terminal shell is never freed, and would pin the locals of the function that opened it."""
+    """Clear a terminal shell's tracebacks. IPython 7 never frees it, so they would pin tensors."""
     shell.InteractiveTB.tb = None
     if getattr(shell, "pt_app", None) is not None:
         shell.pt_app.app.key_processor = None  # Its cancelled timer keeps a traceback.

@@ -1,4 +1,4 @@
-"""The last error, or what is remembered of it. Needs no torch."""
+"""The last uncaught error or, once its frames are released, the `Remembered` record of it. Needs no torch."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -34,7 +34,7 @@ def remember(error: BaseException, remembered: "Remembered") -> None:
 
 
 def clear_record() -> None:
-    """Remove `sys.last_value` and its kin."""
+    """Remove `sys.last_value`, `sys.last_traceback` and the like."""
     for name in _RECORD:
         vars(sys).pop(name, None)
 
@@ -45,7 +45,7 @@ def forget() -> None:
 
 
 class SavedLastError:
-    """`sys.last_value` and its kin as they are now, so that a typing mistake need not replace them."""
+    """A copy of `sys.last_value` and the like, to put back after a typing mistake has replaced them."""
 
     def __init__(self) -> None:
         self._saved = {name: vars(sys)[name] for name in _RECORD if name in vars(sys)}

@@ -1,4 +1,4 @@
-"""Variables, seen by type."""
+"""`torchdebug.Namespace`: listing, selecting and checking variables by their types."""
 
 import dataclasses
 import difflib

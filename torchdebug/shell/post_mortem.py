@@ -51,17 +51,22 @@ class _PostMortemConversation(Conversation):
         return True
 
     def _destination(self, command: str, word: str) -> int:
+        """Return the frame that `command` (u, d or f, for up, down or frame) leads to, given its argument."""
         stack = self._session.stack
         selected = self._session.selected
         if command == "f":
             return stack.find(word) if word else selected
         if word and not word.isdecimal():
             raise NoSuchFrame(f"up and down take a number of frames; to go to one, type frame {word}.")
-        last = len(stack.frames) - 1
-        if selected == (0 if command == "u" else last):
-            raise NoSuchFrame(f"This is already the {'outermost' if command == 'u' else 'innermost'} frame.")
         count = int(word or 1)
-        return max(selected - count, 0) if command == "u" else min(selected + count, last)
+        if command == "u":
+            if selected == 0:
+                raise NoSuchFrame("This is already the outermost frame.")
+            return max(selected - count, 0)
+        last = len(stack.frames) - 1
+        if selected == last:
+            raise NoSuchFrame("This is already the innermost frame.")
+        return min(selected + count, last)
 
     def _selected_scope(self) -> Scope:
         if self._session.is_released(self._session.selected):

@@ -21,7 +21,7 @@ _LEAVING = ("exit", "quit", "exit()", "quit()", "continue")
 
 
 class Conversation:
-    """A scope to run code in, and the words that are commands rather than code."""
+    """The state of an open prompt: the scope that code runs in, and the commands, such as `exit`."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -33,15 +33,14 @@ class Conversation:
         return [Text(f"Type Python, or exit to leave. Helpers are under {name}:"), usage(name)]
 
     def obey(self, line: str) -> bool:
-        """Carry out `line` if it is a command."""
+        """Carry out `line` if it is a command, and return whether it was."""
         word = line.strip()
-        self.is_over = word.removeprefix("%") in _LEAVING or (
-            word in ("q", "c") and word not in self.scope.names
-        )
+        is_abbreviation = word in ("q", "c") and word not in self.scope.names  # A variable wins.
+        self.is_over = is_abbreviation or word.removeprefix("%") in _LEAVING
         return self.is_over
 
     def explain(self, mistake: BaseException) -> bool:
-        """Print the report on an error in typed code, if it involves torch."""
+        """Print the report on an error in typed code if it involves torch, and return whether it does."""
         for link in shown_chain(mistake):  # A prompt in an `except` block would repeat that error each time.
             if id(link.__context__) == self._being_handled:
                 link.__context__ = None
@@ -59,9 +58,8 @@ def can_prompt() -> bool:
         shell: Any = get_ipython()
         # A forked worker has a copy of the kernel, with no way to reach the front end.
         return accepts_input(shell.kernel) and multiprocessing.parent_process() is None
-    return (
-        is_terminal(sys.stdin) and (is_terminal(sys.stdout) or is_terminal(sys.stderr)) and _in_foreground()
-    )
+    can_be_seen = is_terminal(sys.stdout) or is_terminal(sys.stderr)
+    return is_terminal(sys.stdin) and can_be_seen and _in_foreground()
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -79,7 +77,7 @@ def show(*parts: Part) -> None:
 
 
 def _in_foreground() -> bool:
-    """Reading from the terminal would stop a background job."""
+    """Return False for a background job, which the system would stop if it read from the terminal."""
     try:
         return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
     except (AttributeError, OSError):  # No job control: Windows, or a worker of torchrun.

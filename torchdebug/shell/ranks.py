@@ -2,6 +2,9 @@
 
 They agree through the job's key-value store rather than a collective. A store has no timeout to outlast,
 and a rank that never comes holds no one up for more than a moment.
+
+A "meeting" is one stop of the ranks, and the prefix of its keys. Each rank adds itself to `arrived`, with how
+much it wants the prompt. The first to decide writes the winner to `owner`, who sets `over` on leaving.
 """
 
 import os
@@ -36,6 +39,8 @@ _visits: Counter[str] = Counter()
 
 @dataclass(frozen=True)
 class Job:
+    """This process's place in a distributed job, and the store that all ranks share."""
+
     store: "dist.Store"
     rank: int
     size: int
@@ -44,11 +49,12 @@ class Job:
         return self.store.get(key).decode() if self.store.check([key]) else ""
 
     def swap(self, key: str, expected: str, wanted: str) -> str:
+        """Set `key` to `wanted` if it holds `expected`, atomically. Return what it holds afterwards."""
         return self.store.compare_set(key, expected, wanted).decode()
 
 
 def current_job() -> Job | None:
-    """None unless this process is one of several ranks."""
+    """Return the job, or None unless this process is one of several ranks."""
     if not dist.is_available() or get_worker_info() is not None:
         return None
     prefix = f"torchdebug/shell/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
@@ -75,12 +81,12 @@ def current_job() -> Job | None:
 def turn(job: Job, *, can_prompt: bool, error: BaseException | None) -> Iterator[bool]:
     """Yield whether this rank has the prompt. The others first wait until that one has left the block."""
     meeting = _name_meeting(error)
-    innocence = _EAGER if error is None else _innocence(error, job.rank)
-    patience = _WAIT_FOR_OTHERS if innocence == _EAGER else _WAIT_FOR_THE_CULPRIT
+    willingness = _EAGER if error is None else _willingness(error, job.rank)
+    patience = _WAIT_FOR_OTHERS if willingness == _EAGER else _WAIT_FOR_THE_CULPRIT
     try:
-        owner = _elect(job, meeting, innocence if can_prompt else _UNWILLING, patience)
+        owner = _elect(job, meeting, willingness if can_prompt else _UNWILLING, patience)
     except RuntimeError:  # The store went with the rank that hosted it, so this one is on its own.
-        yield can_prompt and innocence == _EAGER
+        yield can_prompt and willingness == _EAGER
         return
     if owner == job.rank:
         with _holding_the_terminal(job, meeting):
@@ -98,33 +104,39 @@ def _name_meeting(error: BaseException | None) -> str:
     return f"{place}/{_visits[place]}"
 
 
-def _innocence(error: BaseException, rank: int) -> int:
+def _willingness(error: BaseException, rank: int) -> int:
+    """Return how much this rank wants the post-mortem: less, the likelier it is that another is at fault."""
     for link in chain(error):
         if isinstance(link, PeerFailedError):
             return _EAGER if link.rank == rank else _UNWILLING
         message = plain_message(link)
-        if isinstance(link, dist.DistError) or (
-            isinstance(link, RuntimeError) and any(words in message for words in _ANOTHERS_FAULT)
-        ):
+        is_about_a_peer = isinstance(link, RuntimeError) and any(
+            words in message for words in _ANOTHERS_FAULT
+        )
+        if is_about_a_peer or isinstance(link, dist.DistError):
             return _RELUCTANT
     return _EAGER
 
 
 def _elect(job: Job, meeting: str, willingness: int, patience: float) -> int | None:
+    """Return the rank that gets the prompt, or None if none wants it. Waits up to `patience` seconds."""
     job.store.append(f"{meeting}/arrived", f"{willingness}:{job.rank} ")  # type: ignore[attr-defined]
     deadline = time.monotonic() + patience
     while not (owner := job.read(f"{meeting}/owner")):
         arrived = [tuple(map(int, entry.split(":"))) for entry in job.read(f"{meeting}/arrived").split()]
-        best = min(arrived)
-        if best == (_EAGER, 0) or len(arrived) >= job.size or time.monotonic() > deadline:
-            return None if best[0] == _UNWILLING else int(job.swap(f"{meeting}/owner", "", str(best[1])))
+        best_willingness, best_rank = min(arrived)
+        is_unbeatable = best_willingness == _EAGER and best_rank == 0
+        if is_unbeatable or len(arrived) >= job.size or time.monotonic() > deadline:
+            if best_willingness == _UNWILLING:
+                return None
+            return int(job.swap(f"{meeting}/owner", "", str(best_rank)))
         time.sleep(_POLL)
     return int(owner)
 
 
 @contextmanager
 def _holding_the_terminal(job: Job, meeting: str) -> Iterator[None]:
-    """Ranks that stop at different points still take turns, as they share one keyboard."""
+    """Lock the terminal, which ranks at other meetings share, and send a heartbeat to those that wait."""
     over = threading.Event()
 
     def beat() -> None:
@@ -146,7 +158,7 @@ def _holding_the_terminal(job: Job, meeting: str) -> Iterator[None]:
 
 
 def _wait_while_alive(job: Job, is_done: Callable[[], bool]) -> None:
-    """For as long as it takes, unless the rank at the prompt dies or the store goes away."""
+    """Wait until `is_done()`, or until the heartbeat of the rank at the prompt stops or the store is gone."""
     beats = 0
     heard = time.monotonic()
     with suppress(RuntimeError):

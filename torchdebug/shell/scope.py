@@ -51,8 +51,10 @@ class Scope:
         self.names: dict[str, Any] = vars(self._module)
         self.names["__builtins__"] = builtins
         self._pulled: dict[str, object] = dict(self.names)
+        """Each value as it came from its layer. Where `names` differs, typed code has assigned it."""
         self._homes: dict[str, object] = {}
-        self._refused: set[str] = set()
+        """The layer that each name came from."""
+        self._refused: set[str] = set()  # The names that we have already said cannot be assigned.
         self.pull()
         self.helpers_name = "debug"
         while self.helpers_name in self.names:
@@ -68,7 +70,8 @@ class Scope:
         lent = {name: value for name, value in hidden.items() if name not in self.names}
         self.names.update(lent)
         outer = shell.user_module, shell.user_ns
-        shell.user_module, shell.user_ns = self._module, self.names
+        shell.user_module = self._module
+        shell.user_ns = self.names
         try:
             with self.completing(shell):
                 yield
@@ -102,13 +105,15 @@ class Scope:
             latest.update(variables)
             homes.update(dict.fromkeys(variables, layer))
         # Typed code is the user's own, even in a frame of torch's. IPython 7 names a frame by `__file__`.
-        for name in ("__name__",) if self._write_back else ("__name__", "__file__"):
-            latest.pop(name, None)
+        latest.pop("__name__", None)
+        if not self._write_back:
+            latest.pop("__file__", None)
         for name in self._homes.keys() - homes.keys():
-            if self.names.get(name, _ABSENT) is self._pulled.pop(name, _ABSENT):
+            if not self._was_assigned(name):
                 self.names.pop(name, None)
+            self._pulled.pop(name, None)
         for name, value in latest.items():
-            if self.names.get(name, _ABSENT) is self._pulled.get(name, _ABSENT):
+            if not self._was_assigned(name):
                 self.names[name] = self._pulled[name] = value
         self._homes = homes
 
@@ -126,13 +131,16 @@ class Scope:
         self.close()
         self.names.update(kept)
 
+    def _was_assigned(self, name: str) -> bool:
+        """Return whether typed code has set or deleted `name` since it was last in step with its layer."""
+        return self.names.get(name, _ABSENT) is not self._pulled.get(name, _ABSENT)
+
     def _own_variables(self) -> dict[str, object]:
-        """Those of the first layer, as they are now, and those that were assigned here."""
-        variables = sources.read(self.names)
+        """Return the variables of the first layer, and those that were assigned here."""
         return {
             name: value
-            for name, value in variables.items()
-            if self._homes.get(name) is self._layers[0] or value is not self._pulled.get(name, _ABSENT)
+            for name, value in sources.read(self.names).items()
+            if self._homes.get(name) is self._layers[0] or self._was_assigned(name)
         }
 
     def _return_lent(self, lent: dict[str, Any]) -> None:
@@ -144,16 +152,14 @@ class Scope:
                     self.names[name] = self._pulled[name]
 
     def _push(self, *only: str) -> None:
+        """Write what typed code has assigned or deleted back to the layers: all names, or `only` these."""
         first = self._layers[0]
-        unbound = own_variables(first) if isinstance(first, FrameType) else set()
-        changed = [
-            name
-            for name in only or {**self._pulled, **self.names}
-            if self.names.get(name, _ABSENT) is not self._pulled.get(name, _ABSENT)
-            and not name.startswith("__")
-        ]
-        for name in changed:
-            home = first if name in unbound else self._homes.get(name, first)
+        # A function's local belongs to its frame even while it is unbound, and a global has its name.
+        local_names = own_variables(first) if isinstance(first, FrameType) else set()
+        for name in only or {**self._pulled, **self.names}:
+            if not self._was_assigned(name) or name.startswith("__"):
+                continue
+            home = first if name in local_names else self._homes.get(name, first)
             if self._warning and self._homes.get(name) is first:
                 print(self._warning)
                 self._warning = ""
@@ -178,7 +184,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def run_in_scope(shell: InteractiveShell, scope: Scope, cell: str, *, first_line: int = 1) -> Any:
-    """Return the value of the last expression, or None if there is none or it ends with a semicolon."""
+    """Run a cell, and return the value of its last expression, unless a semicolon follows that."""
     __tracebackhide__ = True
     with scope.entered(shell):
         # IPython drops blank lines from the top of a cell, which would shift the numbers of the rest.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType
-from typing import Protocol
 from weakref import WeakSet
 
 from torchdebug._util.interpreter import own_variables
@@ -19,20 +18,17 @@ from torchdebug.shell.table import Lister
 
 @dataclass(frozen=True)
 class Remembered:
+    """What stays known of an error once its frames are cleared: their labels, and a table for each."""
+
     stack: Stack
     tables: tuple[VariablesReport, ...]
 
 
-class FrameOwner(Protocol):
-    def release(self, error: BaseException, remembered: Remembered) -> None:
-        """Let go of everything that came from the frames of `error`, if it holds any."""
-
-
-holders: WeakSet[FrameOwner] = WeakSet()
+_sessions: "WeakSet[Session]" = WeakSet()
 
 
 def remember_frames(error: BaseException) -> None:
-    """Call this just before clearing the frames of `error` and of the errors chained to it.
+    """Describe the frames of `error` and of the errors chained to it, just before they are cleared.
 
     It keeps their labels and typed tables as plain data, without reading any tensor's values, and makes every
     open post-mortem let go of them.
@@ -46,8 +42,8 @@ def remember_frames(error: BaseException) -> None:
     remembered = Remembered(stack, tuple(map(lister.table, variables)))
     for link in chain(error):
         remember(link, remembered)
-        for holder in list(holders):
-            holder.release(link, remembered)
+        for session in list(_sessions):
+            session.release(link, remembered)
 
 
 class Session:
@@ -58,18 +54,23 @@ class Session:
     """
 
     def __init__(self, error: BaseException | Remembered, notebook: Mapping[str, object]) -> None:
-        origin = error if isinstance(error, Remembered) else remembered_for(error) or error
-        self.error = None if isinstance(origin, Remembered) else origin
-        self._remembered = origin if isinstance(origin, Remembered) else None
-        self.stack, self._frames = (
-            (origin.stack, []) if isinstance(origin, Remembered) else read_stack(origin)
-        )
+        if isinstance(error, BaseException):
+            error = remembered_for(error) or error
+        self.error: BaseException | None = None
+        self._remembered: Remembered | None = None
+        self._frames: list[FrameType] = []
+        if isinstance(error, Remembered):
+            self._remembered = error
+            self.stack = error.stack
+        else:
+            self.error = error
+            self.stack, self._frames = read_stack(error)
         self.is_closed = False
         self.on_letting_go: list[Callable[[], None]] = []
         self._notebook = notebook
         self._scopes: dict[FrameType, Scope] = {}
         self.selected = self.stack.start
-        holders.add(self)
+        _sessions.add(self)
 
     def is_about(self, error: BaseException | Remembered | None) -> bool:
         return error is not None and (error is self.error or error is self._remembered)
@@ -85,7 +86,7 @@ class Session:
         return read(self._frames[number]) if self._frames else {}
 
     def scope(self, number: int) -> Scope:
-        """Assignments persist in it, and reach neither the frame nor the notebook."""
+        """Return the scope of a frame. Assignments persist in it, and reach neither frame nor notebook."""
         frame = self._frames[number]
         if frame not in self._scopes:
             self._scopes[frame] = Scope([frame, frame.f_globals, self._notebook], write_back=False)
@@ -110,9 +111,11 @@ class Session:
         return [*self.stack_report().parts(), *self.frame_report(self.selected).parts()]
 
     def release(self, error: BaseException, remembered: Remembered) -> None:
+        """If this is the post-mortem of `error`, let go of its frames and show `remembered` instead."""
         if error is self.error:
             if remembered.stack != self.stack:
-                self.stack, self.selected = remembered.stack, remembered.stack.start
+                self.stack = remembered.stack
+                self.selected = remembered.stack.start
             self._remembered = remembered
             self._let_go()
 

@@ -26,16 +26,15 @@ def read(source: object) -> dict[Any, Any]:
             "for another object's attributes, pass vars() of it"
         )
     in_ipython = "_oh" in variables and "_ih" in variables
-    return {
-        name: value
-        for name, value in variables.items()
-        if type(name) is not str
-        or not (name.startswith("_torchdebug") or (in_ipython and _IPYTHONS.fullmatch(name)))
-    }
+
+    def is_hidden(name: str) -> bool:
+        return name.startswith("_torchdebug") or (in_ipython and bool(_IPYTHONS.fullmatch(name)))
+
+    return {name: value for name, value in variables.items() if type(name) is not str or not is_hidden(name)}
 
 
 def assign(source: Any, name: str, value: object) -> None:
-    """Raises TypeError or AttributeError if `source` cannot be changed."""
+    """Set a variable of `source`. Raises TypeError or AttributeError if it cannot be changed."""
     if isinstance(source, FrameType):
         source.f_locals[name] = value
         if LOCALS_ARE_A_COPY:

@@ -24,7 +24,7 @@ _MOST_ERRORS = 50
 
 
 class NoSuchFrame(LookupError):
-    """The message is a sentence for the user, with the choices."""
+    """What the user typed names no frame. The message is a sentence for them, with the choices."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,16 @@ class Stack:
                 return [frame for frame in matches if frame.error == matches[0].error][-1].number
         paths = list({frame.module_path: None for frame in self.frames if frame.module_path})
         choices = f"a number from 0 to {len(self.frames) - 1}"
-        choices += f", or a module path: {listed(paths, most=30)}" if paths else ""
+        if paths:
+            choices += f", or a module path: {listed(paths, most=30)}"
         raise NoSuchFrame(f"There is no frame {word!r} in this error. Choose {choices}.")
 
     def ambiguity(self, word: str) -> str | None:
         """A sentence if `word` is both a frame's number and the path of another frame's module."""
-        if word.isdecimal() and self.find(word) != (other := self._module_frame(word)) and other is not None:
+        other = next((frame.number for frame in self.frames if frame.module_path == word), None)
+        if word.isdecimal() and other is not None and other != self.find(word):
             return f"This is frame {word}. For the module named {word}, write .{word} or {other}."
         return None
-
-    def _module_frame(self, path: str) -> int | None:
-        return next((frame.number for frame in self.frames if frame.module_path == path), None)
 
 
 def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
@@ -100,7 +99,8 @@ def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[Fra
         yield relation + _summary(link), _without_machinery(frames, calls), paths
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
         following = [("Caused by ", link.__cause__), ("While handling ", link.__context__)]
-        for relation, each in [*following, *(("In the group: ", member) for member in members)]:
+        following += [("In the group: ", member) for member in members]
+        for relation, each in following:
             if each is not None and id(each) not in seen and len(seen) < _MOST_ERRORS:
                 seen.add(id(each))
                 pending.append((relation, each, whole))
@@ -125,7 +125,8 @@ def _summary(error: BaseException) -> str:
         message = str(error).strip().partition("\n")[0]
     except Exception:
         message = ""
-    message = message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[:_LONGEST_MESSAGE] + "..."
     return f"{type_name(error)}: {message}" if message else type_name(error)
 
 

@@ -40,7 +40,10 @@ _CLASSES: dict[Kind, type] = {
 
 
 class Lister:
-    """Makes tables within one budget of work. It must not outlive the values that it has seen."""
+    """Makes tables of variables, and limits how much tensor data it reads for all of them together.
+
+    It caches rows by `id`, so it must not outlive the values that it has seen.
+    """
 
     def __init__(self, *, values: bool = True) -> None:
         """Without `values`, no tensor's data is read: the device may be full."""
@@ -77,11 +80,12 @@ class Lister:
         shown: list[VariableRow] = []
         left_out = []
         for index, (name, value) in enumerate(members):
-            # A tensor with a NaN gets a row even when the table is full.
-            is_candidate = kind == "Tensors" and self._reads_left > 0 and index < _MOST_TENSORS_READ
-            cells = self._cells(kind, value) if index < _MOST_ROWS or is_candidate else ()
-            if index < _MOST_ROWS or (len(shown) < 2 * _MOST_ROWS and any(map(_is_warning, cells))):
-                shown.append(VariableRow(name, cells))
+            is_shown = index < _MOST_ROWS
+            if not is_shown and kind == "Tensors" and self._reads_left > 0 and index < _MOST_TENSORS_READ:
+                # A tensor with a NaN gets a row even when the table is full.
+                is_shown = any(map(_is_warning, self._cells(kind, value))) and len(shown) < 2 * _MOST_ROWS
+            if is_shown:
+                shown.append(VariableRow(name, self._cells(kind, value)))
             else:
                 left_out.append(name)
         return Group(kind, tuple(shown), tuple(left_out))
@@ -108,9 +112,9 @@ class Lister:
         info = self._describe(tensor)
         gradient: str | Text = info.grad_fn or ("requires grad" if info.requires_grad else "")
         if (grad := gradient_of(tensor)) is not None:
-            is_broken = is_non_finite(self._describe(grad))
+            is_broken = _is_non_finite(self._describe(grad))
             gradient = Text("grad has NaN or inf", "warning") if is_broken else f"{gradient}, has grad"
-        values = Text(str(info.values or ""), "warning" if is_non_finite(info) else "plain")
+        values = Text(str(info.values or ""), "warning" if _is_non_finite(info) else "plain")
         return str(info), format_size(info.nbytes), gradient, values
 
     def _container(self, container: object) -> Cells:
@@ -119,14 +123,17 @@ class Lister:
         size = "" if complete else "at least "
         size += format_size(sum(info.nbytes for _, info in infos))
         # Those with a NaN come first, since only a few are named.
-        infos.sort(key=lambda entry: not is_non_finite(entry[1]))
-        holds = [f"{path} {info}" + f" ({info.values})" * is_non_finite(info) for path, info in infos]
-        is_broken = is_non_finite(infos[0][1])
+        infos.sort(key=lambda entry: not _is_non_finite(entry[1]))
+        holds = [
+            f"{path} {info} ({info.values})" if _is_non_finite(info) else f"{path} {info}"
+            for path, info in infos
+        ]
+        is_broken = _is_non_finite(infos[0][1])
         return brief(container), size, Text(listed(holds), "warning" if is_broken else "plain")
 
 
-def is_non_finite(info: TensorInfo) -> bool:
-    return info.values is not None and bool(info.values.nans or info.values.infinities)
+def _is_non_finite(info: TensorInfo) -> bool:
+    return info.values is not None and info.values.has_non_finite
 
 
 def _is_warning(cell: str | Text) -> bool:
@@ -154,7 +161,9 @@ def _module(module: torch.nn.Module) -> Cells:
     with without_overrides():
         places = {f"{str(each.dtype).removeprefix('torch.')} {each.device}": None for each in parameters}
         frozen = _count([parameter for parameter in parameters if not parameter.requires_grad])
-    count = f"{_count(parameters):,}" + f" ({frozen:,} frozen)" * bool(frozen)
+    count = f"{_count(parameters):,}"
+    if frozen:
+        count += f" ({frozen:,} frozen)"
     # A compiled module asks the one inside it, and a scripted one keeps the flag out of reach.
     flags = (attribute(part, "training") for _, part in modules_in(module))
     mode = next(("train" if flag else "eval" for flag in flags if type(flag) is bool), "")
@@ -162,24 +171,23 @@ def _module(module: torch.nn.Module) -> Cells:
 
 
 def _module_title(module: torch.nn.Module) -> str:
-    """Torch's own layers say their sizes. A subclass's `extra_repr` is a user's code."""
+    """Return the class's name, with the settings of torch's own layers. A user's `extra_repr` is not run."""
     is_torchs = type.__repr__(type(module)).startswith("<class 'torch.nn.modules.")
     settings = type(module).extra_repr(module) if is_torchs else ""
     if len(settings) > 60:
         settings = settings[:60].rpartition(", ")[0] + ", ..."
-    return type_name(module) + f"({settings})" * bool(settings)
+    return f"{type_name(module)}({settings})" if settings else type_name(module)
 
 
 def _optimizer(optimizer: torch.optim.Optimizer) -> Cells:
     groups = attribute(optimizer, "param_groups")
-    rates = {
-        f"{rate:.3g}" if type(rate := group.get("lr")) is float else brief(rate): None for group in groups
-    }
+    rates = [group.get("lr") for group in groups]
+    distinct_rates = dict.fromkeys(f"{rate:.3g}" if type(rate) is float else brief(rate) for rate in rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     state = [item for entry in attribute(optimizer, "state").values() for item in entry.values()]
     with without_overrides():
         size = sum(item.numel() * item.element_size() for item in state if is_tensor(item))
-    return type_name(optimizer), listed(list(rates)), f"{_count(parameters):,}", format_size(size)
+    return type_name(optimizer), listed(list(distinct_rates)), f"{_count(parameters):,}", format_size(size)
 
 
 def _loader(loader: DataLoader[Any]) -> Cells:
@@ -187,9 +195,5 @@ def _loader(loader: DataLoader[Any]) -> Cells:
     # A dataset's own __len__ is a user's code, and may read a disk.
     samples = len(dataset) if type(dataset) is TensorDataset else length_of(dataset)
     title = type_name(dataset) + ("" if samples is None else f" of {counted(samples, 'sample')}")
-    return (
-        type_name(loader),
-        title,
-        brief(attribute(loader, "batch_size")),
-        brief(attribute(loader, "num_workers")),
-    )
+    batch_size = brief(attribute(loader, "batch_size"))
+    return type_name(loader), title, batch_size, brief(attribute(loader, "num_workers"))

@@ -76,6 +76,7 @@ def _explain_errors(shell: TerminalInteractiveShell, conversation: Conversation)
 
 @contextmanager
 def _restored(namespace: dict[str, Any], *names: str) -> Iterator[None]:
+    """Afterwards, put these entries of `namespace` back as they were, or remove those that were missing."""
     saved = {name: namespace[name] for name in names if name in namespace}
     try:
         yield
@@ -86,7 +87,7 @@ def _restored(namespace: dict[str, Any], *names: str) -> Iterator[None]:
 
 
 def _loop_is_running() -> bool:
-    """The full prompt runs an event loop, and cannot do so inside another."""
+    """Return whether an asyncio loop is running. IPython's full prompt cannot start its own inside one."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

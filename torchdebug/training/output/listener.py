@@ -8,6 +8,8 @@ from torchdebug.training.events import Observer
 
 
 class Progress(NamedTuple):
+    """How far a run has got. `str()` of it is the line that is shown."""
+
     steps: int
     max_steps: int | None
     epochs: int
@@ -32,21 +34,21 @@ class RunView(Protocol):
 
 
 class Listener(Observer):
-    """Shows a run in a notebook, a terminal or a log. This one shows nothing."""
+    """The base of what shows a run in a notebook, a terminal or a log. By itself it shows nothing."""
 
     run: RunView
     is_scripts = False
     """Whether its user gives options as keywords, and not as the flags of a magic."""
 
     def started(self, run: RunView) -> None:
-        """None of the user's code has run yet, and `ended` is sure to follow."""
+        """Called before any of the user's code runs. `ended` is sure to follow."""
         self.run = run
 
     def logged(self, line: str) -> None:
         """Show a line at once, such as one of `--log`."""
 
     def ended(self) -> None:
-        """This comes however the run ended. Torch is unpatched by now."""
+        """Called last, however the run ended, once torch has been unpatched."""
 
 
 class StepLog(Observer):

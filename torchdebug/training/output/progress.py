@@ -22,7 +22,7 @@ _FILE_SECONDS = 30
 class TextListener(Listener):
     """A terminal gets a bar that is redrawn and then removed; a file gets a plain line now and then.
 
-    Of several ranks only the first speaks.
+    In a distributed job only rank 0 prints.
     """
 
     def __init__(self, say: Callable[[str], object], warn: Callable[[str], object]) -> None:
@@ -40,8 +40,10 @@ class TextListener(Listener):
             self._due = time.monotonic() + _FIRST_SECONDS
 
     def step_ended(self, record: StepRecord) -> None:
-        if (now := time.monotonic()) < self._due or (progress := self.run.progress()).rank:
+        now = time.monotonic()
+        if now < self._due or self.run.progress().rank:
             return
+        progress = self.run.progress()
         if self._line is not None:
             self._due = now + _TERMINAL_SECONDS
             self._line.show(str(progress), progress.steps)
@@ -50,27 +52,26 @@ class TextListener(Listener):
             self._say(str(progress))
 
     def decided(self, decision: Decision) -> None:
+        if not decision.retried:  # A decision to give up is in the error's report.
+            return
         text = printable(str(decision))
-        if (
-            decision.retried and not self.run.progress().rank
-        ):  # A decision to give up is in the error's report.
-            self._start_fresh_line()
-            self._warn(f"Step {decision.step}: {text.rpartition('-> ')[2]}" if decision.outcome else text)
+        if decision.outcome:  # The conditions were printed when the retry began, so give only the last line.
+            text = f"Step {decision.step}: {text.rpartition('-> ')[2]}"
+        self._print(self._warn, text)
 
     def found(self, finding: Finding) -> None:
-        if not self.run.progress().rank:
-            self._start_fresh_line()
-            self._warn(printable(str(finding)))
+        self._print(self._warn, printable(str(finding)))
 
     def logged(self, line: str) -> None:
-        if not self.run.progress().rank:
-            self._start_fresh_line()
-            self._say(line)
+        self._print(self._say, line)
 
     def ended(self) -> None:
         if self._line is not None:
             self._line.close()
 
-    def _start_fresh_line(self) -> None:
+    def _print(self, write: Callable[[str], object], text: str) -> None:
+        if self.run.progress().rank:
+            return
         if self._line is not None:
             self._line.start_fresh_line()
+        write(text)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import torch
@@ -58,12 +58,9 @@ class SnapshotWriter:
     def write(
         self, models: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], epoch: int, step: int
     ) -> None:
-        prefixes = {name: f"{name}." if len(models) > 1 else "" for name in models}
-        weights = {
-            key: value
-            for name, model in models.items()
-            for key, value in model.state_dict(prefix=prefixes[name]).items()
-        }
+        weights = {}
+        for name, model in models.items():
+            weights.update(model.state_dict(prefix=f"{name}." if len(models) > 1 else ""))
         states = [optimizer.state_dict() for optimizer in optimizers]
         optimizer = states[0] if len(states) == 1 else states
         contents = {
@@ -92,6 +89,7 @@ class SnapshotWriter:
             self.written.pop(0).unlink(missing_ok=True)
 
     def _publish(self, partial: Path, epoch: int) -> Path:
+        """Give the finished file its name, without replacing one that another run has written."""
         while True:
             self._stem = self._stem or self._unused_stem()
             path = self.folder / f"{self._stem}.{epoch:03}.pt"
@@ -106,4 +104,5 @@ class SnapshotWriter:
 
     def _unused_stem(self) -> str:
         taken = {path.name.partition(".")[0] for path in self.folder.iterdir()}
-        return next(stem for n in count(1) if (stem := "model" if n == 1 else f"model-{n}") not in taken)
+        stems = chain(["model"], (f"model-{number}" for number in count(2)))
+        return next(stem for stem in stems if stem not in taken)

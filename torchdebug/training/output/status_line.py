@@ -12,7 +12,10 @@ _BAR_WIDTH = 20
 
 
 class StatusLine:
-    """It watches the streams. Rich's `Live` replaces them, but log handlers and tqdm keep the old ones."""
+    """A one-line bar that wraps `write` on stdout and stderr, to erase itself before any other output.
+
+    Rich's `Live` replaces the streams instead, which misses log handlers and tqdm: they keep the old ones.
+    """
 
     def __init__(self, total: int | None) -> None:
         """With a total it fills and tells the time left; without, it pulses and tells the time so far."""
@@ -25,7 +28,7 @@ class StatusLine:
         self._task = self._bar.add_task("", total=total)
         self._width_shown = 0
         self._is_line_taken = False
-        """By text with no line end, such as a progress bar of the user's."""
+        """Whether the last output had no line end, like a progress bar of the user's. Ours then hides."""
         self._undo = ExitStack()
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, TypeError):  # Not every stream can be given a new method.
@@ -80,7 +83,7 @@ class StatusLine:
 
 
 def _bar(console: Console, *, has_end: bool) -> progress.Progress:
-    """It is never started, and only lays the line out."""
+    """Return a rich `Progress` that is used only to lay the line out, and is never started."""
     cropped = Column(no_wrap=True, overflow="crop")  # Not every encoding has an ellipsis.
     clock = progress.TimeRemainingColumn if has_end else progress.TimeElapsedColumn
     words = progress.TextColumn("{task.description}", markup=False, table_column=cropped)
