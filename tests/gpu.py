@@ -1,9 +1,10 @@
 """Runs each test marked `cuda` in a fresh process on a GPU: a real one if there is one, else simulated.
 
-The simulator must be preloaded when a process starts, and importing torch is slow. So one server per kind of
-card imports torch once, and forks for each test before CUDA is touched.
+The simulator must be preloaded when a process starts, and importing torch is slow. So one server for each
+number of cards imports torch once, and forks for each test before CUDA is touched.
 """
 
+import ctypes
 import functools
 import gc
 import importlib
@@ -31,16 +32,16 @@ def card(memory="2GiB", devices=2, simulated=False):
 
 
 @functools.cache
-def server(memory, devices, is_real):
+def server(devices, is_real):
     """The running server, or the reason why there is none."""
     if not is_real and sys.platform != "linux":
         return "there is no GPU, and the simulated one needs Linux"
-    simulator = [sys.executable, ROOT / "tests/cudasim/run", "--memory", memory, "--devices", str(devices)]
+    simulator = [sys.executable, ROOT / "tests/cudasim/run", "--devices", str(devices)]
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             [*([] if is_real else simulator), sys.executable, "-m", "tests.gpu"],
             cwd=ROOT,
-            env={**os.environ, INSIDE: memory if is_real else "simulated"},
+            env={**os.environ, INSIDE: "real" if is_real else "simulated"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -55,10 +56,11 @@ def server(memory, devices, is_real):
 
 
 def forward(item, marker):
-    process = server(*card(**marker.kwargs))
+    memory, devices, is_real = card(**marker.kwargs)
+    process = server(devices, is_real)
     if isinstance(process, str):
         pytest.skip(process)
-    print(item.nodeid, file=process.stdin, flush=True)
+    print(json.dumps([item.nodeid, memory]), file=process.stdin, flush=True)
     status, output = json.loads(process.stdout.readline())
     if status:
         pytest.fail(output, pytrace=False)
@@ -66,14 +68,22 @@ def forward(item, marker):
         pytest.skip(output)
 
 
-def run_forked(nodeid):
+def size_cards(memory):
+    if os.environ[INSIDE] == "real":
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, parse_size(memory).of(total) / total))
+        return
+    size = parse_size(memory).of(0)
+    os.environ["CUDASIM_MEMORY"] = str(size)  # For the processes that the test starts.
+    ctypes.CDLL(None).cudasim_set_capacity(ctypes.c_size_t(size))
+
+
+def run_forked(nodeid, memory):
     with tempfile.TemporaryFile("w+") as output:
         if (child := os.fork()) == 0:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-            if (memory := os.environ[INSIDE]) != "simulated":
-                total = torch.cuda.get_device_properties(0).total_memory
-                torch.cuda.set_per_process_memory_fraction(min(1.0, parse_size(memory).of(total) / total))
+            size_cards(memory)
             status = pytest.main([nodeid, "-q", "-rs", "-m", "cuda", "--tb=short", "-p", "no:cacheprovider"])
             sys.stdout.flush()
             os._exit(status)
@@ -89,4 +99,4 @@ if __name__ == "__main__":
 
     print("ready", flush=True)
     for line in sys.stdin:
-        print(json.dumps(run_forked(line.strip())), flush=True)
+        print(json.dumps(run_forked(*json.loads(line))), flush=True)

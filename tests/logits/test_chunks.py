@@ -149,7 +149,12 @@ def is_chunked(loss):
 
 @pytest.mark.parametrize("form", CHUNKED | LEFT_TO_TORCH)
 @pytest.mark.parametrize(
-    ("precision", "is_inside"), [("float32", True), ("bfloat16", True), ("autocast", False)]
+    ("precision", "is_inside"),
+    [
+        ("bfloat16", True),
+        pytest.param("float32", True, marks=pytest.mark.long),
+        pytest.param("autocast", False, marks=pytest.mark.long),
+    ],
 )
 def test_the_bits_are_torchs(form, precision, is_inside):
     case = (CHUNKED | LEFT_TO_TORCH)[form], precision, is_inside

@@ -119,12 +119,14 @@ def test_fit_counts_the_step_that_recomputed_most():
     assert report.spared > 4 * MIB and report.timeline.step == 4 and not report.decisions
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("make", "size", "limit"), [(mlp, 500, 24), (cnn, 4, 12)])
 @pytest.mark.parametrize("checkpoint", ["all", "off"])
 def test_the_largest_batch_fits_and_a_third_more_does_not(make, size, limit, checkpoint):
     check_largest_batch(make, size, "cpu", limit=limit, checkpoint=checkpoint)
 
 
+@pytest.mark.long
 @pytest.mark.cuda(memory="4GiB", devices=1)
 @pytest.mark.parametrize(("checkpoint", "size"), [("all", 1), ("all", 8), ("off", 4)])
 def test_the_largest_batch_allows_for_the_allocators_gaps(checkpoint, size):

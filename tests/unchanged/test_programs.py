@@ -56,7 +56,7 @@ def run(notebook, name, steps, magic):
 
 
 # Our dispatch modes are active in the first steps, and most of them are gone in later ones.
-@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize("steps", [1, pytest.param(6, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_as_without_the_magic(notebook, name, steps):
     if "jit." in PROGRAMS[name] and not hasattr(torch.jit, "script"):
