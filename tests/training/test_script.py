@@ -16,7 +16,7 @@ from tests.training.faults import FailAt, frozen
 from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import CpuMeter
 from torchdebug.reports.figures import to_png
-from torchdebug.training.state import steps
+from torchdebug.training.state import history
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "run-v1.json"
 
@@ -141,7 +141,7 @@ def test_json_keeps_the_layout_of_version_1(tmp_path):
 
 
 def test_a_long_run_keeps_a_bounded_history_and_a_small_picture(monkeypatch):
-    monkeypatch.setattr(steps, "MOST_RECORDS", 64)
+    monkeypatch.setattr(history, "MOST_RECORDS", 64)
     weight = torch.zeros(1, requires_grad=True)
     _unrelated = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     with torchdebug.TrainingRun() as run:

@@ -76,13 +76,14 @@ class LogitsPatches:
         self._guard = WriteGuard()
         self._thread: int | None = None
         self._pending = 0
+        """The number of chunked losses that are waiting for backward."""
         self._vocabularies: set[int] = set()
         self._upcasts: dict[int, Uses] = {}
         """The latest lazy upcast of each width."""
         self._copied_widths: set[int] = set()
-        """Of the upcasts that compiled code has been given, and that there is no use in putting off."""
+        """The widths of upcasts that compiled code has been given. There is no use in making those lazy."""
         self._buffers: WeakSet[Held] = WeakSet()
-        """Those of the lazy upcasts that are alive."""
+        """The 16-bit tensors behind the lazy upcasts that are alive."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -167,6 +168,7 @@ class LogitsPatches:
         self._note(why)
 
     def _suits(self, logits: Tensor) -> bool:
+        """Return whether these logits are large enough to go by chunks, and may do so here."""
         if threading.get_ident() != self._thread or not _is_large(logits) or not self._is_wanted():
             return False
         if backward_id() != NOT_IN_BACKWARD or not hooks_allowed():
@@ -194,7 +196,7 @@ def _is_large(logits: Tensor) -> bool:
 
 
 def _are_classes(target: object, logits: Tensor) -> bool:
-    """Anything else is left to torch, which also words the errors."""
+    """Return whether `target` is one class index for each row. All else is left to torch."""
     if type(target) is not Tensor or not isinstance(logits, Tensor) or logits.is_nested or logits.dim() != 2:
         return False
     return target.dtype is torch.int64 and target.shape == logits.shape[:1] and target.device == logits.device

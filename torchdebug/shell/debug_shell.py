@@ -72,7 +72,7 @@ def debug_shell(
         title += f" in {short_name(source.f_code)}, line {source.f_lineno}"
     opening = [Heading(title), *Namespace(source).parts()]
     is_copy = type(source) is dict and is_function(caller.f_code) and set(source) <= own_variables(caller)
-    scope = Scope([source, user_global_ns], write_back=True, warning=_ONLY_A_COPY * is_copy)
+    scope = Scope([source, user_global_ns], write_back=True, warning=_ONLY_A_COPY if is_copy else "")
     conversation = _RunningConversation(scope)
     try:
         open_prompt(conversation, opening)
@@ -81,6 +81,5 @@ def debug_shell(
     if exit_afterwards or conversation.is_stopped:
         if get_ipython() is None:
             sys.exit(1)
-        raise CellStopped(
-            "debug_shell stopped the cell" + ", as exit_afterwards asked" * exit_afterwards + "."
-        )
+        reason = ", as exit_afterwards asked" if exit_afterwards else ""
+        raise CellStopped(f"debug_shell stopped the cell{reason}.")

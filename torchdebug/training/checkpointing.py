@@ -64,6 +64,7 @@ class Checkpointing(Actor):
         self.whole_logits = 0
         """The bytes of the latest backward's logits, if they were too small to go by chunks."""
         self.could_open = False
+        """Whether any call so far has been of a module that suits a scope."""
         self.wants_submodules = bool(state.options.modules)
         self._state = state
         self._monitor = state.monitor
@@ -164,11 +165,13 @@ class Checkpointing(Actor):
         if self.mode == "fit" and self._monitor.is_exact:
             self._planner.learn(self._monitor.meter.read().peak, self._logits.spared)
         spared = self._all.spared + self._planner.spared
-        self.spared_by_scopes, self.spared_by_loss = spared, self._logits.spared
+        self.spared_by_scopes = spared
+        self.spared_by_loss = self._logits.spared
         self.whole_logits = self._logits.left_whole
-        # A plan's first step is cautious, and counts only until there is another.
         is_cautious = self.mode == "fit" and not self._state.steps.count
-        self.spared = max(self.spared * (is_cautious or not self._was_cautious), spared)
+        if self._was_cautious and not is_cautious:
+            self.spared = 0  # Fit's first step recomputes more than later ones, so discard its figure.
+        self.spared = max(self.spared, spared)
         self._was_cautious = is_cautious
         if self.mode != "off" and self._state.models.runs_on_threads:
             self._note(_THREADS, in_error=True)
@@ -239,6 +242,7 @@ class Checkpointing(Actor):
         return self.mode == "all" or (self.mode == "fit" and self._planner.chunks_loss)
 
     def _scope(self, call: Call, is_chosen: bool) -> AbstractContextManager[None]:
+        """Return a checkpoint scope for this call if the mode wants one, and otherwise an empty context."""
         module = call.module
         if self.mode == "off" or not self._suits(module, is_chosen):
             return nullcontext()
@@ -259,7 +263,7 @@ class Checkpointing(Actor):
         kind = profiles.Call(
             (id(module), has_gradients), tuple(size for each in inputs for size in _sizes(each))
         )
-        if not self._planner.wants_scope(kind, lambda: _to_come(module)):
+        if not self._planner.wants_scope(kind, lambda: _gradients_to_come(module)):
             return nullcontext()
         self._monitor.keep_counting()
         if self._planner.is_learning:
@@ -274,19 +278,25 @@ class Checkpointing(Actor):
         self._guard_inputs()
 
     def _guard_inputs(self) -> None:
+        """Watch for writes while any graph is waiting to recompute from tensors that could change."""
         if self.could_open and any_inputs():
             self._guard.start()
         else:
             self._guard.stop()
 
     def _suits(self, module: nn.Module, is_chosen: bool) -> bool:
+        """Return whether a scope may open around `module`. The first time, note why not, or any hints."""
         if not is_chosen and is_plain_layer(module):
             return False
         if module not in self._refusals:
-            self._refusals[module] = refusal = _refusal(module)
-            self._has_refused |= refusal is not None
-            for sentence in [refusal] if refusal else _hints(module):
-                self._note(sentence)
+            refusal = _refusal(module)
+            self._refusals[module] = refusal
+            if refusal is None:
+                for hint in _hints(module):
+                    self._note(hint)
+            else:
+                self._has_refused = True
+                self._note(refusal)
         return self._refusals[module] is None
 
 
@@ -313,7 +323,8 @@ def _hints(module: nn.Module) -> Iterator[str]:
         yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
 
 
-def _to_come(module: nn.Module) -> int:
+def _gradients_to_come(module: nn.Module) -> int:
+    """Return the bytes of the gradients that the next backward will allocate."""
     return sum(each.nbytes for each in module.parameters() if each.requires_grad and each.grad is None)
 
 

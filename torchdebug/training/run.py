@@ -92,11 +92,13 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(self._hooks.installed())
             stack.callback(state.monitor.close)
-            if (device := self._likely_device()) is not None:
+            device = self._likely_device()
+            if device is not None:
                 state.monitor.move_to(device)
             state.epochs.reset_caches()
             for each in self._subscribers:
-                if (context := each.around_run()) is not None:
+                context = each.around_run()
+                if context is not None:
                     stack.enter_context(context)
             self._listener.started(self)
             self._say_what_is_off()
@@ -116,8 +118,9 @@ class Run:
         return is_stop
 
     def error_caught(self, error: BaseException) -> None:
-        """The error has been shown and will not be raised. It ends the run, unless more training follows."""
-        self._caught, self._activity_when_caught = error, self.state.steps.activity
+        """Note an error that `%run` has shown and swallowed. It ends the run, unless training follows."""
+        self._caught = error
+        self._activity_when_caught = self.state.steps.activity
 
     def suspended(self) -> AbstractContextManager[None]:
         """Inside the block torch is as it is without us, and the run sees and times nothing."""
@@ -134,18 +137,26 @@ class Run:
 
     def progress(self) -> Progress:
         state = self.state
-        steps = self.state.steps
-        figures = state.options.max_steps, state.epochs.count, steps.seconds, state.monitor.peak
-        return Progress(steps.count, *figures, self._ranks.rank, steps.activity > 0)
+        return Progress(
+            steps=state.steps.count,
+            max_steps=state.options.max_steps,
+            epochs=state.epochs.count,
+            seconds=state.steps.seconds,
+            peak=state.monitor.peak,
+            rank=self._ranks.rank,
+            has_trained=state.steps.activity > 0,
+        )
 
     def report(self) -> RunReport:
+        """Return the run so far as plain data."""
         state = self.state
-        steps = self.state.steps
-        monitor = self.state.monitor
+        steps = state.steps
+        monitor = state.monitor
+        ending = self._ending
+        if steps.is_stopped and ending in ("running", "finished"):
+            ending = "stopped"
         return RunReport(
-            ending="stopped"
-            if steps.is_stopped and self._ending in ("running", "finished")
-            else self._ending,
+            ending=ending,
             device=monitor.meter.name,
             capacity=monitor.meter.capacity(),
             limit=monitor.limit,
@@ -157,7 +168,7 @@ class Run:
             reserved=monitor.reserved,
             resets=monitor.reset_count,
             freed=monitor.freed,
-            history=tuple(steps.history),
+            history=tuple(steps.history.records),
             phases=steps.phases,
             evaluations=tuple(steps.evaluations),
             times=tuple(steps.clock.seconds.items()),
@@ -171,44 +182,49 @@ class Run:
         )
 
     def _say_what_is_off(self) -> None:
-        """Now, as the report comes too late for someone who counts on surviving a lack of memory."""
-        if reasons := list(filter(None, map(unavailable, _HEADLINE_FEATURES))):
+        """Name the main features that this torch lacks. The report would come too late."""
+        reasons = list(filter(None, map(unavailable, _HEADLINE_FEATURES)))
+        if reasons:
             self._listener.logged(" ".join([*reasons, _WHAT_TO_INSTALL]))
 
     def _subscribers_fields(self) -> dict[str, Any]:
         return {name: value for each in self._subscribers for name, value in each.report_fields().items()}
 
     def _conclude(self, error: BaseException | None) -> None:
-        """Raises `PeerFailedError` if the fault is another rank's."""
+        """End the last step, and explain the error. Raise `PeerFailedError` for another rank's fault."""
         steps = self.state.steps
         monitor = self.state.monitor
-        log = self.state.log
-        self._seconds, step, phase = steps.seconds, steps.count + 1, steps.phase
+        self._seconds = steps.seconds
+        step = steps.count + 1
+        phase = steps.phase
         steps.abandon_update()
-        fault = self._ranks.leave(error, step, max(monitor.peak, monitor.meter.read().peak * steps.is_open))
+        peak = max(monitor.peak, monitor.meter.read().peak) if steps.is_open else monitor.peak
+        fault = self._ranks.leave(error, step, peak)
         cause = fault or error
-        self._ending = (
-            "finished"
-            if cause is None
-            else "interrupted"
-            if isinstance(cause, KeyboardInterrupt)
-            else "failed"
-        )
+        if cause is None:
+            self._ending = "finished"
+            self._end_steps(None)
+            return
+        self._ending = "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed"
         try:
             self._end_steps(cause)
         except Exception as ours:
-            if cause is None:
-                raise
-            log.note(f"torchdebug could not finish its report: {ours!r}", in_error=True)
-        if cause is not None:
-            is_memory = out_of_memory(cause) is not None
-            report = self.report()
-            decisions = tuple(each for each in log.decisions if each.step == step and is_memory)
-            notes = (*log.error_notes.values(), *([str(report.leak)] if report.leak and is_memory else []))
-            memory = tuple(memory_at_failure(report)) if is_memory else ()
-            RunContext(step, phase, decisions, notes, memory).attach(cause)
-        if fault is not None and fault is not error:
-            raise fault from None
+            self.state.log.note(f"torchdebug could not finish its report: {ours!r}", in_error=True)
+        self._context_of(cause, step, phase).attach(cause)
+        if cause is not error:
+            raise cause from None
+
+    def _context_of(self, error: BaseException, step: int, phase: str) -> RunContext:
+        """Return what the run has to add to the report of `error`."""
+        log = self.state.log
+        notes = list(log.error_notes.values())
+        if out_of_memory(error) is None:
+            return RunContext(step, phase, (), tuple(notes), ())
+        report = self.report()
+        if report.leak:
+            notes.append(str(report.leak))
+        decisions = tuple(each for each in log.decisions if each.step == step)
+        return RunContext(step, phase, decisions, tuple(notes), tuple(memory_at_failure(report)))
 
     def _end_steps(self, error: BaseException | None) -> None:
         steps = self.state.steps
@@ -227,9 +243,10 @@ class Run:
                 each.run_ended(error)
 
     def _likely_device(self) -> torch.device | None:
-        """Return None if the cell may yet move its model to an accelerator."""
+        """Return the device that will be trained on, or None if the model may yet move to an accelerator."""
         devices = [device for model in self.state.models.known() for device in devices_of(model)]
         devices = devices or [meter.device for meter in meters()]
-        if accelerators := [device for device in devices if device.type not in ("cpu", "meta")]:
+        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+        if accelerators:
             return accelerators[0]
         return None if torch.accelerator.is_available() else torch.device("cpu")

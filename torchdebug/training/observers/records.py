@@ -84,7 +84,9 @@ class StepFigures(Observer):
     def step_ended(self, record: StepRecord) -> None:
         figures = self._figures
         self._figures = _Figures()
-        self._safely(self._request, [], lambda _: self._steps.annotate(record.step, *figures.totals()))
+        self._safely(
+            self._request, [], lambda _: self._steps.history.annotate(record.step, *figures.totals())
+        )
 
     def rewound(self) -> None:
         self._readback.rewind(self._steps.backwards)

@@ -14,7 +14,6 @@ from torchdebug.training.state.decisions import DecisionLog
 from torchdebug.training.state.monitor import Monitor
 from torchdebug.training.state.steps import Steps
 
-# A full reset takes a tenth of a second or more. Short epochs get quick ones, and after a few share them.
 _RESETS_ALWAYS = 10
 _RESET_SHARE = 0.05
 
@@ -54,14 +53,17 @@ class Epochs(Actor):
             )
 
     def reset_caches(self) -> None:
-        is_repeat = self._reset_at == self._steps.count and self._monitor.reset_count
-        if self._interval != "never" and not is_repeat:
-            self._reset_at = self._steps.count
-            may_be_quick = self._interval == "epoch" and self._steps.count > 0
-            self._monitor.reset(self._steps.count, is_quick=may_be_quick and not self._has_time())
-            if self._steps.count:
-                for each in self._subscribers:
-                    each.cache_reset()
+        """Reset the caches, unless `--reset` is never or no step has ended since the last reset."""
+        step = self._steps.count
+        is_repeat = self._reset_at == step and self._monitor.reset_count > 0
+        if self._interval == "never" or is_repeat:
+            return
+        self._reset_at = step
+        may_be_quick = self._interval == "epoch" and step > 0
+        self._monitor.reset(step, is_quick=may_be_quick and not self._has_time())
+        if step > 0:
+            for each in self._subscribers:
+                each.cache_reset()
 
     def device_selected(self, *, has_changed: bool) -> None:
         # Step 1's lasting tensors would settle in the large blocks that an evaluation left, and pin them.
@@ -80,4 +82,5 @@ class Epochs(Actor):
         self.reset_caches()
 
     def _has_time(self) -> bool:
+        """Return whether resets have taken less than their share of the run so far."""
         return self._monitor.seconds_resetting <= _RESET_SHARE * self._steps.seconds

@@ -1,10 +1,9 @@
-"""Counting steps and their phases, and keeping a history of bounded size."""
+"""Counting steps, and following each through its phases."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch.optim import Optimizer
@@ -15,6 +14,7 @@ from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Subscribers
 from torchdebug.training.options import Options
 from torchdebug.training.state.clock import NOT_TIMED, OTHER, Clock
+from torchdebug.training.state.history import History
 from torchdebug.training.state.models import Models
 from torchdebug.training.state.monitor import Monitor
 
@@ -24,7 +24,7 @@ UPDATE = "update"
 REST = "the rest of the step"
 BETWEEN = BETWEEN_STEPS
 
-MOST_RECORDS = 10_000
+_MEASURED = FORWARD, BACKWARD, UPDATE
 _MOST_EVALUATIONS = 400
 # The first steps are slow, as torch warms up and we look at them closely.
 _STEPS_NOT_TIMED = 2
@@ -35,7 +35,7 @@ class Stop(BaseException):
 
 
 class Mark(NamedTuple):
-    """What `Steps.rewind` goes back to."""
+    """The counts and peaks at some moment, which `Steps.rewind` can go back to."""
 
     steps: int
     backwards: int
@@ -51,6 +51,7 @@ class Update:
 
     optimizer: Optimizer
     is_writing: bool = False
+    """Whether the weights may have changed already."""
     in_closure: bool = False
 
 
@@ -80,13 +81,13 @@ class Steps:
         self.before_first_step: Callable[[], object] | None = None
         self.clock = Clock()
         self.evaluations: list[Evaluation] = []
-        self.history: list[StepRecord] = []
+        self.history = History()
         self.phases: tuple[PhaseRecord, ...] = ()
-        """Of the step with the highest peak, which is the one that the report explains."""
+        """The phases of the step with the highest peak, which is the one that the report explains."""
         self._monitor = monitor
         self._models = models
         self._subscribers = subscribers
-        self._most = options.max_steps
+        self._max_steps = options.max_steps
         self._measures_all = options.log
         self._run_started = self._started = time.perf_counter()
         self._stopped_at: float | None = None
@@ -95,7 +96,6 @@ class Steps:
         self._highest = 0
         self._before_evaluation = 0
         self._is_evaluating = False
-        self._steps_per_record = 1
 
     @property
     def seconds(self) -> float:
@@ -139,6 +139,7 @@ class Steps:
         self.open()
 
     def open(self) -> None:
+        """Start a step, unless one is under way."""
         if not self.is_open:
             self.end_evaluation()
             if self.count and self._monitor.is_exact:
@@ -172,38 +173,50 @@ class Steps:
                 self.evaluations = [max(pair, key=lambda each: each.peak) for pair in pairs]
 
     def forget_evaluations(self) -> None:
-        """They were measured on a device that is no longer watched."""
+        """Drop the evaluations so far, which were measured on a device that is no longer watched."""
         self._is_evaluating = False
         self.evaluations = []
 
     def abandon_update(self) -> None:
         """Report an update that began and never ended, even if the user's own handler swallowed the error."""
-        if (update := self.update) is not None and update.is_writing and not update.in_closure:
+        update = self.update
+        if update is not None and update.is_writing and not update.in_closure:
             self.update = None
             for actor in self._subscribers.actors:
                 actor.update_abandoned(update.optimizer)
 
+    def backward_ended(self) -> None:
+        """A backward has accumulated its gradients."""
+        self.has_backward = True
+        self.backwards += 1
+
+    def update_ended(self) -> None:
+        """An optimizer has stepped, or a GradScaler has skipped its step. Either completes the step."""
+        self.is_complete = self.is_open
+
     def end_if_complete(self) -> None:
-        if self.writing is None and (
-            self.is_complete or (self.has_backward and not self._models.has_optimizer())
-        ):
+        if self.writing is not None:
+            return
+        if self.is_complete or (self.has_backward and not self._models.has_optimizer()):
             self.end()
 
     def stop_if_done(self) -> None:
-        if self._most is not None and self.count >= self._most:
+        """Raise `Stop` if `--max-steps` has been reached."""
+        if self._max_steps is not None and self.count >= self._max_steps:
             self.is_stopped = True
             raise Stop
 
     def enter(self, phase: str) -> None:
+        """Move on to `phase`, and record the memory of the one that it ends."""
         if phase != self.phase:
             self._end_phase()
             self.phase = phase
             self.clock.switch(OTHER if phase in (REST, BETWEEN) else phase)
 
     def end(self) -> None:
+        """Close the step, record it, and tell the subscribers."""
         self.enter(BETWEEN)
         reading = self._monitor.read()
-        is_exact = self._monitor.is_exact
         seconds = time.perf_counter() - self._started
         self.count += 1
         self.clock.add_up()
@@ -212,23 +225,15 @@ class Steps:
         self.is_open = False
         self.has_backward = False
         self.is_complete = False
-        allocated, peak = (reading.allocated, reading.peak) if is_exact else (None, None)
-        record = StepRecord(self.count, 1, seconds, allocated, reading.reserved, peak)
-        self._remember(record)
-        if is_exact and reading.peak >= self._highest:
-            self._highest = reading.peak
-            self.phases = tuple(
-                self._phases[name] for name in (FORWARD, BACKWARD, UPDATE) if name in self._phases
-            )
+        if self._monitor.is_exact:
+            record = StepRecord(self.count, 1, seconds, reading.allocated, reading.reserved, reading.peak)
+            self._keep_phases_if_highest(reading.peak)
+        else:
+            record = StepRecord(self.count, 1, seconds, None, reading.reserved, None)
+        self.history.add(record)
         self._monitor.end_step(seconds, keep_measuring=self._measures_all)
         for each in self._subscribers:
             each.step_ended(record)
-
-    def annotate(self, step: int, loss: float | None, lr: float | None, grad_norm: float | None) -> None:
-        """Add to the record of a step that has ended. An accelerator delivers these figures late."""
-        index = bisect_left(self.history, step, key=lambda record: record.step)
-        if index < len(self.history) and self.history[index].step == step:
-            self.history[index] = replace(self.history[index], loss=loss, lr=lr, grad_norm=grad_norm)
 
     def mark(self) -> Mark:
         return Mark(
@@ -236,13 +241,12 @@ class Steps:
         )
 
     def rewind(self, mark: Mark) -> None:
-        """The failed attempt leaves no trace, not even in the peak."""
+        """Go back to `mark`, with a step open. The failed attempt leaves no trace, not even in the peak."""
         if self.count > mark.steps:
             self._monitor.peak = min(self._monitor.peak, mark.peak)
             self._highest, self.phases = mark.highest, mark.phases
         self.count, self.backwards, self.has_backward = mark.steps, mark.backwards, mark.has_backward
-        while self.history and self.history[-1].step > self.count:
-            self.history.pop()
+        self.history.forget_after(self.count)
         self.phase = BETWEEN
         self.is_complete = False
         self.is_open = True
@@ -257,38 +261,21 @@ class Steps:
         self._monitor.begin_step(exactly=exactly or self._measures_all)
         self._phases, self._peak, self._started = {}, 0, time.perf_counter()
 
+    def _keep_phases_if_highest(self, peak: int) -> None:
+        if peak >= self._highest:
+            self._highest = peak
+            self.phases = tuple(self._phases[name] for name in _MEASURED if name in self._phases)
+
     def _end_phase(self) -> None:
         self._monitor.end_phase(self.phase)
-        if self.phase in (FORWARD, BACKWARD, UPDATE) and self._monitor.is_exact:
-            reading = self._monitor.meter.read()
+        if self.phase not in _MEASURED or not self._monitor.is_exact:
+            return
+        # The meter keeps one peak for the whole step, so a phase's own is known only if it raised that.
+        reading = self._monitor.meter.read()
+        if reading.peak > self._peak:
+            peak: int | None = reading.peak
+        else:
             earlier = self._phases.get(self.phase)
-            peak = reading.peak if reading.peak > self._peak else earlier.peak if earlier else None
-            self._phases[self.phase] = PhaseRecord(self.phase, reading.allocated, peak)
-            self._peak = reading.peak
-
-    def _remember(self, record: StepRecord) -> None:
-        if self.history and self.history[-1].steps < self._steps_per_record:
-            record = _merged(self.history.pop(), record)
-        elif len(self.history) == MOST_RECORDS:
-            self.history = [
-                _merged(*pair) for pair in zip(self.history[::2], self.history[1::2], strict=True)
-            ]
-            self._steps_per_record *= 2
-        self.history.append(record)
-
-
-def _merged(early: StepRecord, late: StepRecord) -> StepRecord:
-    def most(one: int | None, other: int | None) -> int | None:
-        return other if one is None else one if other is None else max(one, other)
-
-    return StepRecord(
-        late.step,
-        early.steps + late.steps,
-        early.seconds + late.seconds,
-        most(early.allocated, late.allocated),
-        max(early.reserved, late.reserved),
-        most(early.peak, late.peak),
-        late.loss,
-        late.lr,
-        late.grad_norm,
-    )
+            peak = None if earlier is None else earlier.peak
+        self._phases[self.phase] = PhaseRecord(self.phase, reading.allocated, peak)
+        self._peak = reading.peak

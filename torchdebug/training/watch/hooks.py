@@ -120,6 +120,7 @@ class Hooks:
     def around_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> AbstractContextManager[_Returned] | None:
+        """Return the context in which this call of a module is to run, or None if it is of no interest."""
         if is_transformed():
             return None
         if not self._is_ours():
@@ -134,6 +135,7 @@ class Hooks:
         return _entered(self._of_submodules, Call(module, args, kwargs, is_outermost=False, is_training=True))
 
     def forked(self) -> None:
+        """Stop watching in a forked child, such as a DataLoader's worker."""
         subscribers = self._subscribers
         self._deactivate()
         self._state.monitor.rest()
@@ -188,7 +190,8 @@ class Hooks:
             self._before_backward(backward)
         with ExitStack() as stack:
             for each in self._subscribers:
-                if (context := each.around_backward(backward, is_nested=is_nested)) is not None:
+                context = each.around_backward(backward, is_nested=is_nested)
+                if context is not None:
                     stack.enter_context(context)
             stack.enter_context(with_plain_derivatives(backward.roots))
             try:
@@ -212,8 +215,7 @@ class Hooks:
             each.after_backward(backward)
         for actor in self._subscribers.actors:
             actor.check_backward(backward)
-        steps.has_backward = True
-        steps.backwards += 1
+        steps.backward_ended()
 
     def _before_backward(self, backward: fence.Backward) -> None:
         self._steps.activity += 1
@@ -243,13 +245,11 @@ class Hooks:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         update = self._steps.update
         # A subclass that calls super().step() fires the hooks twice.
-        if (
-            update is not None
-            and update.optimizer is optimizer
-            and (update.is_writing or closure is not None)
-        ):
+        is_same = update is not None and update.optimizer is optimizer
+        if is_same and (self._steps.writing is optimizer or closure is not None):
             return None
-        update = self._steps.update = Update(optimizer)
+        update = Update(optimizer)
+        self._steps.update = update
         if not callable(closure):
             self._start_update(update)
             return None
@@ -299,11 +299,13 @@ class Hooks:
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         steps = self._steps
-        if not torch.compiler.is_compiling() and steps.update and steps.update.optimizer is optimizer:
-            steps.update, steps.is_complete = None, steps.is_open
-            steps.enter(REST)
-            for each in self._subscribers:
-                each.after_update(optimizer)
+        if torch.compiler.is_compiling() or steps.update is None or steps.update.optimizer is not optimizer:
+            return
+        steps.update = None
+        steps.update_ended()
+        steps.enter(REST)
+        for each in self._subscribers:
+            each.after_update(optimizer)
 
     def _scaled_step(self, step: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         if not (self._is_ours() and scaler.is_enabled()):
@@ -311,7 +313,7 @@ class Hooks:
         for each in self._subscribers:
             each.before_scaled_step(scaler)
         result = step(scaler, *args, **kwargs)
-        self._steps.is_complete = self._steps.is_open  # A step that the scaler skips is a step all the same.
+        self._steps.update_ended()
         return result
 
     def _unscale(self, unscale: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
@@ -330,6 +332,7 @@ class Hooks:
         return scaled
 
     def _undo_scaling(self, backward: fence.Backward) -> None:
+        """Give `backward.losses` the values from before a GradScaler multiplied them."""
         roots = set(map(id, backward.roots))
         # None is a root if the scaled loss was worked on further, as in `scaler.scale(loss) / 4`.
         own = [pair for pair in self._scaled if id(pair[0]()) in roots] or self._scaled
@@ -360,14 +363,18 @@ class Hooks:
             actor.data_replaced(tensor, data)
 
     def _evaluate_untrained(self, device: torch.device) -> None:
-        """The model may yet move, or be only a teacher, so its device is no more than a better guess."""
+        """Note an evaluation that comes before any training.
+
+        The model may yet move, or be only a teacher, so its device is no more than a better guess.
+        """
         if self._state.monitor.guess(device):
             self._device_selected(has_changed=True)
         if self._state.monitor.meter.device == device:
             self._steps.evaluate(is_certain=True)
 
     def _select_devices(self, devices: Sequence[torch.device]) -> None:
-        if (has_changed := self._state.monitor.select(devices)) is not None:
+        has_changed = self._state.monitor.select(devices)
+        if has_changed is not None:
             self._device_selected(has_changed=has_changed)
 
     def _device_selected(self, *, has_changed: bool) -> None:
@@ -387,7 +394,7 @@ class Hooks:
 
 
 def _is_training(module: nn.Module, inputs: object) -> bool:
-    """It is not for a loss or a transform, nor for a frozen encoder that is called on plain data."""
+    """Return whether this call trains something. Losses, transforms and frozen encoders on data do not."""
     if not torch.is_grad_enabled() or is_stateless(module):
         return False
     has_graph = any(each.requires_grad for each in tensors_in(inputs, _DEEPEST))
@@ -398,7 +405,8 @@ def _is_training(module: nn.Module, inputs: object) -> bool:
 def _entered(subscribers: Iterable[Subscriber], call: Call) -> Iterator[_Returned]:
     with ExitStack() as stack:
         for each in subscribers:
-            if (context := each.around_call(call)) is not None:
+            context = each.around_call(call)
+            if context is not None:
                 stack.enter_context(context)
         yield lambda result: result
 

@@ -17,8 +17,10 @@ from torchdebug.training.state.clock import DATA
 
 @dataclass(eq=False)
 class _Pass:
+    """One iteration over a DataLoader."""
+
     dataset: int
-    """Its id."""
+    """The id of its data set."""
     length: int | None
     batch_size: int | None
     drawn: int = 0
@@ -36,7 +38,7 @@ class _Pass:
 
 
 class LoaderPasses(Actor):
-    """The training pass is one that gives batches between one backward and the next.
+    """Follows the passes over DataLoaders. The training pass gives batches between one backward and the next.
 
     Trainers fetch ahead, stop early and validate in between. So an epoch ends only when the next pass begins.
     """
@@ -72,7 +74,7 @@ class LoaderPasses(Actor):
         if others and (current not in drawn or current.is_over):
             self._end_pass()
             # Of several, one that has reached its end has most likely been validating.
-            dataset = current and current.dataset
+            dataset = None if current is None else current.dataset
             self._training = max(others, key=lambda each: (each.dataset == dataset, each.is_midway))
             self._training.first_step = self._state.steps.count
 
@@ -93,8 +95,10 @@ class LoaderPasses(Actor):
             yield
             return
         self._count_batch(iterator)
-        label = (clock := self._state.steps.clock).label
-        clock.switch(label if label == EVALUATION and not self._feeds_training(iterator) else DATA)
+        clock = self._state.steps.clock
+        label = clock.label
+        if label != EVALUATION or self._feeds_training(iterator):
+            clock.switch(DATA)
         try:
             yield
         finally:
@@ -102,9 +106,8 @@ class LoaderPasses(Actor):
 
     def _count_batch(self, iterator: Any) -> None:
         if not batches_yielded(iterator) or iterator not in self._passes:
-            begun = self._passes[iterator] = _Pass(
-                id(dataset_of(iterator)), length_of(iterator), batch_size_of(iterator)
-            )
+            begun = _Pass(id(dataset_of(iterator)), length_of(iterator), batch_size_of(iterator))
+            self._passes[iterator] = begun
             if self._training is not None and self._training.dataset == begun.dataset:
                 self._end_pass()
         self._passes[iterator].drawn = (batches_yielded(iterator) or 0) + 1
@@ -115,15 +118,15 @@ class LoaderPasses(Actor):
         return self._training is not None and self._training.dataset == self._passes[iterator].dataset
 
     def _end_pass(self) -> None:
-        """A pass that was left after one step, as by `next(iter(loader))`, is no epoch."""
+        """Count the training pass as an epoch, if it was one."""
         current = self._training
+        if not self.is_wanted or current is None or current.first_step is None or current.is_counted:
+            return
         steps = self._state.steps
-        if (
-            self.is_wanted
-            and current is not None
-            and current.first_step is not None
-            and not current.is_counted
-        ):
-            least = 2 if self.is_midway or current.length is None else 1
-            if steps.count + steps.is_complete - current.first_step >= least:
-                self._state.epochs.end()
+        steps_made = steps.count - current.first_step
+        if steps.is_complete:
+            steps_made += 1
+        # A pass that was left after one step, as by `next(iter(loader))`, is no epoch.
+        least = 2 if self.is_midway or current.length is None else 1
+        if steps_made >= least:
+            self._state.epochs.end()

@@ -102,7 +102,9 @@ class NonfiniteLoss(Check):
         )
 
     def _had_bad_gradients(self, step: int) -> bool:
-        norm = next((each.grad_norm for each in reversed(self.steps.history) if each.step == step), None)
+        norm = next(
+            (each.grad_norm for each in reversed(self.steps.history.records) if each.step == step), None
+        )
         return norm is not None and not math.isfinite(norm)
 
 

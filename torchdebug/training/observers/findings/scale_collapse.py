@@ -23,7 +23,7 @@ class ScaleCollapse(Check):
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
         # Reading the scale waits for the device, so it is done only while no step has finite gradients.
-        norms = [record.grad_norm for record in self.steps.history[-_DELAY:]]
+        norms = [record.grad_norm for record in self.steps.history.records[-_DELAY:]]
         if not norms or any(norm is not None and math.isfinite(norm) for norm in norms):
             self._falls = 0
             return

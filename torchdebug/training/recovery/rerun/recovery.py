@@ -109,7 +109,9 @@ class Recovery:
     def on_success(self) -> None:
         if self._probe is not None:
             self._probe.finish()
-        steps = [record for record in self._state.steps.history if record.step > self._execution.mark.steps]
+        steps = [
+            record for record in self._state.steps.history.records if record.step > self._execution.mark.steps
+        ]
         peak = max([self._state.monitor.meter.read().peak, *(record.peak or 0 for record in steps)])
         self._close("succeeded", f", peak {format_size(peak)}")
 
