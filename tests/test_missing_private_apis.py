@@ -14,7 +14,7 @@ import torchdebug
 from tests.lacking_torch import PROBES
 from tests.test_torch_frames import NAMES_READ
 from torchdebug import _torch_private
-from torchdebug.memory.release import release
+from torchdebug.memory.reset import release
 
 SCRIPT = """
 import torch, torch._dynamo

@@ -16,7 +16,7 @@ from torchdebug.memory.holders import Attribution
 from torchdebug.memory.leaks import LeakWatch
 from torchdebug.memory.meter import meter_for
 from torchdebug.memory.scopes import scopes_of
-from torchdebug.memory.trend import Sample, Trend
+from torchdebug.memory.trend import StepEnd, Trend
 from torchdebug.reports.finding import Leak
 
 SETUP = """
@@ -198,7 +198,7 @@ def test_noise_alone_is_never_a_leak(steps, seed):
 def test_the_history_is_bounded():
     trend = Trend()
     for step in range(100_000):
-        trend.add(Sample(step, 7 * step, 0))
+        trend.add(StepEnd(step, 7 * step, 0))
     assert len(trend.samples) <= 256
     assert trend.rise().rate == 7
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from tests.recompute.test_scope import raw
 from torchdebug import gradient_checkpoint_scope
-from torchdebug.recompute.planner import Planner
+from torchdebug.recompute.planner import CallShape, Planner
 from torchdebug.recompute.policy import Policy
-from torchdebug.recompute.profiles import Call
 from torchdebug.recompute.scope import open_scope
 
 SIZE = 8
@@ -94,7 +93,7 @@ def planned_scope():
     """A plan under pressure at every other look, so that some results are kept and some dropped."""
     looks = iter(range(10**9))
     planner = Planner(lambda: 2**20 * (next(looks) % 5 == 4), lambda _: 2**19, lambda: None)
-    call = Call("any", ())
+    call = CallShape("any", ())
     planner.wants_scope(call, lambda: 0)
     planner.learn(2**21, 0)
 

@@ -1,4 +1,4 @@
-"""The one fence around torch's private APIs.
+"""The only package that uses torch's private APIs.
 
 Each is probed by one of the `private` functions, under the name of the feature that needs it.
 A torch that lacks one still imports: the feature asks `unavailable`, and steps aside with that sentence.
@@ -53,8 +53,9 @@ def unavailable(feature: str) -> str | None:
 
 
 def goes_without(feature: str, consequence: str) -> bool:
-    """Whether `feature` is unavailable, for one that has no report to say so in. The log is told once."""
-    if (sentence := unavailable(feature)) and feature not in _told:
+    """Return whether `feature` is unavailable, and log a warning with the consequence the first time."""
+    sentence = unavailable(feature)
+    if sentence and feature not in _told:
         _told.add(feature)
         logging.getLogger("torchdebug").warning("%s %s", sentence, consequence)
     return sentence is not None

@@ -29,20 +29,22 @@ class TracedCall:
     """The innermost module call around an operation that torch.compile traced."""
 
     path: str
-    """From whichever module the compiled code started at."""
+    """The module's path, from the module at which the compiled code started."""
     kind: type
     operands: tuple[torch.Tensor, ...]
-    """The operation's; known only while it is being traced."""
+    """The operation's tensor arguments, which are known only while it is being traced."""
 
 
 def traced_call(frames: Sequence[tuple[FrameType, int]]) -> TracedCall | None:
-    """`frames` come with their lines."""
+    """Find the innermost traced module call in a traceback, given as frames with their line numbers."""
     found = None
     for frame, line in frames:
-        if (node := _node(frame, line)) is not None and (stack := node.meta.get("nn_module_stack")):
-            source, kind = list(stack.values())[-1]
+        node = _node(frame, line)
+        if node is not None and node.meta.get("nn_module_stack"):
+            source, kind = list(node.meta["nn_module_stack"].values())[-1]
             arguments = frame.f_locals.get("args")
-            arguments = arguments if isinstance(arguments, tuple | list) else found.operands if found else ()
+            if not isinstance(arguments, tuple | list):
+                arguments = found.operands if found else ()
             found = TracedCall(_path(source), kind, tuple(filter(is_tensor, arguments)))
     return None if goes_without(_TRACING, _INSTEAD) else found
 
@@ -57,12 +59,12 @@ def _node(frame: FrameType, line: int) -> fx.Node | None:
     if frame.f_code.co_filename.startswith("<eval_with_key>."):
         graph = frame.f_locals.get("self")
         name = re.match(r"\s*(\w*)", linecache.getline(frame.f_code.co_filename, line))
-        nodes = graph.graph.nodes if isinstance(graph, fx.GraphModule) and name else ()
-        return next((node for node in nodes if name and node.name == name[1]), None)
-    is_tracing = str(frame.f_globals.get("__name__")).startswith(
-        ("torch._dynamo.utils", "torch.fx.interpreter")
-    )
-    node = frame.f_locals.get("node") if is_tracing else None
+        if name is None or not isinstance(graph, fx.GraphModule):
+            return None
+        return next((node for node in graph.graph.nodes if node.name == name[1]), None)
+    if not str(frame.f_globals.get("__name__")).startswith(("torch._dynamo.utils", "torch.fx.interpreter")):
+        return None
+    node = frame.f_locals.get("node")
     return node if isinstance(node, fx.Node) else None
 
 

@@ -57,7 +57,9 @@ def set_state_quietly(generator: torch.Generator, state: torch.Tensor) -> None:
     `set_state` asks for that with a flag on the generator object, so it is called on a second object that
     shares the first one's state.
     """
-    (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
+    if generator.device.type == "cuda":
+        generator = generator.graphsafe_get_state()
+    generator.set_state(state)
 
 
 def allocator_settings() -> str | None:
@@ -80,12 +82,8 @@ def set_allocator_settings(settings: str) -> None:
         private("torch.cuda.memory:_set_allocator_settings", _SETTINGS)(settings)
 
 
-def record_history(most_events: int) -> None:
-    private("torch.cuda.memory:_record_memory_history", _HISTORY)(stacks="python", max_entries=most_events)
-
-
-def stop_recording_history() -> None:
-    private("torch.cuda.memory:_record_memory_history", _HISTORY)(enabled=None)
+def record_history(**options: object) -> None:
+    private("torch.cuda.memory:_record_memory_history", _HISTORY)(**options)
 
 
 def snapshot() -> dict[str, Any]:
@@ -103,7 +101,7 @@ def release_workspaces() -> None:
 
 
 def has_captured_graphs() -> bool:
-    """Return whether a CUDA graph, known by its pool, has addresses built in that must stay valid."""
+    """Return whether a CUDA graph has been captured, which fixes addresses. Its private pool shows that."""
     if torch.cuda.get_allocator_backend() != "native":
         return False
     return any(tuple(each["segment_pool_id"]) != _NO_PRIVATE_POOL for each in torch.cuda.memory_snapshot())

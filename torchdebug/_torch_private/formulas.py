@@ -57,7 +57,7 @@ def _always(*args: object) -> bool:
 
 
 def _broadcasts_one_matrix(left: Tensor, right: Tensor) -> bool:
-    """Plain torch squeezes such a matrix only if it needs a gradient, and otherwise expands it."""
+    """Return whether a batch of one matrix with no gradient is broadcast, which a mode makes a squeeze."""
     if left.is_nested or right.is_nested or left.dim() != 3 or right.dim() != 3:
         return False
     sizes = left.size(0), right.size(0)
@@ -106,7 +106,7 @@ def _kernel(
 
 @contextmanager
 def with_plain_derivatives(outputs: Iterable[Any]) -> Iterator[None]:
-    """For a backward from `outputs`. The engine puts the modes back as they were after each node."""
+    """Make a backward from `outputs` compute and sum its gradients as it would with none of our modes."""
     if not has_our_modes() or has_other_modes():
         yield
         return
@@ -119,7 +119,8 @@ def with_plain_derivatives(outputs: Iterable[Any]) -> Iterator[None]:
                 if following is not None:
                     senders[following, position].append(node)
         summing = _SummingInPlace(_holders_of_unshared_gradient())
-        for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
+        summands = {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}
+        for node in summands:
             hooks.enter_context(node.register_hook(summing.after_node))
         senders.clear()
         yield
@@ -159,9 +160,8 @@ def _holders_of_unshared_gradient() -> _Holders | None:
         for use in uses:
             assert use.grad_fn is not None
             use.grad_fn.register_hook(probe.after_node)
-        _run_backward(
-            uses, (torch.ones_like(leaf), torch.ones_like(leaf)), False, False, (leaf,), False, False
-        )
+        gradients = torch.ones_like(leaf), torch.ones_like(leaf)
+        _run_backward(uses, gradients, False, False, (leaf,), False, False)
     return probe.latest
 
 
@@ -174,5 +174,5 @@ def _is_dense(value: object) -> bool:
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
-    """An expanded gradient does not, and has several elements in one place."""
+    """Return False for a slice, and for an expanded gradient, which has several elements in one place."""
     return tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in tensor.stride()

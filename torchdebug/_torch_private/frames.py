@@ -18,7 +18,7 @@ def fetched_indices(frame: FrameType) -> Sequence[object] | None:
 
 
 def awaited_indices(frame: FrameType) -> Sequence[object] | None:
-    """The same, if `frame` was waiting for a worker. The loader forgets them, so only if it goes in order."""
+    """The dataset indices of the batch that `frame` awaited from a worker. Known only without shuffling."""
     if frame.f_code.co_qualname != "_MultiProcessingDataLoaderIter._next_data":
         return None
     loader = vars(frame.f_locals["self"])
@@ -39,10 +39,8 @@ def collated_samples(frame: FrameType) -> object:
 
 def backward_in(frame: FrameType) -> tuple[Sequence[Any], bool] | None:
     """If `frame` started the engine: the roots, and whether the graph was to be kept."""
-    if (
-        frame.f_code.co_name != "_engine_run_backward"
-        or frame.f_globals.get("__name__") != "torch.autograd.graph"
-    ):
+    module = frame.f_globals.get("__name__")
+    if frame.f_code.co_name != "_engine_run_backward" or module != "torch.autograd.graph":
         return None
     options = frame.f_locals.get("args", ())
     return frame.f_locals.get("t_outputs", ()), len(options) < 2 or bool(options[1])

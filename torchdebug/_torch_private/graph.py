@@ -50,7 +50,7 @@ class SavedValue:
     held: tuple[torch.Tensor, ...]
     """The tensor itself, or what a checkpoint scope keeps to compute it again."""
     problem: str | None = None
-    """Autograd's message where backward could not use it: it was freed, or overwritten in place."""
+    """The error that backward would raise, if the value has been freed or overwritten in place."""
     packed: Packed | None = None
 
 
@@ -158,7 +158,9 @@ def _from_packed(name: str, packed: Packed) -> SavedValue:
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else () if value is None else (value,)
+    if isinstance(value, tuple | list):
+        return tuple(value)
+    return () if value is None else (value,)
 
 
 def saves_tensors(node: Node) -> bool:
@@ -167,23 +169,22 @@ def saves_tensors(node: Node) -> bool:
 
 def roots_of(outputs: Iterable[Any]) -> list[Node | None]:
     """The nodes that backward starts from. An output is a tensor or a gradient edge."""
-    edge = torch.autograd.graph.get_gradient_edge
-    tensors = [edge(each) if isinstance(each, torch.Tensor) else each for each in outputs if _has_edge(each)]
-    return [each.node for each in tensors]
+    roots = []
+    for output in outputs:
+        if not isinstance(output, torch.Tensor):
+            roots.append(output.node)
+        elif output.requires_grad:
+            roots.append(torch.autograd.graph.get_gradient_edge(output).node)
+    return roots
 
 
 def counted_targets(outputs: Iterable[Any]) -> float | None:
     """What the one mean cross-entropy behind `outputs` divides by. None if there is not exactly one."""
-    losses: list[Any] = [
-        node for node in walk(roots_of(outputs)) if type(node).__name__.startswith("NllLoss")
-    ]
+    nodes = walk(roots_of(outputs))
+    losses: list[Any] = [node for node in nodes if type(node).__name__.startswith("NllLoss")]
     if len(losses) != 1 or unavailable(_SAVED) or losses[0]._saved_reduction != _MEAN:
         return None
     return float(losses[0]._saved_total_weight)
-
-
-def _has_edge(output: Any) -> bool:
-    return not isinstance(output, torch.Tensor) or output.requires_grad
 
 
 def shape_before_view(node: Node) -> list[int] | None:

@@ -75,7 +75,8 @@ def running_hook(frame: FrameType, following: FrameType) -> str | None:
     is_before = "bw_hook" not in frame.f_locals  # That is bound between the pre-hooks and `forward`.
     if not is_before and frame.f_locals.get("result") is None:
         return None
-    return f"forward {'pre-' * is_before}hook {short_name(following.f_code)}"
+    kind = "forward pre-hook" if is_before else "forward hook"
+    return f"{kind} {short_name(following.f_code)}"
 
 
 def runs_hooks(frame: FrameType) -> bool:

@@ -93,6 +93,8 @@ def _describe(function: Any) -> Operator:
     )
     returns_aliases = bool(schema.returns) and all(result.alias_info for result in schema.returns)
     is_foreign = namespace not in ("aten", "prim", "profiler")
+    has_out = any(argument.is_out for argument in schema.arguments)
+    is_unrepeatable = name in _MOVES_STORAGE | _HIDDEN_STATE | _PLACEHOLDERS or tags & _UNREPEATABLE_TAGS
     return Operator(
         function if is_foreign else getattr(function, "_op", function),  # One Python call less.
         name,
@@ -106,20 +108,18 @@ def _describe(function: Any) -> Operator:
         survives_failure=_is_pure(schema) if is_foreign else _writes_last(name, written, tags),
         has_switches=name in PRODUCTS or name == "convolution",
         may_vary=name.rstrip("_") in _RACY_ON_GPU or name == "convolution",
-        is_repeatable=namespace == "aten"
-        and name not in _MOVES_STORAGE | _HIDDEN_STATE | _PLACEHOLDERS
-        and not tags & _UNREPEATABLE_TAGS
-        and not any(argument.is_out for argument in schema.arguments),
+        is_repeatable=namespace == "aten" and not is_unrepeatable and not has_out,
     )
 
 
 def _writes_last(name: str, written: tuple[tuple[int, str], ...], tags: set[str]) -> bool:
     """Return whether one of torch's own operators writes nothing until it has all its memory."""
-    return set(dict(written).values()) <= RUNNING_STATISTICS or name in _OVERWRITES or "pointwise" in tags
+    writes_only_statistics = all(argument in RUNNING_STATISTICS for _, argument in written)
+    return writes_only_statistics or name in _OVERWRITES or "pointwise" in tags
 
 
 def _is_pure(schema: Any) -> bool:
-    """One that returns nothing is called for an effect, and a collective says nothing of what it sends."""
+    """Return whether a custom operator has no side effects, as far as its schema and its name tell."""
     if schema.is_mutable or not schema.returns or schema.name.endswith("_"):
         return False
     return not _COLLECTIVE.search(schema.name)
@@ -127,8 +127,10 @@ def _is_pure(schema: Any) -> bool:
 
 def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Return the tensors that this call writes."""
-    values = (args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written)
-    items = (item for value in values for item in (value if isinstance(value, tuple | list) else (value,)))
+    items: list[object] = []
+    for position, name in operator.written:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        items += value if isinstance(value, tuple | list) else [value]
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 

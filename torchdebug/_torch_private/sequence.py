@@ -17,7 +17,7 @@ def next_number() -> int:
 
 
 def number_of(node: Node) -> int | None:
-    """None for the node of a leaf, which belongs to no step."""
+    """Return a node's sequence number, or None for the node of a leaf, which belongs to no step."""
     number: int = _OF_A_LEAF if unavailable(ORDER) else node._sequence_nr()
     return None if number == _OF_A_LEAF else number
 

@@ -25,7 +25,7 @@ _SPARSE_PARTS = {
 
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
-    """Call it inside `without_overrides`. A wrapper such as DTensor has none: its attributes have them."""
+    """Return a tensor's storages; a wrapper such as DTensor has none. Call it inside `without_overrides`."""
     try:
         storage = torch.Tensor.untyped_storage(tensor)
     except RuntimeError:  # Sparse, opaque, or inside a torch.func transform.
@@ -47,7 +47,7 @@ def viewed_bytes(tensor: torch.Tensor) -> int:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Without the warning that `.grad` gives in the middle of a graph."""
+    """Return `tensor.grad`, without the warning that torch gives for a tensor that is not a leaf."""
     with without_overrides():
         keeps_one = field_of(tensor, "is_leaf") or field_of(tensor, "retains_grad")
         gradient: torch.Tensor | None = field_of(tensor, "grad") if keeps_one else None
@@ -59,7 +59,8 @@ def graph_of(tensor: torch.Tensor) -> Node | None:
     node: Node | None = field_of(tensor, "grad_fn")
     if node is not None or goes_without(_VIEWS, "A graph that only a view holds is not found."):
         return node
-    return None if (base := field_of(tensor, "_base")) is None else graph_of(base)
+    base = field_of(tensor, "_base")
+    return None if base is None else graph_of(base)
 
 
 def field_of(tensor: torch.Tensor, name: str) -> Any:
@@ -75,7 +76,7 @@ def field_of(tensor: torch.Tensor, name: str) -> Any:
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Its indices, and last its values. Empty for any other layout."""
+    """Return a sparse tensor's indices and, last, its values. For any other layout the list is empty."""
     with unobserved():
         return [part(tensor) for part in _SPARSE_PARTS.get(field_of(tensor, "layout"), ())]
 

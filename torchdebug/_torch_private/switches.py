@@ -26,7 +26,7 @@ def _attribute(owner: object, name: str) -> Switch:
 
 
 def _precision(backend: str, kind: str, older: Switch) -> Switch:
-    """From torch 2.9 on, the older switches raise an error once the user has set one of the newer."""
+    """Return the float32 precision switch. From torch 2.9, `older` raises once the user has set a newer."""
     functions: Any = torch._C
     if not hasattr(functions, "_get_fp32_precision_getter"):
         return older

@@ -21,13 +21,14 @@ _OVERWRITTEN = (
 
 
 class Held:
-    """A contiguous, detached tensor. `WriteGuard` copies it before a write; any other write is refused."""
+    """A contiguous, detached tensor. `WriteGuard` copies it before a write, or else `read` raises."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.replace(tensor)
 
     def replace(self, tensor: Tensor) -> None:
-        self.tensor, self._version = tensor, version(tensor)
+        self.tensor = tensor
+        self._version = version(tensor)
         self.is_guarded = False
 
     def read(self) -> Tensor:

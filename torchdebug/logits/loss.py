@@ -28,7 +28,7 @@ from torchdebug._torch_private.losses import (
 from torchdebug._torch_private.sharing import alias
 from torchdebug._torch_private.transforms import is_transformed, privately
 from torchdebug.logits.held import Held, WriteGuard
-from torchdebug.logits.upcast import LazyFloat
+from torchdebug.logits.upcast import LazyFloat, WithValues
 
 _NO_REDUCTION = 0
 _ALIGNMENT = 16
@@ -44,21 +44,24 @@ _FREED = (
 
 
 def rows_per_chunk(logits: Tensor) -> int:
-    elements = min(max(logits.numel() // _CHUNKS, _LEAST_ON_CPU if logits.is_cpu else _LEAST), _MOST)
+    least = _LEAST_ON_CPU if logits.is_cpu else _LEAST
+    elements = min(max(logits.numel() // _CHUNKS, least), _MOST)
     return max(1, elements // logits.shape[-1] // _ALIGNMENT) * _ALIGNMENT
 
 
 def bytes_in_loss(logits: Tensor) -> int:
     """Return the size of each copy that torch's loss makes of the logits. Autocast makes them float32."""
-    is_upcast = torch.is_autocast_enabled(logits.device.type)
-    return max(logits.nbytes, logits.numel() * torch.float32.itemsize * is_upcast)
+    if torch.is_autocast_enabled(logits.device.type):
+        return max(logits.nbytes, logits.numel() * torch.float32.itemsize)
+    return logits.nbytes
 
 
 def bytes_spared(logits: Tensor) -> int:
     """Estimate how much less than torch's loss this one holds at its peak."""
     stored = logits.buffer.tensor if type(logits) is LazyFloat else logits
     whole = bytes_in_loss(logits)
-    copies, chunks = (3, 4) if torch.is_grad_enabled() else (2, 2)
+    copies = 3 if torch.is_grad_enabled() else 2  # Of the logits, that torch's loss holds at once.
+    chunks = 4 if torch.is_grad_enabled() else 2  # That ours holds at once.
     temporaries = chunks * whole * rows_per_chunk(logits) // len(logits)
     return max(0, copies * whole - logits.numel() * stored.itemsize - temporaries)
 
@@ -94,6 +97,7 @@ def _column(stored: Tensor, dtype: torch.dtype, target: Tensor, ignore_index: in
 
 
 def _reduced(column: Tensor, target: Tensor, reduction: int, ignore_index: int) -> Tensor:
+    # Each row has the one class 0, or -1 if it is ignored.
     loss: Tensor = nll_loss(column, -(target == ignore_index).long(), None, reduction, -1)
     return loss
 
@@ -118,7 +122,8 @@ class ChunkedCrossEntropy(Function):
         ctx.ignore_index = ignore_index
         ctx.on_double_backward = on_double_backward
         # Not saved through autograd, or a checkpoint scope would compute the logits again for no gain.
-        ctx.logits, ctx.held = logits, guard.protect(Held(stored))
+        ctx.logits = logits
+        ctx.held = guard.protect(Held(stored))
         ctx.save_for_backward(target)
         if type(logits) is LazyFloat:
             logits.uses.losses += 1
@@ -126,7 +131,8 @@ class ChunkedCrossEntropy(Function):
 
     @staticmethod
     def backward(ctx: Any, column: Tensor) -> tuple[Tensor | None, ...]:
-        (target,), weights = ctx.saved_tensors, column.neg().squeeze(1)
+        (target,) = ctx.saved_tensors
+        weights = column.neg().squeeze(1)  # The gradient of each row's loss.
         if ctx.held is None:
             raise RuntimeError(_FREED)
         if torch.is_grad_enabled():
@@ -140,12 +146,13 @@ class ChunkedCrossEntropy(Function):
 
 
 def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
+    """Compute the logits' gradient chunk by chunk, in the logits' own memory if nothing else needs that."""
     stored = ctx.held.read()
     dtype = ctx.logits.dtype
     rows = rows_per_chunk(ctx.logits)
     uses = ctx.logits.uses if type(ctx.logits) is LazyFloat else None
     if uses is not None and (uses.has_others or uses.losses > 1 or not is_whole_backward()):
-        uses = None  # See Note [Lazy upcasts].
+        uses = None  # The gradient must stay in float32. See Note [Lazy upcasts].
     if not keeps_graph():
         ctx.logits = None
         ctx.held = None
@@ -155,14 +162,14 @@ def _gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
     gradient = stored if is_reusable else torch.empty_like(stored, dtype=wanted)
     for start in range(0, len(stored), rows):
         span = slice(start, start + rows)
-        gradient[span] = _of_chunk(ctx, stored[span].to(dtype), target[span], weights[span])
+        gradient[span] = _chunk_gradient(ctx, stored[span].to(dtype), target[span], weights[span])
     if uses is None:
         return gradient
     uses.is_rounded = True
     return LazyFloat.of(gradient, uses)
 
 
-def _of_chunk(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tensor:
+def _chunk_gradient(ctx: Any, chunk: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     leaf = chunk.detach().requires_grad_()
     return unwatched_gradient(_row_losses(ctx, leaf, target), leaf, weights)
 
@@ -180,7 +187,7 @@ def _whole_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
 
 def _differentiable_gradient(ctx: Any, target: Tensor, weights: Tensor) -> Tensor:
     ctx.on_double_backward()
-    logits: Tensor = _WithValues.apply(ctx.logits, ctx.held.read())
+    logits: Tensor = WithValues.apply(ctx.logits, ctx.held.read())
     losses = _row_losses(ctx, logits, target)
     gradient: Tensor = torch.autograd.grad(losses, logits, weights, create_graph=True)[0]
     return gradient
@@ -190,15 +197,3 @@ def _row_losses(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
     with torch.enable_grad(), ctx.autocast(cache_enabled=False):
         losses: Tensor = cross_entropy(logits, target, None, _NO_REDUCTION, ctx.ignore_index)
     return losses
-
-
-class _WithValues(Function):
-    """The logits, with the values that they had when the loss read them."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, values: Tensor) -> Tensor:
-        return values.to(logits.dtype).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None

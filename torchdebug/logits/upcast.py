@@ -18,7 +18,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -52,7 +52,7 @@ class Uses:
 
     tensors: "list[weakref.ref[LazyFloat]]" = field(default_factory=list)
     losses: int = 0
-    has_others: bool = False
+    has_others: bool = False  # Whether anything but a loss has used it.
     is_rounded: bool = False
     """Whether a gradient in 16 bits is on its way to the `.float()`."""
     had_backward: bool = False
@@ -194,7 +194,7 @@ class LazyFloat(Tensor):
         views = [each for each in tensors if type(each) is LazyFloat and each is not base]
         views = [each for each in views if base_of(each) is base and each.requires_grad == base.requires_grad]
         with torch.inference_mode(False), torch.enable_grad():
-            plain = _Converted.apply(base)
+            plain = WithValues.apply(base, cast(LazyFloat, base).converted())
             for view in views:
                 offset = plain.storage_offset() + view.storage_offset() - base.storage_offset()
                 swap_identities(view, plain.as_strided(view.shape, view.stride(), offset))
@@ -209,7 +209,9 @@ class Upcast(Function):
 
     @staticmethod
     def forward(ctx: Any, low: Tensor, guard: WriteGuard, on_inexact: Callable[[str], None]) -> Tensor:
-        ctx.dtype, ctx.uses, ctx.on_inexact = low.dtype, Uses(), on_inexact
+        ctx.dtype = low.dtype
+        ctx.uses = Uses()
+        ctx.on_inexact = on_inexact
         lazy = LazyFloat.of(low.detach(), ctx.uses)
         guard.protect(lazy.buffer)
         return lazy
@@ -220,19 +222,20 @@ class Upcast(Function):
             ctx.on_inexact(_ROUNDED)
         ctx.uses.is_rounded = False
         ctx.uses.had_backward = True
-        return (gradient.stored() if type(gradient) is LazyFloat else gradient).to(ctx.dtype), None, None
+        stored = gradient.stored() if type(gradient) is LazyFloat else gradient
+        return stored.to(ctx.dtype), None, None
 
 
-class _Converted(Function):
-    """A plain tensor on a `LazyFloat`'s elements. Unlike a view, it has no base for a compiler to look at."""
-
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyFloat) -> Tensor:
-        return lazy.converted().detach()
+class WithValues(Function):
+    """Returns `values` as a plain tensor whose gradient goes to `logits`. Unlike a view, it has no base."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def forward(ctx: Any, logits: Tensor, values: Tensor) -> Tensor:
+        return values.to(logits.dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _is_called_by_torchdebug() -> bool:

@@ -38,7 +38,7 @@ def _is_power_of_two(value: str, most: int = 2**30) -> bool:
 def _is_divisions(value: str) -> bool:
     if not value.startswith("["):
         return _is_power_of_two(value)
-    pairs = [pair.partition(":") for pair in value[1:-1].split(",")]
+    pairs = [pair.partition(":") for pair in value[1:-1].split(",")]  # As in [256:1,>:4].
     return all(
         (size == ">" or _is_power_of_two(size)) and (count == "0" or _is_power_of_two(count))
         for size, _, count in pairs
@@ -73,8 +73,10 @@ def configure_allocator(settings: str) -> AllocatorChange:
     """
     wanted = _parse(settings)
     for key, value in wanted.items():
-        if key in _KNOWN and not _KNOWN[key][0](value):
-            raise OptionError(f"{key} cannot be {value!r}: give {_KNOWN[key][1]}")
+        if key in _KNOWN:
+            is_valid, expected = _KNOWN[key]
+            if not is_valid(value):
+                raise OptionError(f"{key} cannot be {value!r}: give {expected}")
     is_imported = "torch" in sys.modules
     merged = _set_at_run_time(wanted) if is_imported else _check_before_import(wanted)
     os.environ[_VARIABLE] = _joined(merged)
@@ -85,7 +87,7 @@ def configure_allocator(settings: str) -> AllocatorChange:
 
 
 def settings_in_force() -> str:
-    """For a process that has imported torch."""
+    """Return the allocator's present settings. Call it only once torch has been imported."""
     from torchdebug._torch_private.cuda import allocator_settings
 
     current = allocator_settings()
@@ -116,10 +118,12 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
         raise OptionError(f"{_VARIABLE} names a backend that torch was not imported with; {restart}")
     if not (torch.cuda.is_available() or torch.xpu.is_available()):
         raise OptionError("no CUDA device is available, so allocator settings would have no effect")
-    if torch.cuda.is_initialized() and (late := wanted.keys() & _READ_ONCE):
+    late = wanted.keys() & _READ_ONCE
+    if late and torch.cuda.is_initialized():
         raise OptionError(f"{min(late)} is read only when CUDA starts; restart, and set it before first use")
     _check_effect(wanted, backend)
-    if torch.cuda.is_initialized() and (size := wanted.get("max_split_size_mb")):
+    size = wanted.get("max_split_size_mb")
+    if size and torch.cuda.is_initialized():
         # Short of memory, torch would take a part of such a segment for a whole one, and fail to free it.
         segments = (each for each in torch.cuda.memory_snapshot() if not each["is_expandable"])
         if any(each["total_size"] >= int(size) * MIB and len(each["blocks"]) > 1 for each in segments):
@@ -133,18 +137,21 @@ def _set_at_run_time(wanted: dict[str, str]) -> dict[str, str]:
         raise OptionError(f"{error} To change them, {restart}") from None
     except (ValueError, RuntimeError, IndexError) as error:
         set_allocator_settings(_joined(previous))
-        reason = str(error).partition("\n")[0].rstrip(".")
-        is_unknown = "unrecognized" in reason.lower()
-        misspelt = [key for key in wanted if key not in _KNOWN and key in reason] if is_unknown else []
-        hint = f"the usual ones are {', '.join(_KNOWN)}"
-        raise OptionError(
-            _unknown(misspelt[0], hint) if misspelt else f"torch refused it: {reason}"
-        ) from None
+        raise OptionError(_explain_refusal(error, wanted)) from None
     return merged
 
 
+def _explain_refusal(error: Exception, wanted: dict[str, str]) -> str:
+    reason = str(error).partition("\n")[0].rstrip(".")
+    misspelt = [key for key in wanted if key not in _KNOWN and key in reason]
+    if misspelt and "unrecognized" in reason.lower():
+        return _unknown(misspelt[0], f"the usual ones are {', '.join(_KNOWN)}")
+    return f"torch refused it: {reason}"
+
+
 def _check_effect(wanted: dict[str, str], backend: str) -> None:
-    if backend != "native" and (ignored := wanted.keys() & _NATIVE_ONLY):
+    ignored = wanted.keys() & _NATIVE_ONLY
+    if ignored and backend != "native":
         raise OptionError(f"{min(ignored)} has no effect with backend:{backend}; it needs backend:native")
     if wanted.get("expandable_segments") == "True" and sys.platform == "win32":
         raise OptionError("expandable_segments has no effect on Windows; try max_split_size_mb:512")
@@ -152,13 +159,15 @@ def _check_effect(wanted: dict[str, str], backend: str) -> None:
 
 def _unknown(key: str, otherwise: str) -> str:
     close = difflib.get_close_matches(key, _KNOWN, n=1)
-    return f"unknown allocator setting {key!r}; {f'did you mean {close[0]}?' if close else otherwise}"
+    advice = f"did you mean {close[0]}?" if close else otherwise
+    return f"unknown allocator setting {key!r}; {advice}"
 
 
 def _parse(typed: str) -> dict[str, str]:
     """Forgives spaces, `=`, lower-case `true`, and the variable's name pasted from torch's own advice."""
     text = re.sub(r"\s*([:=,\[\]])\s*", r"\1", str(typed).strip())
-    text = re.sub(r"\s+", ",", re.sub(r"^PYTORCH_\w+=", "", text).strip("'\""))
+    text = re.sub(r"^PYTORCH_\w+=", "", text).strip("'\"")
+    text = re.sub(r"\s+", ",", text)
     matches = [_SETTING.fullmatch(part) for part in _COMMA_BETWEEN_SETTINGS.split(text.rstrip(","))]
     if not all(matches):
         raise OptionError(f"{typed!r} is not a list of allocator settings: write it like {_EXAMPLE}")

@@ -8,10 +8,11 @@ hooks, so there a user's unpack hook runs up to its first tensor operation.
 import gc
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch.autograd.graph import Node
@@ -23,6 +24,7 @@ from torchdebug._util.describe import is_tensor
 from torchdebug._util.interpreter import collector_paused
 
 Address: TypeAlias = tuple[torch.device, int]
+Result = TypeVar("Result")
 
 
 class Deadline:
@@ -47,6 +49,21 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
+def runs_eagerly(function: Callable[[], Result]) -> Callable[[], Result]:
+    """Keep dynamo from tracing `function`, since it fails on a search through live objects.
+
+    Decorating with `torch.compiler.disable` would do the same, but would import dynamo, which takes seconds.
+    """
+
+    @wraps(function)
+    def wrapper() -> Result:
+        if torch.compiler.is_dynamo_compiling():
+            return cast(Result, torch.compiler.disable(function)())
+        return function()
+
+    return wrapper
+
+
 def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) -> list[torch.UntypedStorage]:
     """Each storage, once, of a tensor that Python holds or that its graphs have saved, on any device.
 
@@ -56,7 +73,7 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
     found: dict[Address, torch.UntypedStorage] = {}
     seen = set(known)
     with undisturbed():
-        # Not storages: a mapped file is one, beside its tensors' slices of it, and on torch 2.8 the
+        # Start from tensors, not storages: a mapped file would count twice, and on torch 2.8 the
         # collector also lists storages that have been freed, which crash when they are read.
         pending = list(among(gc.get_objects(), family(torch.Tensor)))
         while pending and not deadline.passed():
@@ -79,7 +96,7 @@ def live_storages(deadline: Deadline | None = None, known: Iterable[Node] = ()) 
 
 
 def enter(storage: torch.UntypedStorage, found: dict[Address, torch.UntypedStorage]) -> Address:
-    """Two storages can start at one address, as those of a numpy array do. The larger stands for both."""
+    """Add `storage` to `found`. Of two that start at one address, as NumPy's can, the larger is kept."""
     address = storage.device, storage.data_ptr()
     other = found.setdefault(address, storage)
     if other is not storage and other.nbytes() < storage.nbytes():
@@ -98,7 +115,7 @@ def kept_by(node: Node) -> list[torch.Tensor]:
 
 
 def among(objects: list[Any], kinds: set[int]) -> Iterator[Any]:
-    """The objects whose type is in a `family`. No Python code runs for each, as there can be millions."""
+    """Yield the objects whose type is in a `family`. There can be millions, so this runs in C."""
     return compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
 
 

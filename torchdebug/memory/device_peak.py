@@ -18,15 +18,15 @@ that peak is only a lower bound.
 
 import weakref
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.dispatch import WATCHING, OperationMode, put_at_bottom, take_out
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode
 from torchdebug._torch_private.operators import Operator
-from torchdebug.memory.meter import CachingMeter
+from torchdebug.memory.meter import CachingMeter, Counters
 from torchdebug.reports.memory import Reading
 
 _MOST_MEASUREMENTS = 64
@@ -35,33 +35,28 @@ _TOLERANCE = 0.05
 _FAR_LARGER = 1.15
 
 
-class _Counters(NamedTuple):
-    allocated: int = 0
-    reserved: int = 0
-    mark: int = 0
-    total: int = 0
-    """The bytes of all allocations so far, freed or not."""
-
-
 class DevicePeakMeter(CachingMeter):
     """A meter whose `peak` runs from its own `reset_peak`. See Note [Peaks on a GPU]."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.is_tracking = False
         self.has_guessed = False
         """Whether a phase since the last `start` was unlike any that had been measured."""
         self.operations = 0
         self._mode = _Tracking(self)
-        self._latest = _Counters()
-        self._phase_start = _Counters()
+        self._latest = Counters()
+        self._phase_start = Counters()
         self._phase_peak = 0
         self._highest_measured = 0
         self._unmeasured: dict[str, tuple[int, int]] = {}
-        """For each kind: the largest estimated phase's bytes in all, and the most that it could hold."""
+        """For each kind of phase, the largest one that was estimated: its total, and a bound on its peak."""
         self._is_phase_measured = False
         self._rises: dict[str, dict[int, int]] = defaultdict(dict)
-        """For each kind of phase: by the bytes that it allocated in all, how far memory rose in it."""
+        """For each kind of phase: maps the total bytes that one allocated to how far memory rose in it."""
+
+    @property
+    def is_tracking(self) -> bool:
+        return self._mode.is_active
 
     def is_peak_sampled(self) -> bool:
         for kind, (total, bound) in self._unmeasured.items():
@@ -72,14 +67,11 @@ class DevicePeakMeter(CachingMeter):
 
     def start(self) -> None:
         if not (self.is_tracking or unavailable(WATCHING)):
-            self.is_tracking = True
             self.has_guessed = False
-            put_at_bottom(self._mode)
+            self._mode.start()
 
     def stop(self) -> None:
-        if self.is_tracking:
-            self.is_tracking = False
-            take_out(self._mode)
+        self._mode.stop()
 
     def read(self) -> Reading:
         now = self.counters()
@@ -90,10 +82,11 @@ class DevicePeakMeter(CachingMeter):
         self._peak = self._latest.allocated
 
     def end_phase(self, kind: str, *, is_one_batch: bool) -> None:
-        """The peak of a phase of many batches does not grow with the bytes that it allocates in all."""
+        """Record the phase's rise if it was measured, and otherwise estimate its peak."""
         now = self.counters()
         start = self._phase_start
         if now.total > start.total:
+            # The peak of a phase of many batches does not grow with its total, so all share one key.
             total = now.total - start.total if is_one_batch else 1
             rises = self._rises[kind]
             if self._is_phase_measured:
@@ -103,33 +96,33 @@ class DevicePeakMeter(CachingMeter):
                     del rises[next(iter(rises))]
             else:
                 self._reach(self._estimate_peak(rises, total))
-                bound = min(now.mark, start.allocated + total)
+                bound = min(now.peak, start.allocated + total)
                 self._unmeasured[kind] = max(self._unmeasured.get(kind, (0, 0)), (total, bound))
         self._begin_phase(now)
 
-    def counters(self) -> _Counters:
-        if not (statistics := self._backend.memory_stats_as_nested_dict(self._index)):
-            return _Counters()
-        allocated = statistics["allocated_bytes"]["all"]
-        reserved = statistics["reserved_bytes"]["all"]
-        now = _Counters(allocated["current"], reserved["current"], allocated["peak"], allocated["allocated"])
-        has_moved = now.mark != self._latest.mark  # It falls when the user resets it.
+    def counters(self) -> Counters:
+        """Read the allocator, and count what it says towards the phase's peak."""
+        now = super().counters()
+        if now.peak != self._latest.peak:  # It can also fall, when the user resets it.
+            self._is_phase_measured = True
+            level = now.peak
+        else:
+            level = now.allocated
         self._latest = now
-        self._is_phase_measured |= has_moved
-        self._reach(now.mark if has_moved else now.allocated)
+        self._reach(level)
         return now
 
-    def count_operator(self, before: _Counters) -> None:
+    def count_operator(self, before: Counters) -> None:
         allocated_in_it = self.counters().total - before.total
         self._reach(before.allocated + allocated_in_it)
         self._is_phase_measured = True
         self.operations += 1
 
     def _reach(self, level: int) -> None:
-        self._phase_peak = max(self._phase_peak, min(level, self._latest.mark))
+        self._phase_peak = max(self._phase_peak, min(level, self._latest.peak))
         self._peak = max(self._peak, self._phase_peak)
 
-    def _begin_phase(self, now: _Counters) -> None:
+    def _begin_phase(self, now: Counters) -> None:
         self._phase_start = now
         self._phase_peak = now.allocated
         self._is_phase_measured = False
@@ -139,7 +132,8 @@ class DevicePeakMeter(CachingMeter):
             return self._phase_start.allocated + rises[total]
         totals = sorted(rises)
         self.has_guessed |= all(abs(measured - total) > _TOLERANCE * total for measured in totals)
-        rise = np.interp(total, [0, *totals], [0, *(rises[measured] for measured in totals)])
+        known_rises = [rises[measured] for measured in totals]
+        rise = np.interp(total, [0, *totals], [0, *known_rises])
         return min(self._phase_start.allocated + int(rise), self._highest_measured)
 
 

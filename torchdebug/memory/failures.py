@@ -21,9 +21,9 @@ def should_release(error: BaseException) -> bool:
     links = list(_links(error))
     if any(map(out_of_memory, links)):
         return True
-    return any(isinstance(link, KeyboardInterrupt) for link in links) and any(
-        RunContext.of(link) or any(map(_is_training, _frames(link))) for link in links
-    )
+    if not any(isinstance(link, KeyboardInterrupt) for link in links):
+        return False
+    return any(RunContext.of(link) or any(map(_is_training, _frames(link))) for link in links)
 
 
 def clear_frames(error: BaseException) -> None:
@@ -38,6 +38,7 @@ def clear_frames(error: BaseException) -> None:
 
 
 def _links(error: BaseException) -> Iterator[BaseException]:
+    """Yield the error, its causes and contexts, and the members of any group among them."""
     seen = set()
     pending = [error]
     while pending:
@@ -45,7 +46,8 @@ def _links(error: BaseException) -> Iterator[BaseException]:
             if id(link) not in seen:
                 seen.add(id(link))
                 yield link
-                pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+                if isinstance(link, BaseExceptionGroup):
+                    pending += link.exceptions
 
 
 def _frames(error: BaseException) -> list[FrameType]:
@@ -53,7 +55,7 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 
 def _is_training(frame: FrameType) -> bool:
-    """An interrupt can land anywhere in a loop, so its surroundings count as well as torch's own frames."""
+    """Guess whether `frame` is part of a training loop: it is torch's, calls backward or holds a model."""
     import torch
 
     if "backward" in frame.f_code.co_names:

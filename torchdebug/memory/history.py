@@ -1,11 +1,11 @@
-"""Allocation history for PyTorch's own memory viewer. What is returned is the sentence to show."""
+"""Allocation history for PyTorch's own memory viewer. The functions return a sentence for the user."""
 
 import os
 import pickle
 
 import torch
 
-from torchdebug._torch_private.cuda import record_history, snapshot, stop_recording_history
+from torchdebug._torch_private.cuda import record_history, snapshot
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import counted
 
@@ -17,7 +17,7 @@ def start_recording() -> str:
     if not torch.cuda.is_available():
         return _NO_CUDA.format("recorded")
     _require_native_backend()
-    record_history(_MOST_EVENTS)
+    record_history(stacks="python", max_entries=_MOST_EVENTS)
     return (
         f"Recording the last {_MOST_EVENTS:,} CUDA allocation events. "
         "Run your code, then %memory --dump snapshot.pickle"
@@ -26,7 +26,7 @@ def start_recording() -> str:
 
 def stop_recording() -> None:
     if torch.cuda.is_initialized():
-        stop_recording_history()
+        record_history(enabled=None)
 
 
 def dump(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Charging each storage, once, to the one name that best explains why it is alive."""
+"""Attributes each storage to the one variable, its holder, that best explains why it is alive."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class HolderKey(NamedTuple):
     tier: Tier
 
     def __str__(self) -> str:
-        return self.name + f" in {self.function}()" * bool(self.function)
+        return f"{self.name} in {self.function}()" if self.function else self.name
 
 
 @dataclass
@@ -62,12 +62,12 @@ class Graph:
 
     roots: list[Node] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    """When each node was made."""
+    """Each node's sequence number, which tells when it was made."""
     sharers: set[HolderKey] = field(default_factory=set)
 
 
 class _ClaimKind(IntEnum):
-    """How a holder comes by a storage. The lowest is charged."""
+    """How a holder reaches a storage. Of several holders, the one with the lowest kind is charged."""
 
     OWNER = 0
     """The module or optimizer that it is part of."""
@@ -158,7 +158,8 @@ class Attribution:
             if deadline.passed(_GRAPHS_READ):
                 return
             self.nodes[node] = who
-            graph.numbers += [] if number is None else [number]
+            if number is not None:
+                graph.numbers.append(number)
             pending += [following for following, _ in node.next_functions]
             for tensor in kept_by(node):
                 for storage in storages_of(tensor):
@@ -166,15 +167,12 @@ class Attribution:
 
     def _charge(self, address: Address, claims: list[_Claim]) -> None:
         size = self.storages[address].nbytes()
-        best = min(
-            claims,
-            key=lambda claim: (
-                claim.who.tier,
-                claim.kind,
-                claim.viewed < size,
-                -self._claim_counts[claim.who],
-            ),
-        )
+
+        def rank(claim: _Claim) -> tuple[int, int, bool, int]:
+            is_partial_view = claim.viewed < size
+            return claim.who.tier, claim.kind, is_partial_view, -self._claim_counts[claim.who]
+
+        best = min(claims, key=rank)
         holding = self.holdings[best.who, str(address[0])]
         roles = [best.role, *(claim.role for claim in claims if claim.role is not Role.GRAPHS)]
         holding.sizes[min(roles, key=_ROLES.index)] += size
@@ -182,10 +180,12 @@ class Attribution:
         others = {claim.who for claim in claims}
         if best.role is Role.GRAPHS:
             others |= self.graphs[best.who].sharers
-        if others := others - {best.who}:
+        others.discard(best.who)
+        if others:
             holding.shared += size
             holding.sharers.update(dict.fromkeys(others, size))
-        if 2 * (viewed := sum(claim.viewed for claim in claims)) < size:
+        viewed = sum(claim.viewed for claim in claims)
+        if 2 * viewed < size:
             holding.behind_views += size - viewed
 
 

@@ -30,17 +30,19 @@ def used_by_others() -> int:
     """The part of `capacity` that other processes hold."""
     machine = psutil.virtual_memory()
     used = machine.total - machine.available
-    if (group := tightest_cgroup()) and group[0] < machine.total:
+    limit, folder = tightest_cgroup() or (machine.total, _CGROUPS)
+    if limit < machine.total:
         with suppress(OSError, ValueError, KeyError):
-            counts = dict(map(str.split, (group[1] / "memory.stat").read_text("ascii").splitlines()))
+            counts = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
             used = int(counts.get("anon") or counts["total_rss"])
     return max(0, int(used) - resident_size())
 
 
 def trim() -> None:
     """Return freed heap pages to the system. Only glibc keeps them and can be asked to."""
-    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        malloc_trim(0)
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def tightest_cgroup(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tuple[int, Path] | None:
@@ -53,6 +55,7 @@ def tightest_cgroup(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tu
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controllers and "memory" not in controllers.split(","):
             continue
+        # Version 1 of cgroups names its controllers, and version 2 does not.
         base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):

@@ -1,4 +1,4 @@
-"""Finding a leak during a run: the trend says that memory grows, and two surveys say whose it is."""
+"""Finds a leak during a run: a `Trend` shows growth, and comparing what variables hold shows where."""
 
 import ast
 import dis
@@ -26,7 +26,7 @@ from torchdebug.memory.census import Deadline
 from torchdebug.memory.holders import Attribution
 from torchdebug.memory.meter import CpuMeter, Meter
 from torchdebug.memory.scopes import RootSet, locals_of, scopes_of
-from torchdebug.memory.trend import Rise, Sample, Trend
+from torchdebug.memory.trend import Rise, StepEnd, Trend
 from torchdebug.reports.finding import Leak
 from torchdebug.reports.memory import Role
 
@@ -52,7 +52,7 @@ class _Held:
     size: int = 0
     storages: int = 0
     nodes: list[int] = field(default_factory=list)
-    """When each node of its graphs was made."""
+    """The sequence numbers of the autograd nodes that it keeps alive."""
 
 
 class _Suspect(NamedTuple):
@@ -65,28 +65,30 @@ class _Suspect(NamedTuple):
 class LeakWatch:
     """Call `record` at the end of steps, from the thread that trains, and `verdict` when the run is over.
 
-    The variables are surveyed at the first and eighth records and at the end. While memory grows they are
-    also surveyed each time the count doubles, to catch the locals of a function before it returns.
+    A survey finds what each variable holds. One is made at the first and eighth records and at the end. While
+    memory grows, also each time the count doubles, to catch the locals of a function before it returns.
     """
 
     def __init__(self, namespace: Mapping[str, Any], meter: Meter) -> None:
         self._namespace = namespace
         self._meter = meter
         self._trend = Trend()
-        self._first = self._last = Sample(0, 0, 0)
+        self._first = StepEnd(0, 0, 0)
+        self._last = self._first
         self._baseline: dict[_Variable, _Held] = {}
         self._suspect: _Suspect | None = None
         self._extended: set[str] = set()
         self._has_fallen = False
-        self._before_fall: tuple[Sample, Rise | None] | None = None
+        self._before_fall: tuple[StepEnd, Rise | None] | None = None
 
     def record(self, step: int, allocated: int) -> None:
-        """Steps count from 1. Some may be skipped."""
-        # A function's last step ends after its locals are gone. If it is called again, it was an epoch.
+        """Note the memory at the end of a step. Steps count from 1, and some may be skipped."""
+        # A leak in a function's local vanishes on return, before its last step ends. Remember the trend from
+        # before that fall. A second fall means that the function is an epoch, which cleans up after itself.
         has_fallen = self._suspects_a_local() and 2 * allocated < self._first.allocated + self._last.allocated
         self._before_fall = (self._last, self._rise()) if has_fallen and not self._has_fallen else None
         self._has_fallen |= has_fallen
-        self._last = Sample(step, allocated, next_number())
+        self._last = StepEnd(step, allocated, next_number())
         self._trend.add(self._last)
         count = self._trend.count
         if count == 1:
@@ -106,7 +108,8 @@ class LeakWatch:
         """
         has_run_out = error is not None and out_of_memory(error) is not None
         # A step that was cut short holds its activations, which in a short run would pass for growth.
-        if self._trend.count < (3 if error is None or has_run_out else _LEAST_SAMPLES_IF_CUT_SHORT):
+        is_cut_short = error is not None and not has_run_out
+        if self._trend.count < (_LEAST_SAMPLES_IF_CUT_SHORT if is_cut_short else 3):
             return None
         self._investigate(error, keep_suspect=self._suspects_a_local())
         if self._suspect is None or (self._suspect.is_bounded and not has_run_out):
@@ -127,7 +130,7 @@ class LeakWatch:
         else:
             return None
         capacity = limit or meter.capacity() - meter.other_processes()
-        # It lies in the past where tensors have been moved to the host.
+        # This step may have passed already, if tensors have been moved to the host.
         full_at_step = max(1, last.step + math.floor((capacity - used) / rate) + 1)
         return Leak(meter.name, round(rate), kind, variable.name, variable.function, capacity, full_at_step)
 
@@ -139,26 +142,26 @@ class LeakWatch:
         return rise if rise and rise.rate >= _LEAST_RATE else None
 
     def _steps_watched(self) -> float:
-        """The last steps may not have been recorded. They are counted by the autograd nodes they made."""
+        """Count the steps since the first record. Unrecorded last ones are inferred from their nodes."""
         recorded = self._last.step - self._first.step
         nodes = self._last.next_node - self._first.next_node
-        return recorded * max(1, (next_number() - self._first.next_node) / nodes) if nodes else recorded
+        nodes_by_now = next_number() - self._first.next_node
+        return recorded * max(1, nodes_by_now / nodes) if nodes else recorded
 
     def _investigate(self, error: BaseException | None, keep_suspect: bool) -> None:
         deadline = Deadline(_SURVEY_SECONDS)
         survey = self._survey(error, deadline)
         rise = self._rise()
+        earlier = self._suspect
         found = (rise and self._grower(survey, rise)) or self._graph_keeper(survey)
         if found and found.kind == "tensors":
-            # The loop's own code is on the stack only while it runs.
-            was_bounded = (
-                self._suspect is not None
-                and self._suspect.variable == found.variable
-                and self._suspect.is_bounded
-            )
+            # The code that trims a buffer is on the stack only while its loop runs, so that is remembered.
+            was_bounded = earlier is not None and earlier.variable == found.variable and earlier.is_bounded
             found = found._replace(is_bounded=was_bounded or _is_bounded(found.variable, self._namespace))
-        if found or not (keep_suspect or (deadline.was_hit and self._suspect)):
-            self._suspect = found or (self._unexplained(survey, rise) if rise else None)
+        if found:
+            self._suspect = found
+        elif not keep_suspect and not (earlier and deadline.was_hit):
+            self._suspect = self._unexplained(survey, rise) if rise else None
 
     def _survey(self, error: BaseException | None, deadline: Deadline) -> dict[_Variable, _Held]:
         failed = traceback.walk_tb(None if error is None else error.__traceback__)
@@ -179,7 +182,7 @@ class LeakWatch:
         return dict(survey)
 
     def _grower(self, survey: dict[_Variable, _Held], rise: Rise) -> _Suspect | None:
-        """The variable that accumulates at the rate closest to the device's, under its most exact name."""
+        """The variable that accumulates at the rate closest to the device's, under its most specific name."""
         steps = self._steps_watched()
         scores = {}
         for variable, held in survey.items():
@@ -195,7 +198,8 @@ class LeakWatch:
                 is_extended = "." in variable.name or not self._extended.isdisjoint(words)
                 accumulates = in_proportion and is_extended
             if accumulates and 4 * growth >= rise.size:
-                scores[variable] = abs(math.log(growth / (rise.rate * steps))) - 0.1 * _is_exact(variable)
+                mismatch = abs(math.log(growth / (rise.rate * steps)))
+                scores[variable] = mismatch - _preference(variable)
         if not scores:
             return None
         variable = min(scores, key=scores.__getitem__)
@@ -214,13 +218,13 @@ class LeakWatch:
             if held.nodes and min(held.nodes) < early < late <= max(held.nodes)
         }
         steps = self._steps_watched()
-        variable = max(keepers, key=lambda each: keepers[each] * (1 + 0.1 * _is_exact(each)), default=None)
+        variable = max(keepers, key=lambda each: keepers[each] * (1 + _preference(each)), default=None)
         if variable is None or 2 * keepers[variable] < steps:
             return None
         return _Suspect(variable, "nodes", keepers[variable] * _NODE / steps)
 
     def _unexplained(self, survey: dict[_Variable, _Held], rise: Rise) -> _Suspect | None:
-        """With nobody to blame it takes more evidence, and larger batches or scalars must not explain it."""
+        """Report growth that no variable accounts for, if it is large, long and steady."""
         if rise.rate < _LEAST_UNEXPLAINED_RATE or self._trend.count < _LEAST_UNEXPLAINED_SAMPLES:
             return None
         lows = [sample.allocated for sample in self._trend.samples]
@@ -232,12 +236,12 @@ class LeakWatch:
 def _is_bounded(variable: _Variable, namespace: Mapping[str, Any]) -> bool:
     """Return whether it is a buffer that is still filling: one with a capacity, or that code trims."""
     frames = _stack()
-    scope = ChainMap(
-        *(read_locals(each) for each in frames if each.f_code.co_name == variable.function), {**namespace}
-    )
+    function_locals = [read_locals(each) for each in frames if each.f_code.co_name == variable.function]
+    scope = ChainMap(*function_locals, {**namespace})
     code = as_expression(variable.name)
     try:
-        path = [node for node in ast.walk(ast.parse(code, mode="eval")) if isinstance(node, ast.expr)]
+        expression = ast.parse(code, mode="eval")
+        path = [node for node in ast.walk(expression) if isinstance(node, ast.expr)]
     except SyntaxError:  # Such as a name with an ellipsis for many items.
         path = [ast.Name(re.split(r"\W", variable.name)[0])]
     for value in (peek(node, scope) for node in path):
@@ -251,22 +255,24 @@ def _is_bounded(variable: _Variable, namespace: Mapping[str, Any]) -> bool:
     return any(trimming.search(source_of(each.f_code)) for each in frames)
 
 
-def _is_exact(variable: _Variable) -> bool:
-    """Whether it names a part of a variable, as `history['train']` does."""
-    return not variable.name.isidentifier()
+def _preference(variable: _Variable) -> float:
+    """A small bonus for naming a part of a variable, so that `history['train']` wins over `history`."""
+    return 0 if variable.name.isidentifier() else 0.1
 
 
 def _footprint(survey: dict[_Variable, _Held]) -> int:
-    whole = (held for variable, held in survey.items() if not _is_exact(variable))
+    whole = (held for variable, held in survey.items() if variable.name.isidentifier())
     return sum(held.size + _BLOCK * held.storages for held in whole)
 
 
 def _extended_in(code: CodeType) -> set[str]:
     """The names and keys that are on both sides of a statement such as `x = torch.cat([x, more])`."""
+    if _CONCATENATIONS.isdisjoint(code.co_names):
+        return set()
     extended: set[str] = set()
-    value: set[str] = set()
-    target: set[str] = set()
-    for instruction in dis.get_instructions(code) if _CONCATENATIONS.intersection(code.co_names) else ():
+    value: set[str] = set()  # The words of the statement up to its last call.
+    target: set[str] = set()  # Those since.
+    for instruction in dis.get_instructions(code):
         # From Python 3.13 one instruction can have two names.
         words = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
         target.update(word for word in words if type(word) is str)
@@ -274,7 +280,8 @@ def _extended_in(code: CodeType) -> set[str]:
             value = value | target
             target = set()
         elif instruction.opname.startswith(("STORE_", "POP_TOP")):
-            extended |= value & target if _CONCATENATIONS & value else set()
+            if _CONCATENATIONS & value:
+                extended |= value & target
             value = set()
             target = set()
     return extended

@@ -1,14 +1,22 @@
 """One way to measure memory, whatever the device. To add a device, subclass `Meter` and list it below."""
 
+# ruff: noqa: B027
+
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from torchdebug._torch_private.cuda import has_context
+from torchdebug._util.exceptions import OptionError
 from torchdebug.memory import host
 from torchdebug.memory.census import live_storages
 from torchdebug.reports.memory import Reading
+
+USABLE_SHARE = 0.9
+"""A step that fills more of a GPU than this loses the rest to gaps between its blocks."""
 
 
 class Meter(ABC):
@@ -29,29 +37,67 @@ class Meter(ABC):
     def release_cache(self) -> None:
         """Hand what no tensor uses back to the device. Raises RuntimeError if the device is broken."""
 
+    @property
+    def allocated(self) -> int:
+        return self.read().allocated
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `allocated` is up to date. A meter that counts tensors itself has to `start` first."""
+        return True
+
+    def start(self) -> None:
+        """Begin to track each operator, if this meter can. That is slower, and makes the peak exact."""
+
+    def stop(self) -> None:
+        """End the tracking that `start` began."""
+
+    def close(self) -> None:
+        self.stop()
+
+    def end_phase(self, kind: str, *, is_one_batch: bool) -> None:
+        """Mark the end of a phase of a step, such as backward, for a meter that estimates peaks by phase."""
+
     def other_processes(self) -> int:
-        """What is in use beyond our reserve. On a GPU that includes this process's own context."""
+        """Return the bytes in use outside our allocator. On a GPU that includes this process's context."""
         return 0
+
+    def impose(self, limit: int) -> Callable[[], None]:
+        """Make allocations past `limit` raise `torch.OutOfMemoryError`. Return the undo."""
+        if (before := self.memory_fraction()) is None:
+            raise OptionError(f"this torch cannot limit the memory of {self.name}; leave --limit out")
+        setter = torch.get_device_module(self.device).set_per_process_memory_fraction
+        setter(min(before, limit / self.capacity()), self.device)
+        return partial(setter, before, self.device)
+
+    def memory_fraction(self) -> float | None:
+        getter = getattr(torch.get_device_module(self.device), "get_per_process_memory_fraction", None)
+        return None if getter is None else float(getter(self.device))
+
+    def obtainable(self) -> int:
+        """Return the most that our tensors could take: within the limit, and less what others hold."""
+        capacity = self.capacity()
+        return min(capacity - self.other_processes(), int(capacity * (self.memory_fraction() or 1)))
 
     def unreleasable(self) -> int:
         """Cache that a reset cannot return, because it shares its segments with live tensors."""
         return 0
 
     def is_peak_sampled(self) -> bool:
-        """Return whether the peak is only the most that has happened to be seen."""
+        """Return whether the peak is only a lower bound: the highest of the readings taken."""
         return False
 
     def reset_peak(self) -> None:
         self._peak = 0
 
     def _sampled(self, allocated: int, reserved: int) -> Reading:
-        """For a device that keeps no peak: the most that was seen at a reading."""
+        """Make a reading for a device that keeps no peak. The highest reading so far stands in for it."""
         self._peak = max(self._peak, allocated)
         return Reading(allocated, reserved, self._peak)
 
 
 class CpuMeter(Meter):
-    """Live tensor bytes and resident size. A reading takes a census, so tens of milliseconds."""
+    """Live tensor bytes and resident size. A reading lists every tensor, in tens of milliseconds."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
@@ -61,7 +107,7 @@ class CpuMeter(Meter):
         return self._sampled(allocated, self.resident_size())
 
     def resident_size(self) -> int:
-        """The `reserved` of a reading, without the census."""
+        """Return what a reading gives as `reserved`, without listing the tensors."""
         return host.resident_size()
 
     def capacity(self) -> int:
@@ -72,6 +118,16 @@ class CpuMeter(Meter):
 
     def release_cache(self) -> None:
         host.trim()
+
+
+class Counters(NamedTuple):
+    """The caching allocator's statistics, in bytes."""
+
+    allocated: int = 0
+    reserved: int = 0
+    peak: int = 0
+    total: int = 0
+    """The sum of all allocations so far, freed or not."""
 
 
 class CachingMeter(Meter):
@@ -91,12 +147,17 @@ class CachingMeter(Meter):
         return self._statistic("reserved_bytes", "peak") > 0
 
     def read(self) -> Reading:
+        now = self.counters()
+        return Reading(now.allocated, now.reserved, now.peak)
+
+    def counters(self) -> Counters:
         # memory_allocated and its like each flatten and sort all the statistics.
-        if not (statistics := self._backend.memory_stats_as_nested_dict(self._index)):
-            return Reading(0, 0, 0)
+        statistics = self._backend.memory_stats_as_nested_dict(self._index)
+        if not statistics:
+            return Counters()
         allocated = statistics["allocated_bytes"]["all"]
         reserved = statistics["reserved_bytes"]["all"]
-        return Reading(allocated["current"], reserved["current"], allocated["peak"])
+        return Counters(allocated["current"], reserved["current"], allocated["peak"], allocated["allocated"])
 
     def capacity(self) -> int:
         return int(self._backend.get_device_properties(self._index).total_memory)

@@ -55,7 +55,7 @@ def size_on_host(nbytes: int, device: torch.device) -> int:
 
 
 def is_movable(storage: UntypedStorage) -> bool:
-    """It is not if it is moved already, or if NumPy or another process shares its memory."""
+    """Return False if the storage is moved already, or if NumPy or another process shares its memory."""
     return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())
 
 
@@ -67,13 +67,11 @@ def move_to_host(storage: UntypedStorage) -> None:
         if storage.device.type == "cpu":
             replacement = _mapped_copy(storage)
         else:
-            host = torch.empty(
-                storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True
-            ).untyped_storage()
+            size = storage.nbytes()
+            host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
             replacement = seen_from(storage.device, host.copy_(storage))
-        MOVED[key] = _Moved(
-            weakref.ref(storage, partial(_forget, key)), host, storage.device, storage.nbytes()
-        )
+        reference = weakref.ref(storage, partial(_forget, key))
+        MOVED[key] = _Moved(reference, host, storage.device, storage.nbytes())
         swap_memory(storage, replacement)
 
 
@@ -94,8 +92,9 @@ def release_host_cache(above: int = 0) -> None:
 
 
 def _forget(key: int, reference: object) -> None:
-    """Torch would hand the pinned memory out again at once, while kernels may still be using it."""
-    if (entry := MOVED.pop(key, None)) is not None and entry.host is not None:
+    """Drop a freed storage's entry, once no kernel can be using its pinned memory, which torch reuses."""
+    entry = MOVED.pop(key, None)
+    if entry is not None and entry.host is not None:
         with suppress(RuntimeError):  # A broken device, or a forked process.
             torch.cuda.synchronize(entry.device)
 

@@ -82,7 +82,8 @@ class Search:
 
     def _meet_members(self, members: list[Any], parent: ReferenceChain) -> Iterator[None]:
         for start in range(0, len(members), _BATCH):
-            if not self._has_no_tensors(batch := members[start : start + _BATCH]):
+            batch = members[start : start + _BATCH]
+            if not self._has_no_tensors(batch):
                 self._meet_all(batch, parent)
             yield
 
@@ -108,8 +109,10 @@ class Search:
             self._pending.append(place)
             if kind in self._wanted:
                 self.found.append(place)
-        elif self._seen[key] and len(others := self.aliases.setdefault(key, [])) < _MOST_ALIASES:
-            others.append(place)
+        elif self._seen[key]:  # It is None for what the search must not enter.
+            others = self.aliases.setdefault(key, [])
+            if len(others) < _MOST_ALIASES:
+                others.append(place)
 
     def _has_no_tensors(self, level: list[Any]) -> bool:
         """Whether a full batch leads to no new tensor. Plain data is dismissed here at the speed of C."""
@@ -122,8 +125,8 @@ class Search:
             distinct = dict(zip(map(id, level), level, strict=True))
             unseen = map(distinct.__getitem__, filterfalse(self._seen.__contains__, distinct))
             level = list(filter(gc.is_tracked, gc.get_referents(*unseen)))
-            # Every instance refers to its class.
-            level = list(compress(level, map(not_, map(issubclass, map(type, level), repeat(type)))))
+            is_class = map(issubclass, map(type, level), repeat(type))  # Every instance refers to its class.
+            level = list(compress(level, map(not_, is_class)))
             if not level or len(level) > _PROBE_WIDTH:
                 break
         return not level

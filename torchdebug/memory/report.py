@@ -4,8 +4,7 @@ import sys
 import traceback
 from collections.abc import Iterable
 
-from torchdebug.memory.census import Deadline, enter, live_storages, undisturbed
-from torchdebug.memory.eager import runs_eagerly
+from torchdebug.memory.census import Deadline, enter, live_storages, runs_eagerly, undisturbed
 from torchdebug.memory.holders import Attribution, HolderKey, Holding
 from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meters
 from torchdebug.memory.scopes import RootSet, last_traceback, locals_of, scopes_of
@@ -51,7 +50,7 @@ def _find_holders(scopes: list[RootSet], deadline: Deadline) -> tuple[dict[str, 
 
 
 def _holder(who: HolderKey, holding: Holding) -> Holder:
-    # A way back from the holder's own parts, such as a compiled model's `forward`, is nothing to delete.
+    # The holder's own attributes, such as a compiled model's `forward`, are not listed as sharing with it.
     others = [other for other in holding.sharers if not other.name.startswith(f"{who.name}.")]
     sharers = sorted(others, key=lambda other: (-holding.sharers[other], other))
     return Holder(
@@ -65,7 +64,7 @@ def _holder(who: HolderKey, holding: Holding) -> Holder:
 
 
 def _describe(meter: Meter, holders: list[Holder], on_cpu: int) -> DeviceMemory:
-    if isinstance(meter, CpuMeter):  # Reading it would take a second census.
+    if isinstance(meter, CpuMeter):  # Reading it would list every tensor a second time.
         allocated = on_cpu
         reserved = meter.resident_size()
     else:

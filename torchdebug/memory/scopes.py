@@ -34,7 +34,7 @@ class RootSet:
 def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
     """The variables of a namespace and, if it is IPython's, its output cache apart from them."""
     # A debug prompt's helpers lead to all of its variables.
-    variables = {name: value for name, value in namespace.items() if not _is_the_prompts(value)}
+    variables = {name: value for name, value in namespace.items() if not _is_prompt_helper(value)}
     outputs = variables.get("_oh")
     getter = variables.get("get_ipython")
     if type(outputs) is not dict or type(getter) is not MethodType:
@@ -47,12 +47,12 @@ def scopes_of(namespace: Mapping[str, Any]) -> list[RootSet]:
     ]
 
 
-def _is_the_prompts(value: object) -> bool:
+def _is_prompt_helper(value: object) -> bool:
     return type.__repr__(type(value)).startswith("<class 'torchdebug.shell.")
 
 
 def output_aliases(namespace: Mapping[str, Any], outputs: Mapping[int, Any]) -> list[str]:
-    """`_`, `_7` and their like, unless the user has since put something else there."""
+    """Return the names, such as `_` and `_7`, that still refer to an entry of the output cache."""
     cached = set(map(id, outputs.values()))
     names = ["_", "__", "___", *(f"_{number}" for number in outputs)]
     return [name for name in names if name in namespace and id(namespace[name]) in cached]

@@ -10,7 +10,6 @@ from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._util.exceptions import UnavailableError
 from torchdebug._util.oom import out_of_memory
 from torchdebug.memory.allocator import settings_in_force
-from torchdebug.memory.limit import memory_fraction
 from torchdebug.memory.meter import Meter
 
 _refused: set[str] = set()
@@ -18,7 +17,7 @@ _refused: set[str] = set()
 
 
 def expand_segments(meter: Meter) -> Callable[[], None] | None:
-    """Returns the undo, or None if they cannot be had or the user has turned them off."""
+    """Turn expandable segments on, and return the undo. None if they cannot be had or the user said no."""
     if meter.device.type != "cuda" or sys.platform != "linux" or meter.name in _refused:
         return None
     if torch.cuda.get_allocator_backend() != "native":
@@ -51,8 +50,8 @@ def expand_segments(meter: Meter) -> Callable[[], None] | None:
 
 
 def _make_segment(meter: Meter) -> None:
-    """A stream of its own has no cached block, and leaves a segment that fails out of everyone's way."""
-    fraction = memory_fraction(meter)
+    """Try the driver. On a new stream no cached block can serve, and a failed segment harms nobody."""
+    fraction = meter.memory_fraction()
     try:
         torch.cuda.set_per_process_memory_fraction(1.0, meter.device)  # Memory may be at its limit.
         with unobserved(), torch.cuda.stream(torch.cuda.Stream(meter.device)):

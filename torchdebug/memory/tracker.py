@@ -1,6 +1,8 @@
 """Counting CPU tensors operation by operation, which gives the CPU a peak and lets it have a limit."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +10,9 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.dispatch import (
-    WATCHING,
-    OperationMode,
-    put_at_bottom,
-    take_out,
-)
+from torchdebug._torch_private.dispatch import WATCHING, OperationMode
 from torchdebug._torch_private.operators import Operator
+from torchdebug._util.exceptions import OptionError
 from torchdebug._util.sizes import format_size
 from torchdebug.memory.census import live_storages
 from torchdebug.memory.meter import CpuMeter
@@ -39,7 +37,6 @@ class TrackingMeter(CpuMeter):
     def __init__(self) -> None:
         super().__init__()
         self.limit: int | None = None
-        self.is_tracking = False
         self._allocated = 0
         self.operations = 0
         self._storages: dict[int, _Counted] = {}
@@ -51,23 +48,24 @@ class TrackingMeter(CpuMeter):
         self._forget_freed()
         return self._allocated
 
+    @property
+    def is_exact(self) -> bool:
+        return self._mode.is_active
+
     def start(self) -> None:
-        if not self.is_tracking:
+        if not self._mode.is_active:
             for storage in live_storages():
                 if storage.device.type == "cpu":
                     self.count(storage)
             self._peak = max(self._peak, self.allocated)
             if not unavailable(WATCHING):
-                put_at_bottom(self._mode)
-                self.is_tracking = True
+                self._mode.start()
 
     def stop(self) -> None:
-        if self.is_tracking:
-            self.is_tracking = False
-            take_out(self._mode)
+        self._mode.stop()
 
     def close(self) -> None:
-        self.stop()
+        super().close()
         self._forget_freed()
         self._storages.clear()
 
@@ -77,8 +75,19 @@ class TrackingMeter(CpuMeter):
     def reset_peak(self) -> None:
         self._peak = self.allocated
 
+    def impose(self, limit: int) -> Callable[[], None]:
+        if reason := unavailable(WATCHING):
+            raise OptionError(f"--limit cannot work on the CPU; leave it out. {reason}")
+        self.limit = limit
+        return partial(setattr, self, "limit", None)
+
+    def obtainable(self) -> int:
+        besides_tensors = self.resident_size() - self.allocated
+        free = self.capacity() - self.other_processes() - besides_tensors
+        return min(free, self.limit or free)
+
     def admit(self, result: Any, *, may_refuse: bool) -> int:
-        """Count what an operation returned. If that does not fit the limit, return its bytes instead."""
+        """Count an operation's result and return 0. If it is refused as over the limit, return its bytes."""
         new: list[int] = []
         added = self._count_in(result, new)
         if added > 0 and may_refuse and self.limit is not None and self.allocated > self.limit:
@@ -106,6 +115,7 @@ class TrackingMeter(CpuMeter):
         return added
 
     def _count_in(self, result: Any, new: list[int]) -> int:
+        """Return the bytes that the tensors in `result` add. The ids of their storages go into `new`."""
         if type(result) is Tensor or type(result) is Parameter:
             try:
                 if not result.is_cpu or result.layout is not torch.strided:
@@ -116,7 +126,9 @@ class TrackingMeter(CpuMeter):
             if added := self.count(storage):
                 new.append(id(storage))
             return added
-        return sum(self._count_in(item, new) for item in result) if isinstance(result, tuple | list) else 0
+        if isinstance(result, tuple | list):
+            return sum(self._count_in(item, new) for item in result)
+        return 0
 
     def _forget_freed(self) -> None:
         while self._freed:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 _MOST_SAMPLES = 256
 _LEAST_SAMPLES = 3
-_LEVEL = 1024
-_EIGHTHS = ((2, 3), (3, 4), (4, 6), (6, 7), (7, 8))
+_LEAST_CHANGE = 1024  # In bytes. Memory that changes by less is on a plateau.
+_EIGHTHS = ((2, 3), (3, 4), (4, 6), (6, 7), (7, 8))  # The parts of the run whose lows are compared.
 
 
-class Sample(NamedTuple):
+class StepEnd(NamedTuple):
     step: int
     allocated: int
     next_node: int
@@ -26,18 +26,19 @@ class Trend:
     """Follows the floor of the samples, which a leak raises and a large batch does not."""
 
     def __init__(self) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[StepEnd] = []
         """The lowest of each stretch of steps. The stretches double as the run goes on."""
         self.count = 0
         self._stretch = 1
-        self._level = Sample(0, -_LEVEL, 0)
-        self._steps_level = 0
-        self._most_steps_level = 0
+        self._plateau_start = StepEnd(0, -_LEAST_CHANGE, 0)
+        self._plateau_steps = 0
+        self._longest_earlier_plateau = 0
 
-    def add(self, sample: Sample) -> None:
-        if abs(sample.allocated - self._level.allocated) >= _LEVEL:
-            self._level, self._most_steps_level = sample, max(self._most_steps_level, self._steps_level)
-        self._steps_level = sample.step - self._level.step
+    def add(self, sample: StepEnd) -> None:
+        if abs(sample.allocated - self._plateau_start.allocated) >= _LEAST_CHANGE:
+            self._plateau_start = sample
+            self._longest_earlier_plateau = max(self._longest_earlier_plateau, self._plateau_steps)
+        self._plateau_steps = sample.step - self._plateau_start.step
         if self.count % self._stretch:
             self.samples[-1] = _lowest([self.samples[-1], sample])
         else:
@@ -48,10 +49,10 @@ class Trend:
         self.count += 1
 
     def rise(self) -> Rise | None:
-        """None if memory levelled off, as after a warm-up, or fell back, as between epochs."""
+        """Return the growth, or None if memory levelled off (a warm-up) or fell back (between epochs)."""
         count = len(self.samples)
-        # Level memory may be measured only once, so it counts as soon as it outlasts any earlier pause.
-        if count < _LEAST_SAMPLES or self._steps_level > self._most_steps_level:
+        # A plateau may be sampled only once, so it counts as soon as it outlasts every earlier one.
+        if count < _LEAST_SAMPLES or self._plateau_steps > self._longest_earlier_plateau:
             return None
         if count < 8:
             middle, late, last = self.samples[-3:]
@@ -67,5 +68,5 @@ class Trend:
         return Rise(size / max(1, last.step - middle.step), size)
 
 
-def _lowest(samples: list[Sample]) -> Sample:
+def _lowest(samples: list[StepEnd]) -> StepEnd:
     return min(samples, key=lambda sample: sample.allocated)

@@ -113,7 +113,7 @@ def _is_inside_a_cell() -> bool:
 
 
 def _release(shell: InteractiveShell, outputs: bool) -> "Release":
-    from torchdebug.memory.release import release
+    from torchdebug.memory.reset import release
 
     def drop() -> list[str]:
         dropped = _drop_frames(shell)
@@ -140,7 +140,7 @@ def _drop_frames(shell: InteractiveShell) -> list[str]:
 
 
 def _drop_outputs(shell: InteractiveShell) -> list[str]:
-    from torchdebug.memory.release import outputs_holding_tensors
+    from torchdebug.memory.reset import outputs_holding_tensors
 
     names = outputs_holding_tensors(shell.user_ns)
     numbers = [number for number in shell.user_ns["_oh"] if f"Out[{number}]" in names]

@@ -23,8 +23,8 @@ _FIRST_JUDGED = 2
 class Benefit(Policy):
     """The policy of `all`. It keeps nothing, and in one step estimates what the peak would be with no scopes.
 
-    At each read in backward, plain autograd would hold what is in use now, and the saved results that are
-    missing. So where the gain is clear, no step has to run without scopes, which would raise the peak.
+    At each read in backward, plain autograd would hold what is in use now, plus the saved results that are
+    not in memory. If the gain is too small, `is_aside` is set and no scope opens until the inputs grow.
     """
 
     def __init__(self, read: Callable[[], Reading]) -> None:
@@ -33,7 +33,7 @@ class Benefit(Policy):
         self.is_settled = False
         """Whether scopes stay on for the rest of the run."""
         self.least_gain = ""
-        """In words, what scopes fell short of when they stepped aside."""
+        """The gain that scopes failed to reach, for the report: "5%", for example."""
         self._read = read
         self._steps = 0
         self._estimate = 0
@@ -41,11 +41,11 @@ class Benefit(Policy):
         self._most_rise = 0.0
         """If a step with no scopes rises more than this above its resting level, scopes may have helped."""
         self._plain_rise = 0
-        """How far the step rose that was the last to do so."""
+        """The rise of the last step with no scopes that exceeded `_most_rise`."""
         self._sizes: dict[Hashable, int] = {}
         self._slots: list[weakref.ref[Slot]] = []
         self._missing: int | None = None
-        """The bytes of those that are not in memory. None if they have to be counted again."""
+        """The bytes of the `_slots` that are not in memory. None if they have to be counted again."""
 
     @property
     def is_measuring(self) -> bool:
@@ -65,7 +65,8 @@ class Benefit(Policy):
 
     def saved(self, slot: Slot, storage: UntypedStorage) -> None:
         if self.is_measuring:
-            self._slots.append(reference := weakref.ref(slot))
+            reference = weakref.ref(slot)
+            self._slots.append(reference)
             slot.on_read = partial(self._before_read, reference)
 
     def before_backward(self) -> None:
@@ -77,7 +78,8 @@ class Benefit(Policy):
     def step_ended(self, peak: int | None, allocated: int | None, ceiling: Callable[[], int]) -> None:
         """The figures are None if the step was not measured. `ceiling` gives the most that may be in use."""
         if peak is not None and allocated is not None:
-            if self.is_aside and peak - allocated > self._most_rise:  # A replay buffer raises both figures.
+            # The rise is judged, and not the peak, which any growing buffer of the user's would raise.
+            if self.is_aside and peak - allocated > self._most_rise:
                 self.is_aside = False
                 self._plain_rise = peak - allocated
             elif self.is_measuring and self._sizes:
@@ -96,15 +98,15 @@ class Benefit(Policy):
         least_gain = max(peak * _LEAST_GAIN, _LEAST_BYTES)
         if plain < peak + least_gain and has_room:
             self.is_aside = True
-            self.least_gain = (
-                format_size(_LEAST_BYTES) if least_gain == _LEAST_BYTES else f"{_LEAST_GAIN:.0%}"
-            )
+            is_in_bytes = least_gain == _LEAST_BYTES
+            self.least_gain = format_size(_LEAST_BYTES) if is_in_bytes else f"{_LEAST_GAIN:.0%}"
             self._most_rise = peak + least_gain - allocated
         else:
             self.settle()
 
     def _before_read(self, reference: "weakref.ref[Slot]") -> None:
-        if self._slots and (slot := reference()) is not None:
+        slot = reference()
+        if self._slots and slot is not None:
             self._sample(to_come=slot.nbytes)  # The node that reads it makes a gradient of about its size.
             if _missing_bytes(reference):  # A replay follows.
                 self._missing = None
@@ -120,6 +122,7 @@ class Benefit(Policy):
 
 
 def _missing_bytes(reference: "weakref.ref[Slot]") -> int:
-    if (slot := reference()) is None or slot.value is None:
+    slot = reference()
+    if slot is None or slot.value is None:
         return 0
     return slot.nbytes if slot.value.storage is None and slot.reference() is None else 0

@@ -1,4 +1,4 @@
-"""Our place on the stack of saved-tensor hooks."""
+"""Pushes and pops a checkpoint scope's saved-tensor hooks."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ def why_unavailable() -> str | None:
 
 
 def may_push() -> bool:
-    """Not where Note [Stepping aside] says, nor inside `torch.utils.checkpoint`, which counts its tensors."""
+    """Return False under a tracer or transform, and in `torch.utils.checkpoint`, which counts its tensors."""
     if why_unavailable() or not hooks_allowed() or is_observed():
         return False
     below = top_hooks()
@@ -57,8 +57,8 @@ def packing(pack: Callable[[Tensor], Any]) -> Iterator[None]:
         push_hooks(pack, unpack)
         yield
     finally:
-        # An interrupt can land before the push.
-        if (top := top_hooks()) is not None and top[0] == pack:
+        top = top_hooks()
+        if top is not None and top[0] == pack:  # An interrupt can land before the push.
             pop_hooks()
         with _patching:
             _open_blocks.discard(pack)

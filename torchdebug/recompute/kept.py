@@ -1,4 +1,4 @@
-"""Bytes that a scope holds on to, and the inputs of its recipes, which must not change before backward."""
+"""The memory that a checkpoint scope keeps for backward, and the checks that it has not changed by then."""
 
 import ctypes
 import weakref
@@ -13,11 +13,13 @@ from torch.nn import Parameter
 
 from torchdebug._torch_private.autograd import NOT_IN_BACKWARD, backward_id
 from torchdebug._torch_private.sharing import NoDispatch, alias, base_of, drop_storage, new_empty, version
+from torchdebug._util.sizes import KIB
 from torchdebug._util.tensor_info import TensorInfo
 
 Geometry: TypeAlias = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 Span: TypeAlias = tuple[int, int]
 
+SMALL_INPUT = 64 * KIB  # An input up to this size is always worth copying.
 # Kernels are chosen by alignment, and different kernels round differently.
 _ALIGNMENT = 256
 _CHECKSUM_BLOCK = 1024
@@ -30,23 +32,23 @@ def geometry_of(tensor: Tensor) -> Geometry:
 
 def span_of(tensor: Tensor, storage: UntypedStorage) -> Span:
     """The bytes of its storage that `tensor` lies in: a batch can be a slice of a whole data set."""
-    if (size := storage.nbytes()) <= tensor.nbytes:
+    size = storage.nbytes()
+    if size <= tensor.nbytes:
         return 0, size
+    if not tensor.numel():
+        return 0, 0
     first = int(tensor.storage_offset())
-    last = first + sum(
-        (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    extent = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = first * tensor.itemsize // _ALIGNMENT * _ALIGNMENT
-    return (start, (last + 1) * tensor.itemsize) if tensor.numel() else (0, 0)
+    return start, (first + extent + 1) * tensor.itemsize
 
 
 def view(storage: UntypedStorage, geometry: Geometry, start: int = 0) -> Tensor:
     """A tensor on `storage`, whose first byte was byte `start` of the storage that `geometry` describes."""
     dtype, shape, strides, offset = geometry
+    offset -= start // dtype.itemsize
     with NoDispatch():
-        return new_empty(storage.device, dtype).set_(
-            storage, offset - start // dtype.itemsize, shape, strides
-        )
+        return new_empty(storage.device, dtype).set_(storage, offset, shape, strides)
 
 
 def as_bytes(storage: UntypedStorage, span: Span | None = None) -> Tensor:
@@ -55,7 +57,7 @@ def as_bytes(storage: UntypedStorage, span: Span | None = None) -> Tensor:
 
 
 class Kept:
-    """A span of a storage: the storage itself, until it is copied."""
+    """A range of a storage's bytes. It refers to the original storage until `copy` is called."""
 
     __slots__ = ("__weakref__", "is_copy", "span", "storage")
 
@@ -83,7 +85,7 @@ class Kept:
 
 
 class Input(Kept):
-    """A tensor that recipes read. They are made independent of it before a write; one unseen is refused."""
+    """A stored tensor that a replay reads. `protect` must precede a write to it, or else `read` raises."""
 
     __slots__ = (
         *("checked_in", "checksum", "credit", "detach", "is_data", "is_parameter", "is_saved"),
@@ -98,12 +100,12 @@ class Input(Kept):
         self.version = version(tensor)
         self.is_parameter = isinstance(base, Parameter)
         self.is_data = not (self.is_parameter or tensor.requires_grad)
-        """A batch or a buffer, which programs do refill, through NumPy and raw pointers too."""
+        """Whether it is a batch or a buffer. Programs refill those, even through NumPy or a raw pointer."""
         self.is_saved = False
         self.credit = 0
-        """The bytes of results that may yet be stored, so that it need not be copied."""
+        """How many more bytes of results made from it are stored, as that is cheaper than copying it."""
         self.detach: Callable[[Input], None] = Input.copy
-        """Makes the recipes independent of it."""
+        """What `protect` calls, so that no replay needs the original any more."""
         self.checksum = _checksum(storage, span) if tensor.is_cpu else None
         self.checked_in = NOT_IN_BACKWARD
         self.key = id(storage)
@@ -116,7 +118,8 @@ class Input(Kept):
     def copy(self) -> None:
         if self.is_intact():  # A copy would hide a change that has already happened.
             super().copy()
-            self._forget_original()
+            self._unregister()
+            self.version_source = as_bytes(self.storage)  # The old one may keep the original alive.
 
     def is_intact(self) -> bool:
         if self.is_copy:
@@ -128,15 +131,12 @@ class Input(Kept):
         return _checksum(self.storage, self.span) == self.checksum
 
     def read(self, geometry: Geometry, *, writable: bool = False) -> Tensor:
-        if (now := backward_id()) != self.checked_in or now == NOT_IN_BACKWARD:
+        now = backward_id()
+        if now != self.checked_in or now == NOT_IN_BACKWARD:  # One check is enough for each backward.
             if not self.is_intact():
                 raise RuntimeError(_changed(self, geometry))
             self.checked_in = now
         return super().read(geometry, writable=writable)
-
-    def _forget_original(self) -> None:
-        self._unregister()
-        self.version_source = as_bytes(self.storage)
 
     def _unregister(self) -> None:
         readers = _inputs.get(self.key, {})
@@ -149,18 +149,14 @@ _inputs: "dict[int, dict[int, weakref.ref[Input]]]" = {}
 
 
 def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
-    """`storage` is about to be written: make the recipes that read it independent of it.
+    """Call this before `storage` is written, so that every replay that would read it can do without it.
 
     `unless_saved` skips inputs that autograd saved itself, as plain backward would refuse the write too.
     """
     for reference in list(_inputs.get(id(storage), {}).values()):
-        if (held := reference()) is not None and not (unless_saved and held.is_saved):
+        held = reference()
+        if held is not None and not (unless_saved and held.is_saved):
             held.detach(held)
-
-
-def is_shared_with_numpy(storage: UntypedStorage) -> bool:
-    """Autograd notices no write to such a storage, even if it has saved it."""
-    return not storage.resizable()
 
 
 def any_inputs() -> bool:

@@ -11,11 +11,10 @@ from torchdebug.recompute.saved import Slot
 
 
 def is_mask(operation: Operation, slot: Slot, tensor: Tensor) -> bool:
-    return (
-        operation.operator.name == "bernoulli_"
-        and tensor.is_cpu
-        and tensor.nbytes == slot.nbytes > tensor.numel()
-    )
+    """Return whether this is a CPU dropout mask that fills its storage, with more than a byte an element."""
+    if operation.operator.name != "bernoulli_" or not tensor.is_cpu:
+        return False
+    return tensor.nbytes == slot.nbytes and tensor.nbytes > tensor.numel()
 
 
 def route_through_bits(slot: Slot, mask: Value, tensor: Tensor) -> tuple[Value, UntypedStorage]:

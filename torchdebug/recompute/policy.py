@@ -1,4 +1,4 @@
-"""What a scope does with its results beyond recording them."""
+"""The base class of what decides which of a checkpoint scope's results are kept for backward."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class Policy:
         """An operation is about to run; None stands for one that is not recorded."""
 
     def made(self, operation: Operation, position: OutputPosition, slot: Slot, tensor: Tensor) -> None:
-        """`slot` has a new value."""
+        """`operation` has made or overwritten `tensor`, whose storage `slot` follows."""
 
     def returned(self, result: Any) -> None:
         """Any operation, a view too, gave `result` to its caller."""

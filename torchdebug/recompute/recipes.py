@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -32,33 +33,26 @@ _UNCHANGED = nullcontext()
 _replaying = threading.RLock()
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Value:
     """One version of a storage that a scope made."""
 
-    __slots__ = ("__weakref__", "cost", "nbytes", "operation", "readers", "segment", "storage", "stored")
-
-    def __init__(self, operation: "Operation", nbytes: int, segment: object) -> None:
-        self.operation: Operation | None = operation
-        self.nbytes = nbytes
-        self.segment = segment
-        self.readers = 0
-        self.cost = 0.0
-        """What it takes to make again, for a planner."""
-        self.storage: UntypedStorage | None = None
-        """Set while a planner keeps the result, and once it has been made again."""
-        self.stored: Input | None = None
-        """Set, in place of the operation, where a segment was cut."""
+    operation: "Operation | None"  # Its recipe. None once that is no longer needed.
+    nbytes: int
+    segment: object
+    readers: int = 0
+    cost: float = 0.0  # What it takes to make again, for a planner.
+    storage: UntypedStorage | None = None  # Set while a planner keeps it, and once it has been made again.
+    stored: Input | None = None  # Set, in place of the operation, when a later segment reads it.
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Read:
     """A tensor argument of an operation."""
 
-    __slots__ = ("geometry", "is_written", "source")
-
-    def __init__(self, source: Value | Input, geometry: Geometry) -> None:
-        self.source = source
-        self.geometry = geometry
-        self.is_written = False
+    source: Value | Input
+    geometry: Geometry
+    is_written: bool = False
 
 
 # Where an operation leaves a value: the index of a result, or the argument that it wrote.
@@ -113,16 +107,25 @@ class RandomState:
 
 
 def _default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
     if device.type != "cuda":
-        return torch.default_generator if device.type == "cpu" else None
+        return None
     current = torch.cuda.current_device()  # This also starts CUDA, which fills in the generators.
     return torch.cuda.default_generators[current if device.index is None else device.index]
 
 
 def flatten(result: Any) -> list[Any]:
-    if isinstance(result, _SEQUENCES):
-        return [leaf for item in result for leaf in (item if isinstance(item, list) else (item,))]
-    return [result]
+    """Return an operator's results, or arguments, as one flat list."""
+    if not isinstance(result, _SEQUENCES):
+        return [result]
+    leaves = []
+    for item in result:
+        if isinstance(item, list):
+            leaves += item
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def compute(value: Value, geometry: Geometry) -> Tensor:
@@ -144,16 +147,18 @@ def materialise(value: Value) -> None:
 def held_by(value: Value) -> Iterator[UntypedStorage]:
     """The storages that `value` keeps alive."""
     seen = set()
-    pending = list[Value | Input]([value])
+    pending: list[Value | Input] = [value]
     while pending:
-        if id(source := pending.pop()) in seen:
+        source = pending.pop()
+        if id(source) in seen:
             continue
         seen.add(id(source))
         if source.storage is not None:
             yield source.storage
-        if isinstance(source, Value):
-            pending += [source.stored] if source.stored else []
-            pending += [read.source for read in source.operation.reads] if source.operation else []
+        if isinstance(source, Value) and source.stored:
+            pending.append(source.stored)
+        if isinstance(source, Value) and source.operation:
+            pending += [read.source for read in source.operation.reads]
 
 
 class _RetainedResults:
@@ -172,7 +177,8 @@ class _RetainedResults:
     def release(self) -> None:
         with _replaying:
             for reference in self.values:
-                if (value := reference()) is not None and value.operation is not None:
+                value = reference()
+                if value is not None and value.operation is not None:
                     value.storage = None
             self.segment = None
             self.values = []
@@ -213,14 +219,15 @@ def _run(operation: Operation, is_retained: bool) -> None:
     changes = [(switch, value) for switch, value in operation.settings if switch.get() != value]
     if operation.threads and operation.threads != THREADS.get():
         changes.append((THREADS, operation.threads))
-    with _as_recorded(operation.random, changes) if operation.random or changes else _UNCHANGED:
+    context = _as_recorded(operation.random, changes) if operation.random or changes else _UNCHANGED
+    with context:
         results = flatten(operation.operator.function(*args, **kwargs))
     for position, reference in operation.results:
-        if (value := reference()) is not None and value.operation is not None:
+        value = reference()
+        if value is not None and value.operation is not None:
             if value.storage is None:
-                value.storage = (
-                    results[position] if isinstance(position, int) else tensors[position]
-                ).untyped_storage()
+                result = results[position] if isinstance(position, int) else tensors[position]
+                value.storage = result.untyped_storage()
             if is_retained:
                 _retained.values.append(reference)
             else:
@@ -258,7 +265,7 @@ def _tensor(read: Read) -> Tensor:
         return source.stored.read(read.geometry, writable=read.is_written)
     storage = source.storage
     assert storage is not None
-    if read.is_written:
+    if read.is_written:  # Overwrite a copy if others read the value. If not, give its storage up.
         if source.readers > 1:
             storage = as_bytes(storage).clone().untyped_storage()
         elif source.operation is not None:

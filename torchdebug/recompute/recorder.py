@@ -42,12 +42,7 @@ from torchdebug._torch_private.autograd import backward_id, is_forward_ad_enable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.cuda import is_on_side_stream
 from torchdebug._torch_private.dispatch import OperationMode
-from torchdebug._torch_private.operators import (
-    PRODUCTS,
-    Operator,
-    varies_on_gpu,
-    written_by,
-)
+from torchdebug._torch_private.operators import PRODUCTS, Operator, varies_on_gpu, written_by
 from torchdebug._torch_private.sharing import (
     NoDispatch,
     any_storage,
@@ -94,7 +89,8 @@ class Recorder(OperationMode):
         storage = plain_storage(tensor)
         if storage is not None and id(storage) in self.sources.slots and is_on_side_stream():
             self.sources.release(self.sources.slots[id(storage)], storage)
-        if storage is not None and (slot := self.sources.current(tensor, storage)) is not None:
+        slot = None if storage is None else self.sources.current(tensor, storage)
+        if storage is not None and slot is not None:
             if not slot.is_saved:
                 slot.is_saved = True
                 self.sources.saved_slots.append(weakref.ref(slot))
@@ -139,7 +135,7 @@ class Recorder(OperationMode):
         is_ours = all(
             storage is not None and self.sources.current(tensor, storage) for tensor, storage in pairs
         )
-        if operator.name.endswith("_") and not is_ours:  # Nothing would come of it but an outer tensor.
+        if operator.name.endswith("_") and not is_ours:  # It only changes a tensor from outside the scope.
             return self._run_unrecorded(operator, args, kwargs)
         return self._record(operator, args, kwargs, written)
 
@@ -149,30 +145,30 @@ class Recorder(OperationMode):
         tensors: list[_Argument] = []
         try:
             recorded = self._arguments(args, tensors)
-            named = (
-                dict(zip(kwargs, self._arguments(kwargs.values(), tensors), strict=True))
-                if kwargs
-                else kwargs
-            )
+            named = kwargs
+            if kwargs:
+                named = dict(zip(kwargs, self._arguments(kwargs.values(), tensors), strict=True))
         except _Unrecordable:
             return self._run_unrecorded(operator, args, kwargs)
         operation = Operation(operator, recorded, named, [argument[0] for argument in tensors])
+        first = tensors[0][1] if tensors else None
         if operator.is_random:
             generators = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
-            device = kwargs.get("device") or (tensors[0][1].device if tensors else torch.device("cpu"))
+            device = kwargs.get("device") or (torch.device("cpu") if first is None else first.device)
             operation.random = RandomState(generators[0] if generators else None, device)
-        elif operator.has_switches:
-            operation.settings = switches_for(operator, tensors[0][1])
-        if tensors and tensors[0][1].is_cpu:
+        elif operator.has_switches and first is not None:
+            operation.settings = switches_for(operator, first)
+        if first is not None and first.is_cpu:
             operation.threads = get_num_threads()
         self.policy.before(operation)
         overwritten = self._prepare_writes(tensors, written) if written else ()
         result = operator.function(*args, **kwargs)
         largest = 0
         for read, tensor, _ in tensors:
-            if (nbytes := tensor.nbytes) > largest:
+            nbytes = tensor.nbytes
+            if nbytes > largest:
                 largest = nbytes
-            # Many kernels ask for write access to what they only read.
+            # Many kernels ask for write access to what they only read, which disarms the write detector.
             if type(read.source) is Value and not is_unwritten(tensor):
                 _arm(tensor)
         for read, tensor, slot in overwritten:
@@ -187,6 +183,7 @@ class Recorder(OperationMode):
         return result
 
     def _arguments(self, arguments: Iterable[Any], tensors: list[_Argument]) -> list[Any]:
+        """Return the arguments with a `Read` in place of each tensor, and append those to `tensors`."""
         recorded = []
         for argument in arguments:
             if type(argument) not in _SCALARS and isinstance(argument, Tensor):
@@ -226,13 +223,13 @@ class Recorder(OperationMode):
         for read, tensor, other in tensors:
             if other is storage or ("device" in operation.kwargs and tensor.device != result.device):
                 return nbytes
-            if type(source := read.source) is Input and source.credit >= nbytes:
+            source = read.source
+            if type(source) is Input and source.credit >= nbytes:
                 source.credit -= nbytes
                 return nbytes
         if _arm(result):
-            slot = self.sources.follow(
-                operation.makes(index, nbytes, self.sources.segmenter.segment), storage
-            )
+            value = operation.makes(index, nbytes, self.sources.segmenter.segment)
+            slot = self.sources.follow(value, storage)
             self.policy.made(operation, index, slot, result)
         return nbytes
 
@@ -241,15 +238,15 @@ class Recorder(OperationMode):
         slots = self.sources.slots
         if operator.name in PRODUCTS and not (is_forward_ad_enabled() or torch.is_inference_mode_enabled()):
             self.policy.hidden_products += 1
+        # Collectives write to their arguments, later, and their schemas do not say so.
+        writes_all = operator.is_foreign and operator.name[-1] == "_"
         armed = []
         for tensor in flatten([*args, *kwargs.values()]):
             if (storage := any_storage(tensor)) is None:  # A write through a subclass counts too.
                 continue
-            # Collectives write to their arguments, later, and do not say so.
-            is_written = any(tensor is other for other in written) or (
-                operator.is_foreign and operator.name[-1] == "_"
-            )
-            if (slot := slots.get(id(storage))) is not None and (is_written or operator.is_foreign):
+            is_written = writes_all or any(tensor is other for other in written)
+            slot = slots.get(id(storage))
+            if slot is not None and (is_written or operator.is_foreign):
                 self.sources.release(slot, storage)
             elif slot is not None and is_unwritten(tensor):
                 armed.append((tensor, id(storage)))
@@ -264,6 +261,6 @@ class Recorder(OperationMode):
 
 
 def _arm(tensor: Tensor) -> bool:
-    """False for memory that another library owns."""
+    """Arm the write detector. Return False for memory that another library owns, where it cannot be."""
     with NoDispatch():
         return not can_detect_writes(tensor) or arm_write_detector(tensor)

@@ -47,7 +47,7 @@ class Slot:
         self.on_read: Callable[[], None] | None = None
 
     def pin(self, storage: UntypedStorage) -> None:
-        """The recipe no longer tells what is in the storage, or is no longer wanted: hold the storage."""
+        """Give up recomputing this result. If autograd has saved it, keep its storage instead."""
         if self.value is not None and self.value.operation is not None:
             self.value.storage = None
         self.value = None
@@ -75,14 +75,15 @@ class Saved(Packed):
 
     def __init__(self, tensor: Tensor, slot: Slot | None) -> None:
         self.version = version(tensor)
-        self.origin = type(tensor.grad_fn), tensor.output_nr
+        self.origin = type(tensor.grad_fn), tensor.output_nr  # For the error after an in-place write.
         self.source = slot
         self.geometry: Geometry | None = None
         if slot is None and base_of(tensor).is_leaf:
             self.version_source = tensor
             return
-        with nullcontext() if slot is None and has_own_dispatch(tensor) else NoDispatch():
-            self.version_source = tensor.detach()  # An operation's own result would be a cycle.
+        needs_dispatch = slot is None and has_own_dispatch(tensor)
+        with nullcontext() if needs_dispatch else NoDispatch():
+            self.version_source = tensor.detach()  # Undetached, a node's own result would form a cycle.
         if slot is not None:
             self.geometry = geometry_of(tensor)
             drop_storage(self.version_source)
@@ -98,26 +99,26 @@ class Saved(Packed):
         return self.source.read(self.geometry)
 
     def held(self) -> Iterator[Tensor]:
-        source = None if self.source is None else self.source.pinned or self.source.value
-        if source is None:
-            yield self.version_source
+        slot = self.source
+        if slot is not None and slot.pinned is not None:
+            yield as_bytes(slot.pinned.storage)
+        elif slot is not None and slot.value is not None:
+            yield from map(as_bytes, held_by(slot.value))
         else:
-            yield from map(as_bytes, held_by(source) if isinstance(source, Value) else [source.storage])
+            yield self.version_source
 
     def stands_for(self) -> tuple[int, int]:
         if self.source is not None:
             return id(self.source), self.source.nbytes
         storage = plain_storage(self.version_source)
-        return id(storage), 0 if storage is None or lies_in_parameter(
-            self.version_source
-        ) else storage.nbytes()
+        if storage is None or lies_in_parameter(self.version_source):
+            return id(storage), 0
+        return id(storage), storage.nbytes()
 
     def problem(self) -> str | None:
         if (now := version(self.version_source)) == self.version:
             return None
-        dtype, shape = (
-            self.geometry[:2] if self.geometry else (self.version_source.dtype, self.version_source.shape)
-        )
+        dtype, shape, *_ = self.geometry or (self.version_source.dtype, self.version_source.shape)
         node, output = self.origin
         with NoDispatch():
             kind = torch.empty(0, dtype=dtype, device=self.version_source.device).type()
@@ -135,13 +136,17 @@ def lies_in_parameter(tensor: Tensor) -> bool:
 
 
 def pack_other(tensor: Tensor, below: Hooks | None) -> Any:
-    """For a tensor that the scope did not make: the hooks that were there before us get it."""
-    return Saved(tensor, None) if below is None else (below[1], below[0](tensor))
+    """Pack a tensor that the scope did not make, with the hooks that were active before ours, if any."""
+    if below is None:
+        return Saved(tensor, None)
+    their_pack, their_unpack = below
+    return their_unpack, their_pack(tensor)
 
 
 @never_compiled
 def unpack(packed: Any) -> Any:
     if type(packed) is tuple:
-        return packed[0](packed[1])
+        their_unpack, theirs = packed
+        return their_unpack(theirs)
     yield_to_reader(packed)
     return packed.read()

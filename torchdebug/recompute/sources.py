@@ -1,6 +1,7 @@
-"""Where each tensor that a scope meets comes from: a recipe of the current segment, or a stored input."""
+"""Cuts a checkpoint scope into segments, and tracks whether each tensor is recomputed or stored."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,15 +10,21 @@ from torch import Tensor, UntypedStorage
 from torchdebug._torch_private.sharing import (
     can_detect_writes,
     disarm_write_detector,
+    is_in_use,
     is_unwritten,
     strong,
     version,
 )
-from torchdebug.recompute.changes import SMALL_INPUT
-from torchdebug.recompute.kept import Input, Span, is_shared_with_numpy, span_of
+from torchdebug.recompute.kept import SMALL_INPUT, Input, Span, span_of
 from torchdebug.recompute.recipes import Value
 from torchdebug.recompute.saved import Slot
-from torchdebug.recompute.segments import Segmenter
+
+# A cut stores what is live, so it has to drop this many times as much.
+_DROPPED_PER_LIVE = 8
+# Work of which autograd saves nothing, such as a frozen backbone, is not worth replaying.
+_UNSAVED_PER_LIVE = 32
+# What has lived through this many results, such as a key-value cache, is there whether we cut or not.
+_RECENT = 32
 
 
 class SourceTable:
@@ -29,7 +36,7 @@ class SourceTable:
     def __init__(self) -> None:
         self.segmenter = Segmenter()
         self.slots: dict[int, Slot] = {}
-        """By the id of their storage: those whose recipe tells what the storage holds."""
+        """By the id of their storage: the scope's results that replaying would still reproduce."""
         self.inputs: dict[tuple[int, Span], weakref.ref[Input]] = {}
         self.saved_inputs: set[int] = set()
         """The ids of the storages that autograd saved and the scope did not make."""
@@ -46,7 +53,8 @@ class SourceTable:
         del self.slots[id(storage)]
         disarm_write_detector(storage)
         slot.pin(storage)
-        self.segmenter.spared -= slot.nbytes * slot.is_saved
+        if slot.is_saved:
+            self.segmenter.spared -= slot.nbytes
 
     def live_slots(self) -> Iterator[tuple[Slot, UntypedStorage]]:
         for slot in list(self.slots.values()):
@@ -54,7 +62,7 @@ class SourceTable:
                 yield slot, storage
 
     def current(self, tensor: Tensor, storage: UntypedStorage) -> Slot | None:
-        """The slot, if this segment may rely on its recipe. If not, the storage is stored from here on."""
+        """Return the storage's slot if this segment can recompute it. Otherwise it is stored from now on."""
         if (slot := self.slots.get(id(storage))) is None:
             return None
         value = slot.value
@@ -66,13 +74,15 @@ class SourceTable:
             value.stored = self._new_input(tensor, storage, (0, slot.nbytes))
             value.operation = None
             self.segmenter.stored += slot.nbytes
-            self.segmenter.spared -= slot.nbytes * (not slot.is_saved)
+            if not slot.is_saved:  # If it is, `release` has counted it.
+                self.segmenter.spared -= slot.nbytes
         return None
 
     def source(self, tensor: Tensor, storage: UntypedStorage) -> Value | Input:
-        if (slot := self.current(tensor, storage)) is not None and (value := slot.value) is not None:
-            value.readers += 1
-            return value
+        slot = self.current(tensor, storage)
+        if slot is not None and slot.value is not None:
+            slot.value.readers += 1
+            return slot.value
         key = id(storage)
         span = span_of(tensor, storage)
         reference = self.inputs.get((key, span)) or self.inputs.get((key, (0, storage.nbytes())))
@@ -86,9 +96,65 @@ class SourceTable:
 
     def may_change(self, storage: UntypedStorage) -> bool:
         """Return whether plain autograd would let an input be written before backward."""
-        return id(storage) not in self.saved_inputs or is_shared_with_numpy(storage)
+        is_shared_with_numpy = not storage.resizable()  # Autograd notices no write through NumPy.
+        return is_shared_with_numpy or id(storage) not in self.saved_inputs
 
     def _new_input(self, tensor: Tensor, storage: UntypedStorage, span: Span) -> Input:
         held = Input(tensor, storage, span)
         self.inputs[id(storage), span] = weakref.ref(held)
         return held
+
+
+class Segmenter:
+    """Divides a scope into segments, which backward replays one at a time.
+
+    Uncut, a scope would save nothing, as backward would recompute all of it at once. A cut stores the tensors
+    that are live across it, so it is made where few are. That finds the ends of any model's blocks.
+    """
+
+    def __init__(self) -> None:
+        self.segment = object()
+        self.stored = 0
+        """Bytes stored at earlier cuts. A segment must drop more, so memory grows with sqrt(depth)."""
+        self.dropped = 0
+        """Bytes of this segment that autograd saved, and that will be recomputed."""
+        self.spared = 0
+        """Bytes dropped in all segments, less those stored."""
+        self.unsaved = 0
+        """Bytes made since autograd last saved anything."""
+        self.recent: deque[Slot] = deque(maxlen=_RECENT)
+
+    def made(self, slot: Slot) -> None:
+        self.recent.append(slot)
+        self.unsaved += slot.nbytes
+
+    def saved(self, slot: Slot) -> None:
+        self.dropped += slot.nbytes
+        self.spared += slot.nbytes
+        self.unsaved = 0
+
+    def is_due(self) -> bool:
+        """Return whether the live results, which a cut would store, are small beside what it gains."""
+        affordable = self.dropped // _DROPPED_PER_LIVE if self.dropped > self.stored else 0
+        affordable = max(affordable, self.unsaved // _UNSAVED_PER_LIVE)
+        if not self.recent or affordable < self.recent[-1].nbytes:
+            return False
+        for slot in reversed(self.recent):
+            if slot.reference() is not None and slot.value is not None and _is_live(slot):
+                affordable -= slot.nbytes
+                if affordable < 0:
+                    return False
+        return True
+
+    def cut(self) -> None:
+        """Nothing is stored yet: a value is stored when a later segment reads it."""
+        self.segment = object()
+        self.dropped = 0
+        self.unsaved = 0
+        self.recent.clear()
+
+
+def _is_live(slot: Slot) -> bool:
+    """Return whether a tensor uses the storage. One that only a planner keeps does not count."""
+    storage = strong(slot.reference)
+    return storage is not None and is_in_use(storage)

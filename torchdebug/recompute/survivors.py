@@ -69,10 +69,12 @@ class Survivors(Policy):
                 self.returned(item)
 
     def mark(self, slots: dict[int, Slot]) -> list[Slot]:
-        """Returns the slots that something wrote to unseen, which cannot be recomputed."""
+        """Make the surviving tensors `Recomputable`. Return the slots that were overwritten unseen."""
         touched = []
         for tensor in [reference() for reference in self.tensors.values()]:
-            if tensor is not None and (slot := slots.get(id(plain_storage(tensor)))) is not None:
+            if tensor is None:
+                continue
+            if (slot := slots.get(id(plain_storage(tensor)))) is not None:
                 if is_unwritten(tensor):
                     _mark(tensor, slot)
                 else:
@@ -90,11 +92,13 @@ def _mark(tensor: Tensor, slot: Slot) -> None:
 
 def unmark_all() -> None:
     while _marks:
-        if (tensor := _marks.popitem()[1].tensor()) is not None:
+        _, mark = _marks.popitem()
+        if (tensor := mark.tensor()) is not None:
             tensor.__class__ = Tensor
 
 
 def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a torch function with `Recomputable` arguments, so that autograd stores none of them."""
     # As plain tensors they print, pickle and copy as usual, and other subclasses get their turn.
     marked = list(_marked([args, kwargs]))
     for tensor in marked:
@@ -102,8 +106,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     marks = [(tensor, mark) for tensor in marked if (mark := _marks.pop(id(tensor), None))]
     below = top_hooks()
     # What enters another scope is stored, or the boundary between the two would vanish.
-    may_drop = may_push() and (below is None or below[1] is not unpack)
-    may_drop = may_drop and not is_multi_tensor(func) and not is_on_side_stream()
+    is_in_scope = below is not None and below[1] is unpack
+    may_drop = may_push() and not (is_in_scope or is_multi_tensor(func) or is_on_side_stream())
     slots: dict[int, Slot] = {}
     for tensor, mark in marks:
         if may_drop and mark.slot.value is not None and version(tensor) == mark.version:
@@ -120,7 +124,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _call_dropping(call: Callable[[], Any], marked: list[Tensor], slots: dict[int, Slot]) -> Any:
     below = top_hooks()
-    watched = [(tensor, storage) for tensor in marked if id(storage := tensor.untyped_storage()) in slots]
+    watched = [(each, each.untyped_storage()) for each in marked if id(each.untyped_storage()) in slots]
 
     def pack(tensor: Tensor) -> Any:
         slot = slots.get(id(plain_storage(tensor)))
@@ -152,5 +156,6 @@ def _marked(value: object) -> Iterable[Tensor]:
     if type(value) is Recomputable:
         yield value
     elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _marked(item)

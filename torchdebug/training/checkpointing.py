@@ -15,15 +15,13 @@ from torchdebug._torch_private.patches import NUMPY
 from torchdebug._torch_private.training import Backward
 from torchdebug._torch_private.transforms import is_observed, is_transformed
 from torchdebug.logits import patches
-from torchdebug.recompute import profiles
 from torchdebug.recompute.benefit import Benefit
-from torchdebug.recompute.changes import InputGuard
 from torchdebug.recompute.hooks import why_unavailable, without_packing
 from torchdebug.recompute.kept import any_inputs, protect
-from torchdebug.recompute.planner import Planner
+from torchdebug.recompute.planner import CallShape, Planner
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage, unpack
-from torchdebug.recompute.scope import open_scope
+from torchdebug.recompute.scope import InputGuard, open_scope
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Actor, Around, Call
 from torchdebug.training.state import RunState
@@ -260,9 +258,7 @@ class Checkpointing(Actor):
             return self._open(self._all)
         weights = (each for each in module.parameters() if each.requires_grad)
         has_gradients = getattr(next(weights, None), "grad", None) is not None
-        kind = profiles.Call(
-            (id(module), has_gradients), tuple(size for each in inputs for size in _sizes(each))
-        )
+        kind = CallShape((id(module), has_gradients), tuple(size for each in inputs for size in _sizes(each)))
         if not self._planner.wants_scope(kind, lambda: _gradients_to_come(module)):
             return nullcontext()
         self._monitor.keep_counting()

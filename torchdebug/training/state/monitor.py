@@ -7,16 +7,13 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from torchdebug._util.sizes import parse_size
-from torchdebug.memory.device_peak import DevicePeakMeter
-from torchdebug.memory.limit import impose, obtainable
-from torchdebug.memory.meter import CachingMeter, CpuMeter, Meter, meter_for, meters
+from torchdebug.memory.meter import CpuMeter, Meter, meter_for, meters
 from torchdebug.memory.reset import reset_devices
 from torchdebug.memory.segments import expand_segments
-from torchdebug.memory.tracker import TrackingMeter
 from torchdebug.reports.memory import DeviceReset, Reading
 from torchdebug.reports.run import ResetRecord
 from torchdebug.reports.timeline import EVALUATION
-from torchdebug.training.state.sampling import GROWTH_OF_TENSORS, CpuSampler, DeviceSampler
+from torchdebug.training.state.sampling import GROWTH_OF_TENSORS, sampler_for
 
 _MOST_RESETS_KEPT = 1000
 # The share of a GPU that a plan leaves to gaps between blocks.
@@ -31,7 +28,8 @@ class Monitor:
 
     def __init__(self, limit: str | int | None) -> None:
         self._size = None if limit is None else parse_size(limit)
-        self.meter: Meter = TrackingMeter()
+        self._sampler = sampler_for(CpuMeter())
+        self.meter = self._sampler.meter
         self.limit: int | None = None
         self.peak = 0
         self.reserved = 0
@@ -45,23 +43,22 @@ class Monitor:
         self._is_selected = False
         self._is_wanted_exact = False
         self._limits: ExitStack | None = None
-        self._fix_segments: Callable[[], None] | None = None
+        self._undo_expanding: Callable[[], None] | None = None
         self._cpu_budget: int | None = None
-        self._sampler = CpuSampler()
-        self._device_sampler = DeviceSampler()
         self._after_full_reset = 0
         self._resident = 0
         """From the latest reading, as asking the system takes a noticeable share of a short step."""
 
     @property
     def is_exact(self) -> bool:
-        return not isinstance(self.meter, TrackingMeter) or self.meter.is_tracking
+        return self.meter.is_exact
 
     def move_to(self, device: torch.device) -> None:
         meter = meter_for(device)
         if meter.name != self.meter.name:
             self.close()
-            self.meter = _with_peak(meter)
+            self._sampler = sampler_for(meter)
+            self.meter = self._sampler.meter
             self.peak = 0
             self.reserved = 0
             self.freed = 0
@@ -71,17 +68,18 @@ class Monitor:
         self.impose_limit()
 
     def guess(self, device: torch.device) -> bool:
-        """Leave the CPU for this accelerator, unless training has settled it. Return whether it did."""
+        """Switch from the CPU to this accelerator, unless `select` has been called. Return whether it did."""
         if self._is_selected or self.meter.name != "cpu" or meter_for(device).name == "cpu":
             return False
         self.move_to(device)
         return True
 
     def select(self, devices: Sequence[torch.device]) -> bool | None:
-        """Watch the devices of the first training. Return whether the guess was wrong, or None later."""
+        """Fix the devices to watch. Return whether the first of them is new; on later calls, None."""
         if self._is_selected or not devices:
             return None
-        self._is_selected, guessed = True, self.meter.name
+        self._is_selected = True
+        guessed = self.meter.name
         self.lift_limit()
         self.further = [meter_for(device) for device in devices[1:]]
         self.move_to(devices[0])
@@ -89,11 +87,11 @@ class Monitor:
 
     def impose_limit(self) -> None:
         if self._size is not None and self._limits is None:
-            self.limit, self._limits = self._size.of(self.meter.capacity()), ExitStack()
+            self.limit = self._size.of(self.meter.capacity())
+            self._limits = ExitStack()
             for meter in (self.meter, *self.further):
-                self._limits.callback(impose(meter, self.limit))
-            if isinstance(self.meter, TrackingMeter):
-                self.meter.start()
+                self._limits.callback(meter.impose(self.limit))
+            self._make_exact()
 
     def lift_limit(self) -> None:
         if self._limits is not None:
@@ -113,43 +111,38 @@ class Monitor:
 
     def close(self) -> None:
         self.lift_limit()
-        if self._fix_segments is not None:
-            self._fix_segments()
-            self._fix_segments = None
-        if isinstance(self.meter, TrackingMeter):
-            self.meter.close()
-        self.rest()
+        if self._undo_expanding is not None:
+            self._undo_expanding()
+            self._undo_expanding = None
+        self.meter.close()
 
     def measure(self) -> None:
         """Make readings and their peak exact from now on."""
-        if isinstance(self.meter, TrackingMeter | DevicePeakMeter):
-            self.meter.start()
+        self.meter.start()
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Make readings exact inside the block. A GPU's peak stays exact until `rest` or the step's end."""
-        was_exact = self.is_exact
-        self.measure()
+        meter = self.meter
+        was_exact = meter.is_exact
+        meter.start()
         try:
             yield
         finally:
-            if not was_exact and isinstance(self.meter, TrackingMeter):
-                self.meter.stop()
+            if not was_exact:
+                meter.stop()
 
     def rest(self) -> None:
         """Let a GPU's peak be estimated from now on."""
-        if isinstance(self.meter, DevicePeakMeter):
-            self.meter.stop()
+        self._sampler.rest()
 
     def keep_counting(self) -> None:
         """Keep `allocated` exact until the end of the next step. On a GPU it always is."""
-        if isinstance(self.meter, TrackingMeter):
-            self.meter.start()
-            self._is_wanted_exact = True
+        self._make_exact()
+        self._is_wanted_exact = True
 
     def allocated(self, meter: Meter | None = None) -> int:
-        meter = meter or self.meter
-        return meter.allocated if isinstance(meter, TrackingMeter) else meter.read().allocated
+        return (meter or self.meter).allocated
 
     def ceiling(self, meter: Meter | None = None) -> int:
         return self.limit or (meter or self.meter).capacity()
@@ -166,40 +159,35 @@ class Monitor:
             torch.accelerator.synchronize(self.meter.device)
 
     def obtainable(self, meter: Meter | None = None) -> int:
-        if not isinstance(self.meter, TrackingMeter):
-            return obtainable(meter or self.meter)
-        self._cpu_budget = self._cpu_budget or obtainable(self.meter)  # Asking the system is slow.
+        if self.meter.name != "cpu":
+            return (meter or self.meter).obtainable()
+        self._cpu_budget = self._cpu_budget or self.meter.obtainable()  # Asking the system is slow.
         return self._cpu_budget
 
     def budget(self, largest: int) -> int:
-        """What a plan may count on, if its largest tensor has this size."""
-        if isinstance(self.meter, TrackingMeter):
+        """Return the bytes that `--checkpoint fit` may fill, if its largest tensor has this size."""
+        if self.meter.name == "cpu":
             return self.obtainable()
-        # What a plan keeps would settle in the blocks that the last step's logits left, and strand them.
-        stranded = largest if largest >= _FRAGMENTATION * self.obtainable() else 0
-        stranded = 0 if stranded and self.expand_segments() else stranded
-        return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION)) - stranded
+        # Tensors that a plan keeps would split the block that the last step's logits left, and so waste it.
+        wasted = 0
+        if largest >= _FRAGMENTATION * self.obtainable() and not self.expand_segments():
+            wasted = largest
+        return int((self.obtainable() - self.meter.unreleasable()) * (1 - _FRAGMENTATION)) - wasted
 
     def expand_segments(self) -> bool:
         """Switch to expandable segments for the rest of the run. Return whether they are on."""
-        self._fix_segments = self._fix_segments or expand_segments(self.meter)
-        return self._fix_segments is not None
+        self._undo_expanding = self._undo_expanding or expand_segments(self.meter)
+        return self._undo_expanding is not None
 
     def begin_step(self, *, exactly: bool) -> None:
-        if isinstance(self.meter, TrackingMeter) and (
-            exactly or self._sampler.is_due(self.meter, self._resident)
-        ):
-            self._sampler.start(self.meter)
-        elif isinstance(self.meter, DevicePeakMeter) and (exactly or self._device_sampler.is_due(self.meter)):
-            self.meter.start()
+        self._sampler.begin_step(self._resident, exactly=exactly)
         self.meter.reset_peak()
 
     def end_phase(self, phase: str) -> None:
-        if isinstance(self.meter, DevicePeakMeter):
-            self.meter.end_phase(phase, is_one_batch=phase != EVALUATION)
+        self.meter.end_phase(phase, is_one_batch=phase != EVALUATION)
 
     def read(self) -> Reading:
-        """A reading that counts towards the run's peak."""
+        """Take a reading, and count it towards the run's peak."""
         reading = self.meter.read()
         self.peak = max(self.peak, reading.peak)
         self.reserved = max(self.reserved, reading.reserved, reading.peak)
@@ -207,31 +195,27 @@ class Monitor:
         return reading
 
     def end_step(self, seconds: float, *, keep_measuring: bool) -> None:
-        if isinstance(self.meter, TrackingMeter) and self.meter.is_tracking:
-            is_needed = self._sampler.is_still_needed(self.meter, seconds)
-            if not (is_needed or keep_measuring or self._is_wanted_exact or self.limit):
-                self.meter.stop()
-        elif isinstance(self.meter, DevicePeakMeter) and self.meter.is_tracking:
-            self._device_sampler.note_tracked_step(self.meter)
-            self.meter.stop()
+        keep_exact = keep_measuring or self._is_wanted_exact or bool(self.limit)
+        self._sampler.end_step(seconds, keep_exact=keep_exact)
         self._is_wanted_exact = False
 
     def reset(self, step: int, *, after_failure: bool = False, is_quick: bool = False) -> DeviceReset:
-        """After a failure an earlier error's frames are released too, and count as freed.
+        """Collect garbage, release the caches, and record what that freed.
 
-        One that `is_quick` walks all of the process's objects only if memory has grown since the last did.
+        `after_failure` also releases the frames of an earlier error. With `is_quick`, the collection is a
+        full one only if memory has grown since the last full one.
         """
         first = self.release_tracebacks if after_failure else None
         started = time.perf_counter()
         was_exact = self.is_exact
         is_full = not is_quick or self.allocated() >= self._after_full_reset + GROWTH_OF_TENSORS
-        if is_full and isinstance(self.meter, TrackingMeter):
-            self.meter.start()
+        if is_full:
+            self._make_exact()
         reset = reset_devices([self.meter, *self._others()], first=first, is_full=is_full).devices[0]
         if is_full:
             self._after_full_reset = reset.after.allocated
-        # After a census the next step is cheap to measure, but what precedes the first may be long.
-        if not (was_exact or step) and isinstance(self.meter, TrackingMeter):
+        # Tracking that has just started is left on for the next step, unless a long set-up may come first.
+        if step == 0 and not was_exact:
             self.meter.stop()
         self.reserved = max(self.reserved, reset.before.reserved)
         self.reset_count += 1
@@ -245,12 +229,9 @@ class Monitor:
     def other_peaks(self) -> tuple[tuple[str, int], ...]:
         return tuple((meter.name, peak) for meter in self._others() if (peak := meter.read().peak))
 
+    def _make_exact(self) -> None:
+        if not self.meter.is_exact:
+            self.meter.start()
+
     def _others(self) -> list[Meter]:
         return [meter for meter in meters() if meter.name not in ("cpu", self.meter.name)]
-
-
-def _with_peak(meter: Meter) -> Meter:
-    """Return a meter of the same device that can tell the peak of one step."""
-    if isinstance(meter, CpuMeter):
-        return TrackingMeter()
-    return DevicePeakMeter(meter.device) if isinstance(meter, CachingMeter) else meter

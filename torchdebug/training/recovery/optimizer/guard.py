@@ -9,8 +9,7 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.optimizer_frames import group_in
 from torchdebug._util.sizes import MIB
-from torchdebug.memory.limit import USABLE_SHARE
-from torchdebug.memory.meter import Meter
+from torchdebug.memory.meter import USABLE_SHARE, Meter
 from torchdebug.memory.moved import MOVED
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.events import Actor
@@ -64,9 +63,8 @@ class UpdateGuard(Actor):
         self._restore_groups()
 
     def update_abandoned(self, optimizer: Optimizer) -> None:
-        self._state.log.note(
-            _HALF_APPLIED.format(self._state.steps.count + 1), topic="half applied", in_error=True
-        )
+        step = self._state.steps.count + 1
+        self._state.log.note(_HALF_APPLIED.format(step), topic="half applied", in_error=True)
         self._restore_groups()
 
     def rewound(self) -> None:
@@ -86,26 +84,26 @@ class UpdateGuard(Actor):
 
     def _restore_groups(self) -> None:
         if self._regrouped is not None:
-            (optimizer, groups) = self._regrouped
+            optimizer, groups = self._regrouped
             self._regrouped = None
             optimizer.param_groups = groups
 
     def _sets_peak(self, optimizer: Optimizer, meter: Meter) -> bool:
+        """Return whether the update's temporaries would be the step's peak, and buckets would lower it."""
         if self._state.options.checkpoint != "all" or not self._monitor.is_exact:
             return False
         reading = meter.read()
-        temporaries = memory.temporaries(optimizer, meter.device, one_at_a_time=False)
-        is_spread = sum(temporaries) > max(
-            _BUCKET, sum(memory.temporaries(optimizer, meter.device, one_at_a_time=True))
-        )
-        return is_spread and reading.allocated + sum(temporaries) > reading.peak
+        at_once = sum(memory.temporaries(optimizer, meter.device, one_at_a_time=False))
+        one_at_a_time = sum(memory.temporaries(optimizer, meter.device, one_at_a_time=True))
+        return at_once > max(_BUCKET, one_at_a_time) and reading.allocated + at_once > reading.peak
 
     def _make_room(self, optimizer: Optimizer, meter: Meter) -> None:
+        """Update one parameter at a time if the whole would not fit. Raise now if even that would not."""
         monitor = self._monitor
         device = meter.device
         bucket = self._bucket_sizes.get(optimizer)
         usable = monitor.obtainable(meter) * (1 if device.type == "cpu" else USABLE_SHARE)
-        free = usable - monitor.allocated(meter)
+        free = usable - meter.allocated
         state = memory.state_to_come(optimizer, device, with_gradient=True)
         least = state + memory.temporaries(optimizer, device, one_at_a_time=True)
         whole = sum(state + memory.temporaries(optimizer, device, one_at_a_time=False))
@@ -120,7 +118,7 @@ class UpdateGuard(Actor):
         if bucket != 0 and whole > free >= sum(least):
             foreseen = Condition(True, "it was foreseen", "no weight had been written")
             conditions = foreseen, Condition(True, "one parameter's update fits")
-            figures = whole, monitor.allocated(meter), monitor.ceiling(meter)
+            figures = whole, meter.allocated, monitor.ceiling(meter)
             step = self._state.steps.count + 1
             action = "update one parameter at a time"
             self._state.log.decide(

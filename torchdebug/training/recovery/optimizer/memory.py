@@ -43,7 +43,7 @@ def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: 
     sizes = []
     if is_known(optimizer):
         for group in optimizer.param_groups:
-            extras = sum(bool(group.get(option)) for option in ("amsgrad", "momentum", "centered"))
+            extras = len([option for option in ("amsgrad", "momentum", "centered") if group.get(option)])
             for parameter in _on(device, group["params"]):
                 is_trained = parameter.grad is not None if with_gradient else parameter.requires_grad
                 if is_trained and not optimizer.state.get(parameter):
@@ -53,24 +53,23 @@ def state_to_come(optimizer: Optimizer, device: torch.device, *, with_gradient: 
 
 def temporaries(optimizer: Optimizer, device: torch.device, *, one_at_a_time: bool) -> list[int]:
     """The sizes of the tensors that an update holds at once."""
+    name = type(optimizer).__name__
     most: list[int] = []
     for group in optimizer.param_groups:
         parameters = [each for each in _on(device, group["params"]) if each.grad is not None]
         if group.get("fused") or not parameters:
             continue
-        is_coupled = type(optimizer).__name__ != "AdamW" and not group.get("decoupled_weight_decay")
-        copies = _NEEDS[type(optimizer).__name__].temporaries
-        decays = bool(group.get("weight_decay")) and is_coupled
-        sizes = [parameter.nbytes for parameter in parameters]
-        if not _uses_foreach(group):
+        copies = _NEEDS[name].temporaries
+        if group.get("weight_decay") and name != "AdamW" and not group.get("decoupled_weight_decay"):
+            copies += 1  # The gradient with the decay added.
+        is_foreach = _uses_foreach(group)
+        if not is_foreach and name in ("Adam", "AdamW"):
             # Adam's denominator takes two steps, and the last parameter's is still there meanwhile.
-            intermediates = type(optimizer).__name__ in ("Adam", "AdamW")
-            sizes = [max(sizes)] * (copies + decays + intermediates * (1 if one_at_a_time else 2))
-        else:
-            sizes = ([max(sizes)] if one_at_a_time and can_be_cut(optimizer, group) else sizes) * (
-                copies + decays
-            )
-        most = max(most, sizes, key=sum)
+            copies += 1 if one_at_a_time else 2
+        sizes = [parameter.nbytes for parameter in parameters]
+        if not is_foreach or (one_at_a_time and can_be_cut(optimizer, group)):
+            sizes = [max(sizes)]
+        most = max(most, sizes * copies, key=sum)
     return most
 
 
@@ -86,7 +85,8 @@ def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
             continue
         room = -1
         for parameter in group["params"]:
-            if (nbytes := parameter.numel() * parameter.itemsize) > room:
+            nbytes = parameter.numel() * parameter.itemsize
+            if nbytes > room:
                 buckets.append({**group, "params": []})
                 room = size
             buckets[-1]["params"].append(parameter)
@@ -95,8 +95,9 @@ def in_buckets(optimizer: Optimizer, size: int) -> list[dict[str, Any]]:
 
 
 def can_be_cut(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Torch chooses kernels for a whole group, so one odd parameter changes how the others round.
+    """Return whether a group can be updated in buckets with the same result.
 
+    Torch chooses kernels for a whole group, so one odd parameter changes how the others round.
     A step hook would see the buckets in place of the groups, and what it set there would be lost.
     """
     trained = [each for each in group["params"] if each.grad is not None]

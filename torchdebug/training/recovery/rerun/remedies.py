@@ -8,8 +8,7 @@ from abc import ABC, abstractmethod
 from torchdebug._torch_private.training import is_batch_norm
 from torchdebug._util.sizes import format_size
 from torchdebug._util.text import listed
-from torchdebug.memory.limit import USABLE_SHARE
-from torchdebug.memory.meter import Meter
+from torchdebug.memory.meter import USABLE_SHARE, Meter
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.recovery.rerun.execution import UnitExecution
 from torchdebug.training.recovery.resume.room import RESET_IS_ENOUGH

@@ -34,13 +34,13 @@ class _Place:
 
     is_in_loop: bool
     handler: str | None = None
-    """In words, the innermost one that would keep the error."""
+    """Describes, for the report, the innermost `except` that would swallow the error."""
     wants_error: bool = False
-    """False if training would go on after the handler only where a caller has a loop."""
+    """Whether that handler must see the error. If False, it must only if some caller is in a loop."""
 
 
 class Handlers:
-    """Reads the stack of the thread that has called `start`, as far as it has grown since."""
+    """Searches the stack of the thread that called `start`, from that call's frame inwards."""
 
     def __init__(self) -> None:
         self._thread = 0
@@ -53,7 +53,8 @@ class Handlers:
         frame = sys._getframe()
         while frame.f_back is not None and library_of(frame) in ("torchdebug", "contextlib"):
             frame = frame.f_back
-        self._start, self._line = id(frame), frame.f_lineno
+        self._start = id(frame)
+        self._line = frame.f_lineno
 
     def stack(self) -> list[Frame]:
         """Return the frames inside the run, innermost first. Backward may be asking from another thread."""
@@ -66,7 +67,7 @@ class Handlers:
         return frames
 
     def waiting(self) -> str | None:
-        """Return who is waiting to catch the error, in words, if anyone is."""
+        """Describe the handler that is waiting to catch the error, or return None if there is none."""
         keeper = None
         for frame in self.stack():
             if frame.library == "torch" or not (keeper or frame.code.co_exceptiontable):
@@ -96,20 +97,20 @@ class Handlers:
             is_about_memory = bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
             if frame.library is not None:
                 if is_about_memory and not _only_cleans_up(handler):
-                    return _Place(is_in_loop, f"{frame.library}'s {frame.code.co_name}() is", True)
+                    words = f"{frame.library}'s {frame.code.co_name}() is"
+                    return _Place(is_in_loop, words, wants_error=True)
             elif _catches(handler, frame):
                 words = f"your `except` on line {handler.lineno} is; remove or narrow it to resume"
-                if is_about_memory:
-                    return _Place(is_in_loop, words, True)
-                if not _only_cleans_up(handler):
-                    if _goes_on(handler, block, nodes):
-                        return _Place(is_in_loop, words, True)
+                swallows = not _only_cleans_up(handler)
+                if is_about_memory or (swallows and _goes_on(handler, block, nodes)):
+                    return _Place(is_in_loop, words, wants_error=True)
+                if swallows:
                     keeper = keeper or words
         return _Place(is_in_loop, keeper)
 
 
 def _handlers_around(nodes: Sequence[ast.AST]) -> Iterator[tuple[ast.Try, ast.ExceptHandler]]:
-    """Yield those of each `try` whose body the nodes lead into, the innermost first."""
+    """Yield the handlers of each `try` whose body contains the last of these nested nodes, inner first."""
     for block, inner in reversed(list(pairwise(nodes))):
         if isinstance(block, ast.Try) and inner in block.body:
             for handler in block.handlers:
@@ -129,7 +130,7 @@ def _goes_on(handler: ast.ExceptHandler, block: ast.Try, nodes: Sequence[ast.AST
     names = [called_name(node) or "" for node in ast.walk(handler)]
     if any(name == called_name(nodes[-1]) or _TRAINING_CALL.search(name) for name in names):
         return True
-    loops = sum(isinstance(node, _LOOPS) for node in nodes[: nodes.index(block)])
+    loops = len([node for node in nodes[: nodes.index(block)] if isinstance(node, _LOOPS)])
     if any(isinstance(node, ast.Continue) for node in ast.walk(handler)):
         return loops > 0
     last = handler.body[-1]

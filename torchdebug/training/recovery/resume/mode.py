@@ -29,6 +29,7 @@ from torchdebug.training.recovery.resume.room import RoomMaker, Shortage
 from torchdebug.training.recovery.resume.storages import Storages, storages_in
 
 _NOT_RESUMED = object()
+_CPU = torch.device("cpu")
 _WITH_STORAGES = Tensor, tuple, list
 _REASONS = "_torchdebug_not_resumed"
 
@@ -50,9 +51,9 @@ class ResumingMode(OperationMode):
         self._is_wanted = is_wanted
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        # NumPy is given the address of a detached tensor, and keeps it.
-        is_read = MOVED and (not operator.is_view or (operator.name == "detach" and args[0].is_cpu))
-        if is_read or _is_opaque(operator):
+        # A view reads nothing, except that `numpy()` detaches a tensor and then keeps its address.
+        may_read_moved = MOVED and (not operator.is_view or (operator.name == "detach" and args[0].is_cpu))
+        if may_read_moved or _is_opaque(operator):
             self._fetch_arguments(operator, args, kwargs)
         has_state = operator.is_random or operator.written or operator.is_foreign
         restore = self._save_state(operator, args, kwargs) if has_state else None
@@ -117,18 +118,20 @@ class ResumingMode(OperationMode):
     def _save_state(
         self, operator: Operator, args: Any, kwargs: dict[str, Any]
     ) -> list[Callable[[], object]]:
+        """Return functions that put back the running statistics and the generator that a call may change."""
         restore: list[Callable[[], object]] = []
         for position, name in operator.written:
-            if name in RUNNING_STATISTICS and (tensor := args[position]) is not None:
-                restore.append(partial(tensor.copy_, self._call(tensor.clone, list(storages_in(args)))))
+            if name in RUNNING_STATISTICS and args[position] is not None:
+                copy = self._call(args[position].clone, list(storages_in(args)))
+                restore.append(partial(args[position].copy_, copy))
         if operator.is_random or operator.is_foreign:  # Few people tag their operators.
             values = (*args, *kwargs.values())
             generator = next((each for each in values if isinstance(each, torch.Generator)), None)
-            first = next((each.device for each in values if isinstance(each, Tensor)), torch.device("cpu"))
-            device = named if isinstance(named := kwargs.get("device"), torch.device) else first
-            if device.type != "meta" and not (
-                device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            ):
+            device = kwargs.get("device")
+            if not isinstance(device, torch.device):
+                device = next((each.device for each in values if isinstance(each, Tensor)), _CPU)
+            is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if device.type != "meta" and not is_capturing:
                 restore.append(RandomState(generator, device).restore)
         return restore
 
@@ -142,6 +145,7 @@ def _call_again(
 
 
 def _is_opaque(operator: Operator) -> bool:
+    """Return whether it comes from outside torch, and may write or communicate."""
     return operator.is_foreign and not operator.survives_failure
 
 

@@ -17,7 +17,6 @@ from torchdebug._torch_private.pointers import watching_exports
 from torchdebug._torch_private.sequence import running_node
 from torchdebug._util.sizes import format_size
 from torchdebug.memory import moved
-from torchdebug.memory.limit import obtainable
 from torchdebug.memory.meter import Meter
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import Resuming, StepRecord
@@ -31,12 +30,12 @@ from torchdebug.training.state import RunState
 
 # The second step is the first that holds the optimizer's state.
 _STEPS_ARMED = 2
-# Of what the process can get: a step that takes the first is watched, as is a cache that takes the second.
+# The mode stays on if a step's peak passes the first share of the memory, or the cache passes the second.
 _LARGE_SHARE = 1 / 3
 _TIGHT_SHARE = 0.8
 # Other processes always come and go a little.
 _NOTABLE_FALL = 0.02
-# At the end, the rest is left for printing and saving.
+# When the run ends, storages come back up to this share. The rest is left for printing and saving.
 _FULL_SHARE = 0.95
 _DEEPEST = 4
 _MOST_UNTRIED = 1000
@@ -108,17 +107,16 @@ class Resumer(Actor):
                 moved.release_host_cache()
 
     def around_call(self, call: Call) -> None:
-        sizes = [each for each in tensors_in((call.args, call.kwargs), _DEEPEST) if not each.is_nested]
+        inputs = [each for each in tensors_in((call.args, call.kwargs), _DEEPEST) if not each.is_nested]
+        elements = sum(each.numel() for each in inputs)
         # Attention grows with the square of a length, so a longer batch may need more though it is no larger.
-        size = (
-            sum(each.numel() for each in sizes),
-            max((max(each.shape, default=0) for each in sizes), default=0),
-        )
+        length = max((max(each.shape, default=0) for each in inputs), default=0)
         safe = self._safe_sizes.setdefault(call.module, {})
         kind = call.is_training, call.module.training, len(call.args), *call.kwargs
-        before = safe.get(kind, (0, 0))
-        if not sizes or size[0] > before[0] or size[1] > before[1]:  # A graph batch hides its tensors.
-            self._untried.append((safe, kind, size))
+        safe_elements, safe_length = safe.get(kind, (0, 0))
+        # With no inputs found, as in a batch of graphs, the size is unknown.
+        if not inputs or elements > safe_elements or length > safe_length:
+            self._untried.append((safe, kind, (elements, length)))
             self._arm()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -146,16 +144,16 @@ class Resumer(Actor):
         if has_failed or self._may_run_out(record):
             self._arm()
         elif not moved.MOVED:
-            for safe, kind, size in self._untried:
-                before = safe.get(kind, size)
-                safe[kind] = max(size[0], before[0]), max(size[1], before[1])
+            for safe, kind, (elements, length) in self._untried:
+                safe_elements, safe_length = safe.get(kind, (0, 0))
+                safe[kind] = max(elements, safe_elements), max(length, safe_length)
             if self._steps_left <= 0 and not (monitor.limit and monitor.meter.name == "cpu"):
                 self._disarm()
         self._untried.clear()
         if moved.MOVED and not has_failed and record.peak is not None:
             self._mode.stop()  # It would move other storages to make room.
             try:
-                self._storages.move_back_within(int(obtainable(monitor.meter) * _TIGHT_SHARE) - record.peak)
+                self._storages.move_back_within(int(monitor.meter.obtainable() * _TIGHT_SHARE) - record.peak)
             finally:
                 self._mode.start()
 
@@ -178,7 +176,7 @@ class Resumer(Actor):
 
     def _is_crowded(self, meter: Meter) -> bool:
         reading = meter.read()
-        room = obtainable(meter)
+        room = meter.obtainable()
         before = self._obtainable.get(meter.name, room)
         has_fallen = room < before * (1 - _NOTABLE_FALL)
         self._obtainable[meter.name] = room if has_fallen else max(room, before)
@@ -203,9 +201,7 @@ class Resumer(Actor):
         if monitor.is_device_usable():
             monitor.meter.release_cache()
             for meter in (monitor.meter, *monitor.further):
-                self._storages.move_back_within(
-                    int(obtainable(meter) * _FULL_SHARE) - monitor.allocated(meter)
-                )
+                self._storages.move_back_within(int(meter.obtainable() * _FULL_SHARE) - meter.allocated)
         if left := moved.moved_bytes():
             self._state.log.note(
                 f"{format_size(left)} of tensors are still on the host, as {monitor.meter.name} has no "

@@ -19,7 +19,6 @@ from torchdebug._util.text import listed
 from torchdebug.errors.losses import THE_LOSS, is_in_loss_function, is_loss_node
 from torchdebug.errors.module_stack import calls_in, origin_of, path_at_fault
 from torchdebug.memory import moved
-from torchdebug.memory.limit import impose, obtainable
 from torchdebug.memory.meter import Meter, meter_for
 from torchdebug.memory.reset import reset_devices
 from torchdebug.reports.decision import Condition, Decision
@@ -35,12 +34,13 @@ _MARGIN = 24 * MIB
 _MOST_STEPS_KEPT = 1000
 _REPEATABLE = "the operator can be repeated"
 _HOST = "the host has room"
+_MOVING_IS_ENOUGH = "moving tensors to the host is enough"
 RESET_IS_ENOUGH = "a cache reset is enough"
 
 
 @dataclass
 class Shortage:
-    """One operator's want of memory, from its first failure until it succeeds or is given up."""
+    """One operator's out-of-memory error, from its first failure until it succeeds or is given up."""
 
     memory: OutOfMemory
     """What the latest failure said."""
@@ -52,9 +52,9 @@ class Shortage:
     remedy: str = ""
     allocated: int = 0
 
-    def check(self, holds: object, statement: str, reason: str = "") -> bool:
-        self.conditions[statement] = Condition(bool(holds), statement, reason)
-        return bool(holds)
+    def check(self, holds: bool, statement: str, reason: str = "") -> None:
+        """Record, for the report, whether a condition for resuming holds."""
+        self.conditions[statement] = Condition(holds, statement, reason)
 
 
 class RoomMaker:
@@ -87,16 +87,19 @@ class RoomMaker:
 
     def remedies(self, shortage: Shortage) -> Iterator[None]:
         """Free some more memory each time that this is advanced. It ends when nothing more can be done."""
-        if (step := self._state.steps.count + 1) != self.last_short_step:
-            self.steps_short = self.steps_short + 1
+        step = self._state.steps.count + 1
+        if step != self.last_short_step:
+            self.steps_short += 1
             self.last_short_step = step
             self.short_steps.append(step)
         meter = self._meter(shortage)
-        shortage.allocated = self._monitor.allocated(meter)
+        shortage.allocated = meter.allocated
         if handler := self._handlers.waiting():
             shortage.check(False, "nothing is waiting to catch the error", handler)
             return
-        if not shortage.check(not (reason := self._why_not(shortage, meter)), _REPEATABLE, reason):
+        reason = self._why_not(shortage, meter)
+        shortage.check(not reason, _REPEATABLE, reason)
+        if reason:
             return
         self._cap(meter)
         # A reset takes a tenth of a second, so one that did not help is not tried first again.
@@ -116,8 +119,9 @@ class RoomMaker:
 
     def succeeded(self, shortage: Shortage) -> None:
         state = self._state
-        if (earlier := self._decisions.get(key := (shortage.remedy, state.steps.phase))) is not None:
-            self._decisions[key] = state.log.count_repeat(earlier)
+        key = shortage.remedy, state.steps.phase
+        if key in self._decisions:
+            self._decisions[key] = state.log.count_repeat(self._decisions[key])
             return
         action = shortage.remedy
         if shortage.moved:
@@ -174,7 +178,10 @@ class RoomMaker:
     def _move(self, shortage: Shortage, meter: Meter) -> Iterator[None]:
         storages = self._storages
         device = meter.device
-        if reason := self._why_not_move(meter) or self._why_addresses_are_kept(meter):
+        reason = self._why_not_move(meter)
+        if not reason and device.type == "cuda" and has_captured_graphs():
+            reason = "a CUDA graph holds their addresses"
+        if reason:
             shortage.check(False, "tensors can move to the host", reason)
             return
         storages.take_census()
@@ -183,14 +190,15 @@ class RoomMaker:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # Other streams may still be using what moves.
             wanted = shortage.memory.wanted or 0
-            lacking = self._monitor.allocated(meter) + wanted - obtainable(meter)
+            lacking = meter.allocated + wanted - meter.obtainable()
             idle = storages.idle(device, shortage.in_use)
-            if (in_all := sum(storage.nbytes() for _, storage in idle)) < max(1, lacking):
-                shortage.check(
-                    False, "moving tensors to the host is enough", f"{format_size(in_all)} could move"
-                )
+            movable = sum(storage.nbytes() for _, storage in idle)
+            if movable < max(1, lacking):
+                shortage.check(False, _MOVING_IS_ENOUGH, f"{format_size(movable)} could move")
                 return
-            chosen = self._within_allowance(idle, max(lacking, wanted * (device.type != "cpu")) + spare)
+            # What is free on a GPU may lie in gaps, so free as much as the whole allocation there.
+            goal = max(lacking, 0 if device.type == "cpu" else wanted)
+            chosen = self._within_allowance(idle, goal + spare)
             allowed = f"{format_size(storages.allowance)} allowed"
             if sum(storage.nbytes() for _, storage in chosen) < max(1, lacking):
                 shortage.check(False, _HOST, f"{allowed}; --host-limit allows more")
@@ -203,7 +211,7 @@ class RoomMaker:
             except (OSError, RuntimeError) as error:
                 shortage.check(False, _HOST, str(error).partition("\n")[0])
                 return
-            del idle, chosen, storage
+            del idle, chosen, storage  # They would keep storages alive while the operator runs again.
             self._after_moving(shortage, meter)
             shortage.check(True, _HOST, allowed)
             yield
@@ -225,10 +233,11 @@ class RoomMaker:
         chosen = []
         room = self._storages.allowance - moved.host_bytes()
         for kind, storage in idle:
-            if goal > 0 and (size := moved.size_on_host(storage.nbytes(), storage.device)) <= room:
+            size = moved.size_on_host(storage.nbytes(), storage.device)
+            if goal > 0 and size <= room:
                 chosen.append((kind, storage))
-                goal = goal - storage.nbytes()
-                room = room - size
+                goal -= storage.nbytes()
+                room -= size
         return chosen
 
     def _why_not_move(self, meter: Meter) -> str:
@@ -240,15 +249,11 @@ class RoomMaker:
             return f"not from {meter.name}"
         return "forward runs on other threads" if self._state.models.runs_on_threads else ""
 
-    def _why_addresses_are_kept(self, meter: Meter) -> str:
-        is_kept = meter.device.type == "cuda" and has_captured_graphs()
-        return "a CUDA graph holds their addresses" if is_kept else ""
-
     def _cap(self, meter: Meter) -> None:
         """Make the allocator fail just short of a full device, as torch logs each refusal by the driver."""
         if meter.device.type == "cuda" and self._monitor.limit is None:
             self.uncap()
-            self._uncap = impose(meter, obtainable(meter) - _MARGIN)
+            self._uncap = meter.impose(meter.obtainable() - _MARGIN)
 
     def _meter(self, shortage: Shortage) -> Meter:
         own = self._monitor.meter

@@ -41,7 +41,7 @@ def storages_in(values: Iterable[object]) -> Iterator[UntypedStorage]:
 
 
 def _possibly_exported(tensors: list[Tensor], known: list[Tensor]) -> Iterator[Tensor]:
-    """Yield those that DLPack may have exported before the run, which it does only without gradients.
+    """Yield the tensors that DLPack may have exported before the run. It exports none that need gradients.
 
     The `known` tensors, which are the weights, gradients and optimizer state, have other reasons to be held.
     """
@@ -106,19 +106,17 @@ class Storages:
         least = _LEAST_ON_CPU if device.type == "cpu" else _LEAST_ON_GPU
         busy = {*map(id, in_use), *map(id, self._fixed)}
         recent = set(islice(reversed(self._by_use), _RECENT))
-        found = [
-            (kinds.get(key, OTHER), storage)
-            for key, reference in list(self._by_use.items())
-            if key not in busy and (storage := reference()) is not None
-            if storage.device == device and storage.nbytes() >= least and moved.is_movable(storage)
-        ]
-        # Backward wants the oldest activation last. The rest is used in a cycle, so its newest is wanted
-        # last.
-        ranked = sorted(
-            (id(storage) in recent, KINDS.index(kind), age if kind == OTHER else -age, age)
-            for age, (kind, storage) in enumerate(found)
-        )
-        return [found[rank[-1]] for rank in ranked]
+        found = {}
+        for order, (key, reference) in enumerate(list(self._by_use.items())):
+            storage = reference()
+            if key in busy or storage is None or storage.device != device:
+                continue
+            if storage.nbytes() >= least and moved.is_movable(storage):
+                kind = kinds.get(key, OTHER)
+                # Backward needs the oldest activation last. The rest is used in a cycle: the newest last.
+                rank = key in recent, KINDS.index(kind), order if kind == OTHER else -order
+                found[rank] = kind, storage
+        return [found[rank] for rank in sorted(found)]
 
     def move_to_host(self, storage: UntypedStorage) -> None:
         moved.move_to_host(storage)
@@ -142,27 +140,28 @@ class Storages:
 
     def take_census(self) -> None:
         """Enter the tensors from before operators were watched, as the oldest."""
-        if not self._has_census:
-            self._has_census, newer = True, list(self._by_use)
-            known = [each for tensors in self._tensors_by_kind().values() for each in tensors]
-            with without_overrides():
-                everything = list(among(gc.get_objects(), family(Tensor)))
-                self.note_use(storages_in(everything))
-                self.never_move(storages_in(_possibly_exported(everything, known)))
-            self.note_use(storages_in(known))
-            self._by_use.update({key: self._by_use.pop(key) for key in newer if key in self._by_use})
+        if self._has_census:
+            return
+        self._has_census = True
+        newer = list(self._by_use)
+        known = [each for tensors in self._tensors_by_kind().values() for each in tensors]
+        with without_overrides():
+            everything = list(among(gc.get_objects(), family(Tensor)))
+            self.note_use(storages_in(everything))
+            self.never_move(storages_in(_possibly_exported(everything, known)))
+        self.note_use(storages_in(known))
+        # Put those that were in the table already back at its newest end.
+        self._by_use.update({key: self._by_use.pop(key) for key in newer if key in self._by_use})
 
     def _kinds(self) -> dict[int, str]:
-        return {
-            id(each): kind
-            for kind, tensors in self._tensors_by_kind().items()
-            for each in storages_in(tensors)
-        }
+        by_kind = self._tensors_by_kind()
+        return {id(storage): kind for kind in by_kind for storage in storages_in(by_kind[kind])}
 
     def _tensors_by_kind(self) -> dict[str, list[Tensor]]:
         weights, gradients, state = self._state.models.tensors()
         return {STATE: state, GRADIENTS: gradients, WEIGHTS: weights}
 
     def _recount(self, storage: UntypedStorage) -> None:
-        if isinstance(meter := self._state.monitor.meter, TrackingMeter) and storage.device == meter.device:
+        meter = self._state.monitor.meter
+        if isinstance(meter, TrackingMeter) and storage.device == meter.device:
             meter.count(storage)
