@@ -11,7 +11,8 @@ import torch
 
 from torchdebug._torch_private import patches, private, unavailable
 from torchdebug._torch_private.compiler import never_compiled
-from torchdebug._torch_private.operators import Operator, operator_for
+from torchdebug._torch_private.operators import Operator, operator_for, written_by
+from torchdebug._torch_private.sharing import any_storage
 
 WATCHING = "Watching operations"
 
@@ -104,6 +105,20 @@ class OperationMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class WriteMode(OperationMode):
+    """A mode that is told of each in-place write before it happens. Override `before_write`."""
+
+    def before_write(self, storage: torch.UntypedStorage, tensor: torch.Tensor, operator: Operator) -> None:
+        raise NotImplementedError
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.written:
+            for tensor in written_by(operator, args, kwargs):
+                if (storage := any_storage(tensor)) is not None:
+                    self.before_write(storage, tensor, operator)
+        return operator.function(*args, **kwargs)
 
 
 _failures = deque([""], maxlen=1)

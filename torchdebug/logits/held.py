@@ -8,11 +8,10 @@ from weakref import WeakSet
 
 from torch import Tensor, UntypedStorage
 
-from torchdebug._torch_private.dispatch import without_other_modes
+from torchdebug._torch_private.dispatch import WriteMode, without_other_modes
 from torchdebug._torch_private.losses import is_sole_owner
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sharing import version
-from torchdebug._torch_private.writes import WriteMode
 
 _OVERWRITTEN = (
     "The logits were modified in place after .float() or cross_entropy had been called on them, and "

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor, UntypedStorage
 
+from torchdebug._torch_private.dispatch import WriteMode
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sharing import disarm_write_detector, is_in_use
-from torchdebug._torch_private.writes import WriteMode
 from torchdebug.recompute.hooks import may_push, packing, why_unavailable
 from torchdebug.recompute.kept import SMALL_INPUT, Input, protect
 from torchdebug.recompute.policy import Policy
