@@ -2,15 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._util.patching import wrapped
-from torchdebug.notebook.magics import LineParser, registered
-from torchdebug.notebook.settings import TorchDebug
+from torchdebug.notebook.magics import LineParser, register
 from torchdebug.shell.last_error import SavedLastError, forget, last_error
 
 if TYPE_CHECKING:
@@ -187,19 +186,13 @@ def _keep_last_error(showtraceback: Callable[..., None], *arguments: Any, **opti
         saved.restore()
 
 
-@contextmanager
-def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
-    post_mortems = _PostMortems(shell)
-    shell.events.register("post_run_cell", post_mortems.after_cell)
-    try:
-        with (
-            registered(shell, "line", "debug_shell", _magic(post_mortems.inspect, post_mortems.line_parser)),
-            registered(shell, "cell", "debug_shell", _magic(post_mortems.run_cell, post_mortems.cell_parser)),
-            wrapped(shell, "showtraceback", _keep_last_error),
-            wrapped(shell.Completer, "completions", post_mortems.complete),
-        ):
-            yield
-    finally:
-        shell.events.unregister("post_run_cell", post_mortems.after_cell)
-        post_mortems.close()
-        forget()
+def install(shell: InteractiveShell, undo: ExitStack) -> None:
+    magics = _PostMortems(shell)
+    undo.callback(forget)
+    undo.callback(magics.close)
+    shell.events.register("post_run_cell", magics.after_cell)
+    undo.callback(shell.events.unregister, "post_run_cell", magics.after_cell)
+    register(shell, "line", "debug_shell", _magic(magics.inspect, magics.line_parser), undo)
+    register(shell, "cell", "debug_shell", _magic(magics.run_cell, magics.cell_parser), undo)
+    undo.enter_context(wrapped(shell, "showtraceback", _keep_last_error))
+    undo.enter_context(wrapped(shell.Completer, "completions", magics.complete))

@@ -1,4 +1,4 @@
-"""Loading and unloading. Each feature is a context manager, so unloading undoes exactly what loading did."""
+"""Loading and unloading. Each feature adds its own undoing to one `ExitStack`, which unloading closes."""
 
 import atexit
 from contextlib import ExitStack
@@ -15,17 +15,22 @@ _loaded: dict[InteractiveShell, ExitStack] = {}
 
 def load(shell: InteractiveShell) -> None:
     unload(shell)
-    with ExitStack() as stack:
+    stack = _loaded[shell] = ExitStack()
+    try:
         settings = TorchDebug(parent=shell)
         configurables: list[Any] = shell.configurables
         configurables.append(settings)
         stack.callback(configurables.remove, settings)
-        for feature in (tracebacks, release, train_magic, memory_magic, debug_magic):
-            stack.enter_context(feature.installed(shell, settings))
+        tracebacks.install(shell, settings, stack)
+        release.install(shell, settings, stack)
+        for magic in (train_magic, memory_magic, debug_magic):
+            magic.install(shell, stack)
         # Left to the collector at exit, the features would clean up after their modules have gone.
         leave = atexit.register(partial(unload, shell))
         stack.callback(atexit.unregister, leave)
-        _loaded[shell] = stack.pop_all()
+    except BaseException:
+        unload(shell)
+        raise
 
 
 def unload(shell: InteractiveShell) -> None:

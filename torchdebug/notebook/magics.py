@@ -3,8 +3,8 @@
 import argparse
 import difflib
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NoReturn
 
@@ -23,37 +23,27 @@ _PIECE = re.compile(rf"""(["'])((?:{_BRACES.pattern}|(?!\1).)*+)\1|{_VARIABLE.pa
 _WORD = re.compile(rf"(?:{_PIECE.pattern})+")
 
 
-@contextmanager
-def registered(
-    shell: InteractiveShell, kind: Literal["line", "cell"], name: str, function: Callable[..., Any]
-) -> Iterator[None]:
-    """Make `function` a magic, and afterwards put back whatever had its name."""
-
-    def misplaced(line: str) -> NoReturn:
-        raise UsageError(f"%%{name} must be the first line of its cell; move what is above it, comments too")
-
-    with ExitStack() as stack:
-        stack.enter_context(_in_table(shell, kind, name, function))
-        if kind == "cell":  # Below the first line, IPython looks for a line magic with this name.
-            stack.enter_context(_in_table(shell, "line", f"%{name}", misplaced))
-        yield
-
-
-@contextmanager
-def _in_table(
-    shell: InteractiveShell, kind: Literal["line", "cell"], name: str, function: Callable[..., Any]
-) -> Iterator[None]:
+def register(
+    shell: InteractiveShell, kind: Literal["line", "cell"], name: str, function: Any, undo: ExitStack
+) -> None:
+    """Make `function` a magic. Closing `undo` puts back whatever had its name."""
     assert shell.magics_manager is not None
     table = shell.magics_manager.magics[kind]
     previous = table.get(name)
     table[name] = function
-    try:
-        yield
-    finally:
+
+    @undo.callback
+    def unregister() -> None:
         if table.get(name) is function:
             del table[name]
             if previous is not None:
                 table[name] = previous
+
+    def misplaced(line: str) -> NoReturn:
+        raise UsageError(f"%%{name} must be the first line of its cell; move what is above it, comments too")
+
+    if kind == "cell":  # Below the first line, IPython looks for a line magic with this name.
+        register(shell, "line", f"%{name}", misplaced, undo)
 
 
 class LineParser(argparse.ArgumentParser):

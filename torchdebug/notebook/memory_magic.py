@@ -2,8 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -12,9 +11,8 @@ from IPython.display import Image, display
 
 from torchdebug._util.exceptions import OptionError, UnavailableError
 from torchdebug._util.text import printable
-from torchdebug.notebook.magics import LineParser, registered
+from torchdebug.notebook.magics import LineParser, register
 from torchdebug.notebook.release import release_now
-from torchdebug.notebook.settings import TorchDebug
 from torchdebug.reports.memory import DeviceMemory, MemoryReport
 
 
@@ -43,8 +41,7 @@ def _parser() -> LineParser:
     return parser
 
 
-@contextmanager
-def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+def install(shell: InteractiveShell, undo: ExitStack) -> None:
     parser = _parser()
 
     @no_var_expand
@@ -55,13 +52,12 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
             print(parser.format_help())
             return
         try:
-            _run(shell, options, at_unload)
+            _run(shell, options, undo)
         except (OptionError, UnavailableError) as error:
             parser.error(printable(str(error)))
 
     memory.__doc__ = parser.format_help()
-    with registered(shell, "line", "memory", memory), ExitStack() as at_unload:
-        yield
+    register(shell, "line", "memory", memory, undo)
 
 
 def _run(shell: InteractiveShell, options: argparse.Namespace, at_unload: ExitStack) -> None:

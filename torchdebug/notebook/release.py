@@ -4,8 +4,7 @@ import ast
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
@@ -33,10 +32,9 @@ class _Interrupt(ast.NodeTransformer):
         return ast.parse("raise KeyboardInterrupt")
 
 
-@contextmanager
-def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> None:
     failures = _failures[shell] = []
-
+    undo.callback(_failures.pop, shell)
     interrupt = _Interrupt()
 
     def after_cell(result: ExecutionResult | None) -> None:
@@ -69,14 +67,9 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
             failures.clear()
             print(f"torchdebug could not release the failed cell's frames: {error!r}")
 
-    shell.events.register("pre_run_cell", before_cell)
-    shell.events.register("post_run_cell", after_cell)
-    try:
-        yield
-    finally:
-        shell.events.unregister("pre_run_cell", before_cell)
-        shell.events.unregister("post_run_cell", after_cell)
-        del _failures[shell]
+    for event, callback in (("pre_run_cell", before_cell), ("post_run_cell", after_cell)):
+        shell.events.register(event, callback)
+        undo.callback(shell.events.unregister, event, callback)
 
 
 def release_now(shell: InteractiveShell) -> "Release":

@@ -5,8 +5,8 @@ extensions' handlers working, and puts the report inside the cell's error output
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any
@@ -25,8 +25,7 @@ _RULE = "-" * 75
 _Stock = Callable[[TracebackType | None, int | None], list[str]]
 
 
-@contextmanager
-def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> None:
     formatter: Any = shell.InteractiveTB
 
     def structured_traceback(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,12 +46,17 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
         formatter.tb = traceback  # Where %debug looks.
         return lines
 
-    with (
-        wrapped(formatter, "structured_traceback", structured_traceback),
-        wrapped(shell.SyntaxTB, "structured_traceback", _syntax_error),
-        _as_host(shell),
-    ):
-        yield
+    undo.enter_context(wrapped(formatter, "structured_traceback", structured_traceback))
+    undo.enter_context(wrapped(shell.SyntaxTB, "structured_traceback", _syntax_error))
+    # With this, error reports name cells, and word their hints as magics.
+    host = Host(
+        _cell_namer(shell.compile, undo),
+        unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
+        trace="%%train_step --trace",
+        not_retried=_not_retried,
+        expandable_segments="%memory --allocator expandable_segments:True",
+    )
+    undo.enter_context(hosted_by(host))
 
 
 def _syntax_error(original: Any, kind: object, error: Any, frames: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,27 +114,10 @@ def _not_retried() -> str:
     return "a magic such as %run caught it" if is_in_run else "the cell is not under %%train_step"
 
 
-@contextmanager
-def _as_host(shell: InteractiveShell) -> Iterator[None]:
-    """Have error reports name cells, and word their hints as magics."""
-    with _cell_names(shell.compile) as cell_name:
-        host = Host(
-            cell_name,
-            unfold="to unfold: %config TorchDebug.fold_frames=False, then %tb",
-            trace="%%train_step --trace",
-            not_retried=_not_retried,
-            expandable_segments="%memory --allocator expandable_segments:True",
-        )
-        with hosted_by(host):
-            yield
-
-
-@contextmanager
-def _cell_names(compiler: Any) -> Iterator[Callable[[str], str | None]]:
-    """Yield a function that turns a file name into `Cell In[2]`, or None if it is not a cell's."""
+def _cell_namer(compiler: Any, undo: ExitStack) -> Callable[[str], str | None]:
+    """Return a function that turns a file name into `Cell In[2]`, or None if it is not a cell's."""
     if hasattr(compiler, "format_code_name"):
-        yield lambda filename: " ".join(compiler.format_code_name(filename) or ()) or None
-        return
+        return lambda filename: " ".join(compiler.format_code_name(filename) or ()) or None
     # IPython 7 keeps no record of its cells, and its kernel names them by a hash.
     names: dict[str, str] = {}
 
@@ -139,5 +126,5 @@ def _cell_names(compiler: Any) -> Iterator[Callable[[str], str | None]]:
         names[filename] = f"Cell In[{number}]"
         return filename
 
-    with wrapped(compiler, "cache", cache):
-        yield names.get
+    undo.enter_context(wrapped(compiler, "cache", cache))
+    return names.get

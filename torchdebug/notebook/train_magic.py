@@ -4,8 +4,7 @@ import argparse
 import ast
 import keyword
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -13,8 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
 from torchdebug._util.exceptions import OptionError
-from torchdebug.notebook.magics import LineParser, registered
-from torchdebug.notebook.settings import TorchDebug
+from torchdebug.notebook.magics import LineParser, register
 
 _DESCRIPTION = """\
     %%train_step --checkpoint fit -o report
@@ -166,15 +164,13 @@ _add("--log", action="store_true", help="print a memory line per step")
 _add("-o", type=_variable, dest="output", metavar="NAME", help="bind the run's report to NAME")
 
 
-@contextmanager
-def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
+def install(shell: InteractiveShell, undo: ExitStack) -> None:
     @no_var_expand
     def train_step(line: str, cell: str) -> object:
         if below := _MAGIC_BELOW.match(cell):  # It would hide the cell's loop from us, so it goes outside.
             magic, arguments = below.groups()
-            return shell.run_cell_magic(
-                magic, arguments.strip(), f"%%train_step {line}\n{cell[below.end() :]}"
-            )
+            inner = f"%%train_step {line}\n{cell[below.end() :]}"
+            return shell.run_cell_magic(magic, arguments.strip(), inner)
         options = vars(PARSER.parse_line(line, shell.user_ns))
         if options.pop("help"):
             return print(PARSER.format_help())
@@ -223,13 +219,8 @@ def installed(shell: InteractiveShell, settings: TorchDebug) -> Iterator[None]:
     train_step.__doc__ = train_step_without_cell.__doc__ = PARSER.format_help()
     vars(train_step)["run_async"] = train_step_async
     replay.__doc__ = _REPLAY.format_help()
-    with (
-        registered(shell, "cell", "train_step", train_step),
-        registered(shell, "line", "train_step", train_step_without_cell),
-        registered(shell, "line", "replay", replay),
-    ):
-        shell.input_transformers_post.append(await_if_needed)
-        try:
-            yield
-        finally:
-            shell.input_transformers_post.remove(await_if_needed)
+    register(shell, "cell", "train_step", train_step, undo)
+    register(shell, "line", "train_step", train_step_without_cell, undo)
+    register(shell, "line", "replay", replay, undo)
+    shell.input_transformers_post.append(await_if_needed)
+    undo.callback(shell.input_transformers_post.remove, await_if_needed)

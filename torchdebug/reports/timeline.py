@@ -45,7 +45,9 @@ class Advice:
 
 
 def in_words(phase: str, module: str | None) -> str:
-    """`in backward, in blocks.3`."""
+    """Name a place in a step, as in `in backward, in blocks.3`."""
     if phase in ("loss", "update"):
         return f"in the {phase}"
-    return f"in {phase}" + (f", in {'module ' * module[0].isdigit()}{module}" if module else "")
+    if not module:
+        return f"in {phase}"
+    return f"in {phase}, in module {module}" if module[0].isdigit() else f"in {phase}, in {module}"

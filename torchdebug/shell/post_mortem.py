@@ -98,4 +98,5 @@ def post_mortem(exc: BaseException | None = None) -> None:
 
 
 def prompt_in(session: Session) -> None:
-    open_prompt(_PostMortemConversation(session), session.overview(), session.error)
+    opening = [*session.stack_report().parts(), *session.frame_report(session.selected).parts()]
+    open_prompt(_PostMortemConversation(session), opening, session.error)

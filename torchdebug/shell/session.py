@@ -8,7 +8,6 @@ from weakref import WeakSet
 from torchdebug._util.interpreter import own_variables
 from torchdebug._util.oom import chain
 from torchdebug.reports.frames import FrameReport, StackReport, VariablesReport
-from torchdebug.reports.parts import Part
 from torchdebug.shell.last_error import remember, remembered_for
 from torchdebug.shell.scope import Scope
 from torchdebug.shell.sources import read
@@ -106,9 +105,6 @@ class Session:
 
     def stack_report(self) -> StackReport:
         return StackReport(self.stack.frames, self.selected)
-
-    def overview(self) -> list[Part]:
-        return [*self.stack_report().parts(), *self.frame_report(self.selected).parts()]
 
     def release(self, error: BaseException, remembered: Remembered) -> None:
         """If this is the post-mortem of `error`, let go of its frames and show `remembered` instead."""

@@ -240,8 +240,6 @@ class Ranks:
             self._why_no_votes = str(error)
             if self._store.rank == 0:
                 logging.getLogger("torchdebug").warning("Steps will not be retried: %s.", error)
-                if self._store.rank == 0:
-                    logging.getLogger("torchdebug").warning("Steps will not be retried: %s.", error)
 
     def _before_collective(self, name: str, involves_all: bool, tensors: object) -> None:
         if involves_all:
