@@ -18,7 +18,7 @@ from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import as_keywords
 from torchdebug.reports.run import RunReport
 from torchdebug.training.options import Options
-from torchdebug.training.output.progress import TextListener
+from torchdebug.training.output.listener import TextListener
 from torchdebug.training.recovery.rerun.rollback.usage import Usage
 from torchdebug.training.recovery.rerun.unit import RetryUnit, UnitRole
 from torchdebug.training.run import Run

@@ -8,7 +8,7 @@ import pytest
 
 import torchdebug
 from tests.training.test_script import Job
-from torchdebug.training.output import progress
+from torchdebug.training.output import listener
 
 
 class Terminal(io.StringIO):
@@ -29,7 +29,7 @@ def draw_on(terminal, monkeypatch):
     for name in ("stdout", "stderr"):
         monkeypatch.setattr(sys, name, terminal)
     for name in ("_FIRST_SECONDS", "_TERMINAL_SECONDS"):
-        monkeypatch.setattr(progress, name, 0)
+        monkeypatch.setattr(listener, name, 0)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from torchdebug.notebook.release import release_last_error
 from torchdebug.notebook.replay import offer_replay
 from torchdebug.notebook.run_magic import watching_scripts
 from torchdebug.training.options import Options
-from torchdebug.training.output.progress import TextListener
+from torchdebug.training.output.listener import TextListener
 from torchdebug.training.run import Run
 
 _NOTHING_TRAINED = "%%train_step: the cell trained nothing: it completed no backward or optimizer step."
