@@ -52,15 +52,17 @@ class OperationMode(TorchDispatchMode):
     """True between `start` and `stop`."""
 
     def start(self) -> None:
-        """Activate the mode beneath the user's, unless it is active. Unlike `with`, this need not nest."""
+        """Activate the mode beneath the user's, so that it can outlive them and sees what they run."""
         if not self.is_active:
             self.is_active = True
-            put_at_bottom(self)
+            modes = _unstack()
+            lower = [each for each in modes if isinstance(each, OperationMode) and each.height < self.height]
+            _restack([*lower, self, *(each for each in modes if each not in lower)])
 
     def stop(self) -> None:
         if self.is_active:
             self.is_active = False
-            take_out(self)
+            _restack([other for other in _unstack() if other is not self])
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `operator.function`, and return its result."""
@@ -148,17 +150,6 @@ def has_own_dispatch(tensor: Any) -> bool:
 def without_overrides() -> AbstractContextManager[object]:
     """Keep `__torch_function__`, which is a user's code, from running inside the block."""
     return nullcontext() if unavailable(WATCHING) else _DisableTorchFunction()
-
-
-def put_at_bottom(mode: OperationMode) -> None:
-    """Start a mode beneath any that are active, so that it can outlive them and sees what they run."""
-    modes = _unstack()
-    lower = [each for each in modes if isinstance(each, OperationMode) and each.height < mode.height]
-    _restack([*lower, mode, *(each for each in modes if each not in lower)])
-
-
-def take_out(mode: OperationMode) -> None:
-    _restack([other for other in _unstack() if other is not mode])
 
 
 def put_on_top(mode: OperationMode) -> None:

@@ -24,8 +24,6 @@ from torchdebug._torch_private.dispatch import (
     WATCHING,
     OperationMode,
     last_failure,
-    put_at_bottom,
-    take_out,
 )
 from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import Operator
@@ -93,8 +91,9 @@ class Tracer:
         if reason := unavailable(WATCHING) or unavailable(BACKWARD) or unavailable(ORDER):
             raise UnavailableError(reason)
         self._undo.enter_context(watching_backward(self._backward))
-        put_at_bottom(mode := _Tracing(self._run))
-        self._undo.callback(take_out, mode)
+        mode = _Tracing(self._run)
+        mode.start()
+        self._undo.callback(mode.stop)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -37,7 +37,8 @@ MOVED: dict[int, _Moved] = {}
 
 
 def moved_storages() -> list[UntypedStorage]:
-    return [storage for entry in list(MOVED.values()) if (storage := entry.storage()) is not None]
+    storages = [entry.storage() for entry in list(MOVED.values())]
+    return [storage for storage in storages if storage is not None]
 
 
 def moved_bytes() -> int:

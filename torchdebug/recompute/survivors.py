@@ -103,7 +103,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     marked = list(_marked([args, kwargs]))
     for tensor in marked:
         tensor.__class__ = Tensor
-    marks = [(tensor, mark) for tensor in marked if (mark := _marks.pop(id(tensor), None))]
+    marks = [(tensor, _marks.pop(id(tensor))) for tensor in marked if id(tensor) in _marks]
     below = top_hooks()
     # What enters another scope is stored, or the boundary between the two would vanish.
     is_in_scope = below is not None and below[1] is unpack

@@ -227,7 +227,8 @@ class Monitor:
         return reset
 
     def other_peaks(self) -> tuple[tuple[str, int], ...]:
-        return tuple((meter.name, peak) for meter in self._others() if (peak := meter.read().peak))
+        peaks = [(meter.name, meter.read().peak) for meter in self._others()]
+        return tuple((name, peak) for name, peak in peaks if peak)
 
     def _make_exact(self) -> None:
         if not self.meter.is_exact:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from torch import Tensor, UntypedStorage, nn
 
-from torchdebug._torch_private.dispatch import put_at_bottom, take_out
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.timeline import GRADIENTS, OTHER, STATE, WEIGHTS
@@ -51,7 +50,7 @@ class Recording:
         self._start = state.monitor.meter.read()
         self._has_moved = bool(MOVED)
         self._in_use = self._start.allocated + moved_bytes()
-        put_at_bottom(self._log)
+        self._log.start()
 
     def tag(self, tensors: Iterable[Tensor], tag: str) -> None:
         for storage in storages_on(self._device, tensors):
@@ -91,7 +90,7 @@ class Recording:
             self._log.is_in_backward = True
 
     def stop(self) -> None:
-        take_out(self._log)
+        self._log.stop()
         self._log.close()
 
     def finish(self, *, has_failed: bool) -> Stretch:

@@ -46,9 +46,9 @@ class UpdateGuard(Actor):
     def check_update(self, optimizer: Optimizer) -> None:
         if not memory.is_known(optimizer):
             return
-        number = self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         for meter in (self._monitor.meter, *self._monitor.further):
-            if number <= _UPDATES_MEASURED and self._sets_peak(optimizer, meter):
+            if self._updates[optimizer] <= _UPDATES_MEASURED and self._sets_peak(optimizer, meter):
                 self._bucket_sizes.setdefault(optimizer, _BUCKET)
             if self._resumer.is_armed and (meter.name != "cpu" or self._monitor.limit is not None):
                 self._make_room(optimizer, meter)

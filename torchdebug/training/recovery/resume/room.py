@@ -128,7 +128,7 @@ class RoomMaker:
             what = listed([f"{format_size(size)} of {kind}" for kind, size in shortage.moved.items()])
             action = f"moved {what} to the host"
         module = self._running_module()
-        decision = self._decisions[key] = Decision(
+        self._decisions[key] = Decision(
             step=state.steps.count + 1,
             phase=state.steps.phase,
             module=module,
@@ -141,7 +141,7 @@ class RoomMaker:
             retried=True,
             rank=self._rank(),
         )
-        state.log.decide(decision)
+        state.log.decide(self._decisions[key])
 
     def host_room(self, meter: Meter) -> int:
         """Return how much more could be moved off the device if memory ran out here."""
