@@ -1,6 +1,7 @@
 """The order of events, and suspending a run."""
 
 import sys
+from contextlib import nullcontext
 from types import ModuleType
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchdebug._torch_private import patches
+from torchdebug._util.sizes import MIB
 from torchdebug.training import run as run_module
 from torchdebug.training.events import Actor, Observer, Subscribers
 from torchdebug.training.observers.findings import runner
@@ -172,3 +174,34 @@ def test_a_run_can_be_suspended_in_its_update_beside_another_global_hook():
     with new_run(Suspending()) as run, register_optimizer_step_pre_hook(lambda *_: None):
         train(*parts(), steps=2)
     assert run.report().steps == 2
+
+
+@pytest.mark.parametrize("where", ["forward", "after forward"])
+def test_a_weight_written_during_a_suspension_gives_the_gradients_of_plain_torch(where):
+    def train_with_edits(around):
+        def edit(*_):
+            with around():
+                model[0].bias.data.add_(1)
+
+        model, optimizer = parts()
+        if where == "forward":
+            model[7].register_forward_hook(edit)
+        return train(model, optimizer, after_forward=edit if where == "after forward" else lambda: None)
+
+    expected = train_with_edits(nullcontext)
+    with new_run() as run:
+        assert torch.equal(train_with_edits(run.suspended), expected)
+
+
+@pytest.mark.cuda
+def test_what_a_suspension_allocates_is_beyond_the_limit_and_no_part_of_the_peak():
+    def allocate():
+        with run.suspended():
+            torch.empty(300 * MIB, dtype=torch.uint8, device="cuda")
+
+    model = nn.Linear(64, 64).cuda()
+    with new_run(limit="200MiB") as run:
+        for _ in range(3):
+            model(torch.empty(8, 64, device="cuda")).sum().backward()
+            allocate()
+    assert 0 < run.report().peak < 100 * MIB

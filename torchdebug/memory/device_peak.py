@@ -73,6 +73,9 @@ class DevicePeakMeter(CachingMeter):
     def stop(self) -> None:
         self._mode.stop()
 
+    def skip_to_now(self) -> None:
+        self._latest = super().counters()
+
     def read(self) -> Reading:
         now = self.counters()
         return Reading(now.allocated, now.reserved, self._peak)

@@ -46,6 +46,9 @@ class Meter(ABC):
         """Whether `allocated` is up to date. A meter that counts tensors itself has to `start` first."""
         return True
 
+    def skip_to_now(self) -> None:
+        """Leave what has happened since the last reading out of the peak."""
+
     def start(self) -> None:
         """Begin to track each operator, if this meter can. That is slower, and makes the peak exact."""
 

@@ -159,6 +159,15 @@ def protect(storage: UntypedStorage, *, unless_saved: bool = False) -> None:
             held.detach(held)
 
 
+def protect_all(room: int) -> None:
+    """Make every replay do without its inputs, unless copies of them would take more than `room` bytes."""
+    inputs = [reference() for readers in _inputs.values() for reference in readers.values()]
+    inputs_alive = [held for held in inputs if held is not None]
+    if sum(held.nbytes for held in inputs_alive) <= room:
+        for held in inputs_alive:
+            held.detach(held)
+
+
 def any_inputs() -> bool:
     return bool(_inputs)
 

@@ -6,7 +6,7 @@ from torchdebug.reports.parts import Heading, Part, Text
 from torchdebug.shell import kernel_prompt, ranks
 from torchdebug.shell.last_error import SavedLastError
 from torchdebug.shell.prompt import Conversation, can_prompt, in_kernel, show
-from torchdebug.training.watch.hooks import Hooks
+from torchdebug.training.watch.hooks import outside_any_run
 
 
 def open_prompt(conversation: Conversation, opening: list[Part], error: BaseException | None = None) -> None:
@@ -20,7 +20,7 @@ def open_prompt(conversation: Conversation, opening: list[Part], error: BaseExce
     turn = nullcontext(is_attended) if job is None else ranks.turn(job, can_prompt=is_attended, error=error)
     with turn as has_prompt:
         if has_prompt:
-            with nullcontext() if Hooks.active is None else Hooks.active.suspended():
+            with outside_any_run():
                 _converse(conversation, opening)
 
 

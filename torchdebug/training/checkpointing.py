@@ -17,7 +17,7 @@ from torchdebug._torch_private.transforms import is_observed, is_transformed
 from torchdebug.logits import patches
 from torchdebug.recompute.benefit import Benefit
 from torchdebug.recompute.hooks import why_unavailable, without_packing
-from torchdebug.recompute.kept import any_inputs, protect
+from torchdebug.recompute.kept import any_inputs, protect, protect_all
 from torchdebug.recompute.planner import CallShape, Planner
 from torchdebug.recompute.policy import Policy
 from torchdebug.recompute.saved import plain_storage, unpack
@@ -196,6 +196,10 @@ class Checkpointing(Actor):
             protect(storage)
 
     def around_suspension(self) -> Around:
+        # No write is seen meanwhile. If memory is short, backward refuses an input that has changed.
+        if any_inputs():
+            free = self._monitor.obtainable() - self._monitor.allocated()
+            protect_all(room=free // 2 - self._all.spared - self._planner.spared)
         return without_packing()
 
     def forked(self) -> None:

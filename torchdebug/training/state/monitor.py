@@ -100,12 +100,14 @@ class Monitor:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Lift the limit for the block."""
+        """Lift the limit for the block, and leave what it allocates out of the peak."""
+        self.meter.read()
         was_limited = self._limits is not None
         self.lift_limit()
         try:
             yield
         finally:
+            self.meter.skip_to_now()
             if was_limited:
                 self.impose_limit()
 

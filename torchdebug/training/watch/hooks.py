@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -110,10 +110,12 @@ class Hooks:
             stack.enter_context(without_our_modes())
             stack.enter_context(patches.lifted())
             try:
+                Hooks.active = None
                 self._thread = None
                 self._in_backward = False
                 yield
             finally:
+                Hooks.active = self
                 self._thread = thread
                 self._in_backward = in_backward
 
@@ -409,6 +411,11 @@ def _entered(subscribers: Iterable[Subscriber], call: Call) -> Iterator[_Returne
             if context is not None:
                 stack.enter_context(context)
         yield lambda result: result
+
+
+def outside_any_run() -> AbstractContextManager[None]:
+    """Suspend the active run, if there is one."""
+    return nullcontext() if Hooks.active is None else Hooks.active.suspended()
 
 
 def _after_fork() -> None:
