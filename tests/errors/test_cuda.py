@@ -39,7 +39,7 @@ def test_the_side_on_the_wrong_device_is_named():
     batch = torch.ones(2, 4)
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
     assert causes(model, batch) == (
-        "model.0 has its weights on cuda:0, but its `input` is on cpu.\n"
+        "function.0 has its weights on cuda:0, but its `input` is on cpu.\n"
         "Move the `input` with `.to('cuda:0')`."
     )
     model[2] = nn.Linear(4, 4)
@@ -101,7 +101,7 @@ def test_out_of_memory_in_backward_and_in_the_update():
     ballast = block(1100 * MIB)
     error = error_of(lambda net: loss.backward(), model)
     assert failing_module(error) == "1"
-    assert explain(error).causes[0].startswith("Out of memory in backward, near model.1, asking for 5")
+    assert explain(error).causes[0].startswith("Out of memory in backward, near net.1, asking for 5")
     del ballast, error
     model(torch.ones(1, 8, device="cuda")).sum().backward()
     optimizer = torch.optim.RMSprop(model.parameters())

@@ -201,17 +201,13 @@ def test_a_model_inside_a_compiled_function():
     assert report.causes == ("model.1 is Linear(in_features=3, out_features=2) but got 4 features.",)
 
 
-def test_a_failing_diagnosis_costs_one_line(monkeypatch):
-    monkeypatch.setattr(diagnoses.sticky, "diagnose", lambda failure: [][0])
+def test_a_failing_diagnosis_costs_one_line_and_does_not_silence_the_others(monkeypatch):
+    monkeypatch.setattr(diagnoses, "_DIAGNOSES", (lambda failure: [][0], *diagnoses._DIAGNOSES))
     report = explain(error_of(nn.Sequential(Refuses()), 1))
     assert report.module == "0"
     assert report.causes == (
         "torchdebug could not explain this error fully (IndexError: list index out of range).",
     )
-
-
-def test_a_failing_diagnosis_does_not_silence_the_others(monkeypatch):
-    monkeypatch.setattr(diagnoses.sticky, "diagnose", lambda failure: [][0])
     [cause] = explain(error_of(nn.Linear(3, 2), torch.ones(1, 4))).causes
     assert "but got 4 features" in cause
 

@@ -41,7 +41,7 @@ class Frame:
 
     @property
     def receiver(self) -> object:
-        """`self`, if this is a method. A `forward` may call it anything."""
+        """`self`, if this is a method, and otherwise None. In a `forward` it may have any name."""
         first = self.code.co_varnames[0] if self.code.co_argcount else ""
         is_forward = short_name(self.code).endswith(".forward")
         return self.locals.get(first) if first == "self" or is_forward else None
@@ -76,16 +76,16 @@ def is_users(frame: FrameType) -> bool:
 
 
 def frames_of(traceback: TracebackType | None) -> list[Frame]:
-    """Outermost first, from the user's cell or script on. torchdebug's own are left out."""
+    """Return the frames from the user's cell or script inwards, without torchdebug's own."""
     frames: list[Frame] = []
-    is_launching = False
+    is_launching = False  # Whether torchdebug, through IPython or runpy, is starting a cell or a script.
     is_ours = False
     while traceback is not None:
         # The line is None where an instruction belongs to none.
         frame = Frame(traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti)
         traceback = traceback.tb_next
         if is_launching and frame.library is None and is_top_level(frame.code):
-            frames.clear()
+            frames.clear()  # What came before only launched the cell.
         is_launching = frame.library == "torchdebug" or (is_launching and frame.library in _RUNNERS)
         is_ours = frame.library == "torchdebug" or (is_ours and frame.module_name in _PLUMBING)
         if not is_ours:

@@ -1,4 +1,4 @@
-"""Finding a module's path inside another."""
+"""Walks a model's submodules, and finds the path to one, without running any of their code."""
 
 import ast
 import inspect
@@ -21,12 +21,14 @@ from torchdebug._torch_private.module_calls import children_of, is_module, plain
 ROOT = "(root)"
 
 _MOST_ROUTES = 64
-_LONGEST_DETOUR = 2
+_LONGEST_DETOUR = 2  # How many steps longer than the shortest a route may be.
 _MOST_ENTRIES = 1000
 
 
 @dataclass(frozen=True)
 class Route:
+    """A way from one module down to another."""
+
     path: str
     """`encoder.layers.2`; `experts[0]` for a module in a plain list; empty for the module itself."""
     registered: bool = True
@@ -105,7 +107,7 @@ def routes_to(target: nn.Module, parent: nn.Module) -> list[Route]:
 
 
 def routes_taken(routes: list[Route], caller: Frame) -> list[Route]:
-    """Those of `routes` that agree best with the code in `caller`, which called the module."""
+    """Return those of a shared module's `routes` that agree best with the code that called it."""
     if len(routes) < 2:
         return routes
     words = words_of_call(caller)
@@ -119,15 +121,15 @@ def routes_taken(routes: list[Route], caller: Frame) -> list[Route]:
 
 
 def words_of_call(caller: Frame) -> set[str]:
-    """The names and keys by which the code in `caller` got hold of what it called."""
+    """Return the names, attributes and keys by which the code in `caller` got hold of what it called."""
     place = place_of(caller)
     scope = scope_of(caller)
     call = place.node
     if not isinstance(call, ast.Call):
         return set()
     # `checkpoint(self.body, x)` names the module in an argument.
-    is_direct = is_module(peek(call.func, scope)) or not call.args or not is_module(peek(call.args[0], scope))
-    parts: list[ast.expr] = [call.func if is_direct else call.args[0]]
+    is_passed = call.args and is_module(peek(call.args[0], scope)) and not is_module(peek(call.func, scope))
+    parts: list[ast.expr] = [call.args[0] if is_passed else call.func]
     if isinstance(parts[0], ast.Name):
         binding = last_binding(place.scope, parts[0].id, call.lineno)
         if isinstance(binding, ast.For):
@@ -138,15 +140,19 @@ def words_of_call(caller: Frame) -> set[str]:
     for node in (node for part in parts for node in ast.walk(part)):
         if isinstance(node, ast.Name | ast.Attribute):
             words.add(node.id if isinstance(node, ast.Name) else node.attr)
-        if type(value := peek(node, scope)) in (int, str):
+        value = peek(node, scope)
+        if type(value) in (int, str):
             words.add(str(value))
-        if isinstance(node, ast.Subscript) and type(index := peek(node.slice, scope)) is int and index < 0:
+        if isinstance(node, ast.Subscript):  # `layers[-1]` has a path that counts from the start.
+            index = peek(node.slice, scope)
             container = peek(node.value, scope)
-            words.add(str(len(children_of(container)) + index) if is_module(container) else "")
+            if type(index) is int and index < 0 and is_module(container):
+                words.add(str(len(children_of(container)) + index))
     return words
 
 
 def _search(target: nn.Module, parent: nn.Module, *, plain: bool) -> list[Route]:
+    """Search breadth first. With `plain`, also go through plain attributes, lists and dictionaries."""
     found: list[Route] = []
     seen = {id(parent)}
     pending = deque([(Route(""), parent, 0)])
@@ -154,7 +160,9 @@ def _search(target: nn.Module, parent: nn.Module, *, plain: bool) -> list[Route]
     while pending and len(found) < _MOST_ROUTES and pending[0][2] <= deepest:
         route, module, depth = pending.popleft()
         steps = [(Route(name), child) for name, child in children_of(module).items()]
-        for step, child in [*steps, *_unregistered(module)] if plain else steps:
+        if plain:
+            steps += _unregistered(module)
+        for step, child in steps:
             if child is target:
                 found.append(route.then(step))
                 deepest = min(deepest, depth + _LONGEST_DETOUR)

@@ -23,8 +23,8 @@ class _Pair(NamedTuple):
     first: object
 
 
-_STORED = (MemberDescriptorType, type(_Pair.first))
-_PLAIN = (bool, int, float, str, type(None), type(...))
+_STORED = (MemberDescriptorType, type(_Pair.first))  # The descriptors of slots and of named tuples.
+_PLAIN = (int, float, str, type(None), type(...))
 _TENSOR_FACTS = frozenset({"shape", "ndim", "T", "mT", "data"})
 _VIEWS = frozenset({"view", "reshape", "transpose", "permute", "t", "squeeze", "unsqueeze", "size", "dim"})
 _ARITHMETIC = {
@@ -36,7 +36,7 @@ _ARITHMETIC = {
 
 
 def is_a(value: object, *kinds: type) -> bool:
-    """`isinstance` would ask a proxy for its `__class__`, which runs its code."""
+    """Like `isinstance`, which would ask a proxy for its `__class__`, and so run its code."""
     return issubclass(type(value), kinds)
 
 
@@ -68,6 +68,10 @@ def entries(container: object) -> Iterator[tuple[object, object]]:
         yield from enumerate(tuple.__iter__(stored))
 
 
+def first_value(container: object) -> object:
+    return next((value for _, value in entries(container)), None)
+
+
 def peek(node: ast.AST | None, scope: Mapping[str, object]) -> Any:
     """The value of names, stored attributes and items, integer arithmetic and views; else `UNKNOWN`."""
     match node:
@@ -88,7 +92,8 @@ def peek(node: ast.AST | None, scope: Mapping[str, object]) -> Any:
         case ast.Slice(lower, upper, step):
             return slice(*(part and peek(part, scope) for part in (lower, upper, step)))
         case ast.UnaryOp(ast.USub(), inner):
-            return -number if type(number := peek(inner, scope)) in (int, float) else UNKNOWN
+            number = peek(inner, scope)
+            return -number if type(number) in (int, float) else UNKNOWN
         case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
             first = peek(left, scope)
             second = peek(right, scope)
@@ -118,6 +123,7 @@ def _item(container: Any, key: Any) -> Any:
 
 
 def _on_tensor(tensor: object, method: str, *arguments: object) -> Any:
+    """Call a tensor's method that copies no data. Return `UNKNOWN` if that is unsafe or fails."""
     if not is_tensor(tensor) or has_own_dispatch(tensor) or not _is_plain(arguments):
         return UNKNOWN
     try:
@@ -130,9 +136,9 @@ def _on_tensor(tensor: object, method: str, *arguments: object) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    """A list or a tensor as an index would copy data, so neither is plain."""
+    """Return whether `value` as an index gives a view. A list, a tensor or a bool would copy data."""
     if type(value) is slice:
         return _is_plain((value.start, value.stop, value.step))
     if type(value) in (tuple, torch.Size):
         return all(map(_is_plain, value))
-    return type(value) in _PLAIN and type(value) is not bool
+    return type(value) in _PLAIN

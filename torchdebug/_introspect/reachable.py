@@ -71,7 +71,7 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 @lru_cache(maxsize=1024)
 def _globals_in(code: CodeType) -> tuple[str, ...]:
-    """Not `co_names`, in which the attribute of `outputs.logits` would pass for a variable."""
+    """Return the globals that `code` reads. `co_names` would mix in the names of attributes."""
     names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

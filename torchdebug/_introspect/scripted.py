@@ -3,7 +3,7 @@
 import linecache
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from torch import nn
 
@@ -14,9 +14,10 @@ _CONTAINERS = ("ModuleList", "ModuleDict")
 
 
 def scripted_path(module: nn.Module, message: str) -> str:
-    """The deepest path below `module` that the message settles; empty if it settles none."""
+    """Return the deepest path below `module` that all the candidates for the failing module share."""
     frames = _FRAME.findall(message.rpartition("Traceback of TorchScript")[2])
     candidates = {"": module}
+    # Each frame marks the attribute that it called, and the next frame shows the class that ran.
     for (*_, text, indent, marks), (filename, line, *_) in pairwise(frames):
         called = text[len(indent) : len(indent) + len(marks)].removeprefix("self.")
         kind = _class_at(filename, int(line))
@@ -29,13 +30,9 @@ def scripted_path(module: nn.Module, message: str) -> str:
         # An inherited `forward` is in a class of another name.
         candidates = {path: child for path, child in below.items() if script_name(child) == kind} or below
     paths = [path for path, child in candidates.items() if _is_mentioned(child, message)] or list(candidates)
-    steps = zip(*(path.split(".") for path in paths), strict=False)
-    shared = []
-    for names in steps:
-        if len(set(names)) > 1:
-            break
-        shared.append(names[0])
-    return ".".join(shared)
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return ".".join(names[0] for names in shared)
 
 
 def restore_message(error: BaseException, lost: str) -> None:
@@ -46,7 +43,7 @@ def restore_message(error: BaseException, lost: str) -> None:
 
 
 def is_scripted(module: nn.Module) -> bool:
-    """By name, because TorchScript is being removed from torch."""
+    """Return whether it is a TorchScript module. Goes by name, as torch is removing the class."""
     return type(module).__module__.startswith("torch.jit") and "original_name" in dir(type(module))
 
 
@@ -71,8 +68,8 @@ def _class_at(filename: str, line: int) -> str | None:
 def _is_mentioned(module: nn.Module, message: str) -> bool:
     """Whether the error quotes the shape of the module's weight."""
     weight = tensors_of(module).get("weight")
-    shape = [] if weight is None else list(weight.shape)
-    transposed = f"and {'x'.join(map(str, reversed(shape)))})"
-    return bool(shape) and any(
-        text in message.rpartition("<--- HERE")[2] for text in (str(shape), transposed)
-    )
+    if weight is None or not weight.shape:
+        return False
+    error = message.rpartition("<--- HERE")[2]
+    transposed = "x".join(map(str, reversed(weight.shape)))
+    return str(list(weight.shape)) in error or f"and {transposed})" in error

@@ -61,7 +61,7 @@ class SourcePosition:
 
     @property
     def expressions(self) -> list[ast.expr]:
-        """Those of the statement itself, and the test that guards it."""
+        """The expressions of the statement itself, after the test of the `if` that led to a `raise`."""
         if lambdas := [node for node in self.nodes[:-1] if isinstance(node, ast.Lambda)]:
             return [lambdas[-1].body]
         own = [] if self.statement is None else list(expressions_of(self.statement))
@@ -79,6 +79,7 @@ def place_of(frame: Frame) -> SourcePosition:
 
 
 def span_of(frame: Frame) -> Span | None:
+    """Return the range of source of the instruction at which the frame stopped."""
     positions = next(islice(frame.code.co_positions(), max(frame.instruction, 0) // 2, None), None)
     first, last, start, end = positions or (None,) * 4
     if first is None or last is None or start is None or end is None:
@@ -97,16 +98,15 @@ def source_of(code: CodeType) -> str:
 
 def definition_of(code: CodeType) -> Function | None:
     tree = _parse(source_of(code))
-    if tree:
-        for node in statements_of(tree, nested=True):
-            if isinstance(node, Function) and node.name == code.co_name:
-                first = min(part.lineno for part in (node, *node.decorator_list))
-                if first == code.co_firstlineno:
-                    return node
+    for node in statements_of(tree, nested=True):
+        if isinstance(node, Function) and node.name == code.co_name:
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            if first == code.co_firstlineno:
+                return node
     return None
 
 
-def statements_of(block: ast.AST, *, nested: bool = False) -> Iterator[ast.stmt]:
+def statements_of(block: ast.AST | None, *, nested: bool = False) -> Iterator[ast.stmt]:
     """Every statement inside `block` in source order; those of inner definitions only if `nested`."""
     for field in _BLOCKS:
         children = getattr(block, field, ())
@@ -146,7 +146,7 @@ def targets_of(statement: ast.stmt) -> list[str]:
 
 def last_binding(scope: ast.AST | None, name: str, before: int) -> ast.stmt | None:
     """The last statement above line `before` that binds `name`."""
-    above = [] if scope is None else [each for each in statements_of(scope) if each.lineno < before]
+    above = [each for each in statements_of(scope) if each.lineno < before]
     return next((statement for statement in reversed(above) if name in targets_of(statement)), None)
 
 

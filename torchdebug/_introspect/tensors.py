@@ -20,7 +20,8 @@ def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth and isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
             yield from tensors_in(item, depth - 1)
 
 
@@ -42,7 +43,8 @@ def tensors_by_path(
     while pending:
         path, container, level = pending.popleft()
         for key, item, is_field in islice(items_of(container), width):
-            if (most_items := most_items - 1) < 0:
+            most_items -= 1
+            if most_items < 0:
                 return found, False
             if id(type(item)) in SCALAR_TYPE_IDS:
                 continue

@@ -23,7 +23,7 @@ SCALAR_TYPE_IDS = _PLAIN | {id(int), id(str), id(bytes)}
 
 
 def type_name(value: object) -> str:
-    """Read past any metaclass, which may be a user's code."""
+    """Return the name of the value's class, without running a metaclass's code."""
     return str(vars(type)["__name__"].__get__(type(value)))
 
 
@@ -45,7 +45,7 @@ def brief(value: Any) -> str:
     if kind is int:
         return repr(value) if value.bit_length() <= 128 else f"int of {value.bit_length():,} bits"
     if kind is str or kind is bytes:
-        return repr(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
+        return f"{value[:_LONGEST_TEXT]!r}..." if len(value) > _LONGEST_TEXT else repr(value)
     if id(kind) in _PLAIN or (is_a(value, PurePath) and type.__repr__(kind).startswith("<class 'pathlib.")):
         return repr(value)
     if kind is np.ndarray:
@@ -72,7 +72,8 @@ def first_items(value: object, most: int) -> list[tuple[Any, Any]]:
 
 def items_of(value: Any) -> Iterator[tuple[Any, Any, bool]]:
     """Yield each key and item of a container or dataclass, and whether the key is the name of a field."""
-    value, kind = _unwrapped(value), type(value)
+    kind = type(value)
+    value = _unwrapped(value)
     if is_a(value, dict):
         return ((key, item, False) for key, item in dict.items(value))
     if kind is not list and kind is not tuple and (fields := fields_of(value)) is not None:

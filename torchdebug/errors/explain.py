@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from torchdebug._util.describe import describe_tensor
 from torchdebug._util.interpreter import collector_paused
 from torchdebug.errors.diagnoses import diagnose
-from torchdebug.errors.excerpts import exceptions_of
+from torchdebug.errors.excerpts import exceptions_of, shortened
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.folding import shortened
 from torchdebug.errors.module_stack import ModuleCall, path_at_fault
 from torchdebug.errors.trace_result import Location
 from torchdebug.errors.variables import tensors_among
@@ -36,10 +35,13 @@ def explain(exc: BaseException) -> ErrorReport:
 
 
 def _call_stack(failure: Failure, blamed: Location | None) -> tuple[tuple[ShownCall | Gap, ...], str | None]:
-    """The module calls that the error came through; failing that, those of the operation at fault."""
+    """Return the rows of the module call stack, and the path of the module at fault.
+
+    If the traceback has no module call, as in backward, the rows are those of the operation at fault.
+    """
     if failure.calls:
         kept = shortened(failure.calls, lambda call: (call.title, call.path), "call", _MOST_CALLS)
-        rows = (row for call in kept for row in ([call] if isinstance(call, Gap) else _rows(call)))
+        rows = (row for call in kept for row in _rows(call))
         return tuple(rows), path_at_fault(failure.calls)
     location = blamed or (failure.backward.location if failure.backward else None)
     if location is None:
@@ -48,11 +50,12 @@ def _call_stack(failure: Failure, blamed: Location | None) -> tuple[tuple[ShownC
     return tuple(shortened(calls, lambda call: call, "call", _MOST_CALLS)), location.path
 
 
-def _rows(call: ModuleCall) -> Iterator[ShownCall]:
+def _rows(call: ModuleCall | Gap) -> Iterator[ShownCall | Gap]:
+    if isinstance(call, Gap):
+        yield call
+        return
     tensors = tensors_among(call.arguments)
-    shown = [
-        Variable(name, describe_tensor(tensor)) for name, tensor in list(tensors.items())[:_MOST_ARGUMENTS]
-    ]
+    shown = [Variable(name, describe_tensor(tensors[name])) for name in list(tensors)[:_MOST_ARGUMENTS]]
     more = len(tensors) - len(shown)
     if call.method == "__init__":  # It is given sizes where `forward` is given tensors.
         shown += [Variable(name, str(value)) for name, value in call.arguments.items() if type(value) is int]

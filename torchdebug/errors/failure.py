@@ -1,7 +1,8 @@
 """The evidence that diagnoses work from. Each piece is gathered when it is first asked for."""
 
 import ast
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -16,16 +17,16 @@ from torchdebug._introspect.source import SourcePosition, called_name, is_raisin
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug._util.tensor_info import TensorInfo, Values
-from torchdebug.errors.backward import FailedBackward
+from torchdebug.errors.graph import FailedBackward
 from torchdebug.errors.host import current_host
 from torchdebug.errors.module_stack import ModuleCall, calls_in, origin_of
-from torchdebug.errors.non_finite import ABOUT_FORM, ABOUT_NANS, first_saved_nan
-from torchdebug.errors.operands import operands_of, same_shaped, statement_values
-from torchdebug.errors.trace_result import Location, NonFinite, TraceResult
-from torchdebug.errors.variables import Variables, tensors_among
+from torchdebug.errors.trace_result import Location, TraceResult
+from torchdebug.errors.variables import Variables, operands_of, same_shaped, statement_values, tensors_among
 from torchdebug.reports.error import RunContext
 
 _MOST_READ = 8
+_ABOUT_NANS = re.compile(r"\b(is)?(nans?|inf)\b|finite|diverge", re.IGNORECASE)
+_ABOUT_FORM = re.compile(r"\.(shape|size|ndim|dim|dtype|device|numel|requires_grad)\b")
 
 
 class Failure:
@@ -56,11 +57,12 @@ class Failure:
 
     @cached_property
     def layer(self) -> ModuleCall | None:
-        """The innermost call, if it failed in a `forward` of torch's own."""
+        """The innermost module call, if it failed inside one of torch's own layers, such as `nn.Linear`."""
         call = self.calls[-1] if self.calls else None
         if call is None or call.method != "forward" or call.hook:
             return None
-        is_torchs = any(kind.__module__.startswith("torch.nn.") for kind in type(call.module).__mro__[:-2])
+        kinds = type(call.module).__mro__[:-2]  # Without `nn.Module` and `object`.
+        is_torchs = any(kind.__module__.startswith("torch.nn.") for kind in kinds)
         return call if is_torchs and all(frame.library == "torch" for frame in call.frames) else None
 
     @cached_property
@@ -78,7 +80,7 @@ class Failure:
 
     @cached_property
     def operation(self) -> ast.AST | None:
-        """The expression that failed, unless it is a call of a module, inside which something else did."""
+        """The expression that failed. None if the error arose in a module or backward that it called."""
         last = self.calls[-1] if self.calls else None
         is_deeper = last and (not last.frames or self.frame not in last.frames)
         return None if is_deeper or (self.backward and not self.backward.inner_frames) else self.place.node
@@ -88,20 +90,12 @@ class Failure:
         return called_name(self.operation)
 
     @cached_property
-    def non_finite(self) -> NonFinite[Location] | None:
-        """Where the NaN or infinity began, if that is what the error is about."""
-        if not self.is_about_nans:
-            return None
-        if self.trace and self.trace.non_finite:
-            return self.trace.non_finite
-        return first_saved_nan(self.with_nans, self.variables)
-
-    @cached_property
     def is_about_nans(self) -> bool:
-        if isinstance(self.error, FloatingPointError) or ABOUT_NANS.search(self.message):
+        """Whether the message speaks of NaNs, or a `raise` or `assert` tested values that hold one."""
+        if isinstance(self.error, FloatingPointError) or _ABOUT_NANS.search(self.message):
             return not self.is_device_broken
         code = " ".join(map(ast.unparse, self.place.expressions))
-        is_of_values = ABOUT_NANS.search(code) or not ABOUT_FORM.search(code)
+        is_of_values = _ABOUT_NANS.search(code) or not _ABOUT_FORM.search(code)
         is_a_test = self.frames and is_raising(self.frames[-1]) and is_of_values
         return bool((is_a_test or "between 0 and 1" in self.message) and self.with_nans)
 
@@ -116,7 +110,10 @@ class Failure:
         return [tensor for tensor in self.suspects if (values := self.values(tensor)) and values.nans]
 
     def operands(self, *, by_shape: bool = False) -> list[tuple[str, torch.Tensor]]:
-        """The failed operation's tensors, each after its code. `by_shape` also finds look-alikes."""
+        """Return the code and the tensor of each operand of the failed operation.
+
+        With `by_shape`, an operand that is gone, such as `~mask`, is replaced by a tensor of the same shape.
+        """
         found: list[tuple[str, torch.Tensor]] = []
         for node in operands_of(self.operation):
             value = peek(same_shaped(node, self.scope) if by_shape else node, self.scope)
@@ -124,28 +121,25 @@ class Failure:
             found += [(f"`{name}`", tensor) for name, tensor in named.items()]
         return found
 
-    def places_outside_torch(self) -> Iterator[tuple[Frame, SourcePosition]]:
-        """The innermost few, from the inside out."""
-        frames = (frame for frame in reversed(self.frames) if frame.library != "torch")
-        return ((frame, place_of(frame)) for frame in islice(frames, _MOST_READ))
-
-    def users_places(self) -> list[tuple[Frame, SourcePosition]]:
-        """Return the innermost few frames of the user's own code, from the inside out."""
-        frames = (frame for frame in reversed(self.frames) if frame.library is None)
-        return [(frame, place_of(frame)) for frame in islice(frames, _MOST_READ)]
+    def places(self, *, users_only: bool = False) -> list[tuple[Frame, SourcePosition]]:
+        """Return the innermost few frames outside torch, or of the user's own code, from the inside out."""
+        frames = [frame for frame in reversed(self.frames) if frame.library != "torch"]
+        if users_only:
+            frames = [frame for frame in frames if frame.library is None]
+        return [(frame, place_of(frame)) for frame in frames[:_MOST_READ]]
 
     def inside(self, module: str, *functions: str) -> Frame | None:
-        """The innermost frame of one of `functions` in `module`."""
+        """Return the innermost frame of one of `functions` (any, if none is given) in the Python `module`."""
         return next((frame for frame in reversed(self.frames) if frame.runs(module, *functions)), None)
 
     def functional(self, *functions: str) -> tuple[str, dict[str, torch.Tensor]]:
-        """Which of these `torch.nn.functional` functions failed, if one did, and its tensors by name."""
+        """Return which of these `torch.nn.functional` functions failed, if any, and its tensors by name."""
         frame = self.inside("torch.nn.functional", *functions)
         tensors = {name: value for name, value in frame.locals.items() if is_tensor(value)} if frame else {}
         return frame.code.co_name if frame else "", tensors
 
     def describe(self, tensor: torch.Tensor) -> TensorInfo:
-        """With its values, unless the device is in no state to be read."""
+        """Describe a tensor with its range of values, unless the device is in no state to be read."""
         if id(tensor) not in self._described:
             is_readable = not (self.is_device_broken or out_of_memory(self.error))
             self._described[id(tensor)] = tensor, describe_tensor(tensor, values=is_readable)
@@ -184,7 +178,7 @@ def message_of(error: BaseException) -> str:
 
 
 def shape_of(tensor: torch.Tensor) -> list[int]:
-    """-1 stands for a ragged dimension."""
+    """Return the shape as a list, with -1 for a ragged dimension."""
     return [-1 if size is None else size for size in describe_tensor(tensor).shape]
 
 

@@ -1,7 +1,6 @@
 """`--check-finite`: stopping before an update that a NaN or an infinity would poison."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -11,20 +10,20 @@ from torchdebug._util.text import listed
 
 
 class FiniteCheck:
-    """Give it each backward's losses, and call `check` before each update. Only that waits for the device."""
+    """Checks that losses and gradients are finite. Of its methods only `check` waits for the device."""
 
     def __init__(self) -> None:
         self._largest_loss: dict[torch.device, torch.Tensor] = {}
 
     def add_losses(self, losses: Iterable[object]) -> None:
-        """Keeps one number a device, and no graph."""
+        """Note the losses of one backward. Only their largest magnitude is kept, and no graph."""
         for loss in losses:
             if is_tensor(loss) and _has_values(loss):
                 earlier = self._largest_loss.get(loss.device)
                 self._largest_loss[loss.device] = _largest([loss] if earlier is None else [loss, earlier])
 
     def forget_losses(self) -> None:
-        """Call it before a retry."""
+        """Drop the losses noted so far, before a step is run again."""
         self._largest_loss = {}
 
     def check(self, parameters: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
@@ -35,15 +34,15 @@ class FiniteCheck:
         gradients = {name: gradient for name, gradient in found if _has_values(gradient)}
         if math.isfinite(_read_largest([*losses, *gradients.values()])):
             return
-        if not math.isfinite(loss := _read_largest(losses)):
+        loss = _read_largest(losses)
+        if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {_word([loss])}; stopped before the update")
         values = {name: _read_largest([gradient]) for name, gradient in gradients.items()}
         bad = {name: value for name, value in values.items() if not math.isfinite(value)}
-        subject = "gradient of {} is" if len(bad) == 1 else "gradients of {} are"
-        raise FloatingPointError(
-            f"the {subject.format(listed(list(bad)))} {_word(bad.values())}"
-            f"{', though the loss is finite' * bool(losses)}; stopped before the update"
-        )
+        names = listed(list(bad))
+        subject = f"the gradient of {names} is" if len(bad) == 1 else f"the gradients of {names} are"
+        though = ", though the loss is finite" if losses else ""
+        raise FloatingPointError(f"{subject} {_word(bad.values())}{though}; stopped before the update")
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
@@ -51,19 +50,15 @@ def _has_values(tensor: torch.Tensor) -> bool:
 
 
 def _largest(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The greatest magnitude on one device. Unlike a sum it cannot overflow, and a NaN survives it."""
+    """Return the greatest magnitude. Unlike a sum it cannot overflow, and a NaN survives it."""
     with torch.no_grad():
         return torch.nn.utils.get_total_norm([tensor.detach() for tensor in tensors], math.inf)
 
 
 def _read_largest(tensors: list[torch.Tensor]) -> float:
-    by_device = defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(tensor)
-    results = [_largest(group) for group in by_device.values()]
-    on_host = [result for result in results if result.is_cpu]
     # Copies between accelerators do not wait, so all of them together cost one read.
-    elsewhere = [result for result in results if not result.is_cpu]
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    elsewhere = [tensor for tensor in tensors if not tensor.is_cpu]
     values = [float(_largest(group)) for group in (on_host, elsewhere) if group]
     return math.nan if any(map(math.isnan, values)) else max(values, default=0.0)
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Host:
+    """How a report names a cell and spells its advice. The defaults suit a script."""
+
     cell_name: Callable[[str], str | None] = lambda filename: None
     """`Cell In[4]` for the file name that a cell was compiled under."""
     unfold: str = ""

@@ -22,11 +22,11 @@ def is_in_loss_function(frames: Sequence[Frame]) -> bool:
 
 
 def comes_before_any_layer(node: Node, nodes: Sequence[Node]) -> bool:
-    """`nodes` are in the order in which backward runs them."""
+    """Return whether backward, which runs `nodes` in order, reaches `node` before any layer's node."""
     for each in nodes:
-        has_weight = any(hasattr(following, "variable") for following, _ in each.next_functions)
-        if hasattr(each, "variable"):
+        if hasattr(each, "variable"):  # It only accumulates a leaf's gradient.
             continue
+        has_weight = any(hasattr(following, "variable") for following, _ in each.next_functions)
         if has_weight or type(each).__name__.startswith(_LAYERS):
             return False
         if each is node:

@@ -27,7 +27,7 @@ from torchdebug._torch_private.compiled_calls import is_graph, traced_call, unco
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._torch_private.module_names import COMPILER
 from torchdebug._util.text import plain_message
-from torchdebug.errors.backward import FailedBackward
+from torchdebug.errors.graph import FailedBackward
 from torchdebug.errors.losses import is_in_loss_function
 from torchdebug.errors.variables import Variables
 
@@ -57,7 +57,7 @@ class ModuleCall:
 
     @property
     def title(self) -> str:
-        """`Linear.forward`."""
+        """The class and the method, such as `Linear.forward`."""
         return f"{class_name(self.module)}.{self.method}"
 
     @property
@@ -69,7 +69,9 @@ class ModuleCall:
         """The live frame of the method itself; failing that, the innermost one of this call."""
         own = [frame for frame in self.frames if frame.receiver is self.module]
         named = [frame for frame in own if frame.code.co_name == self.method]
-        return named[0].live if named else own[-1].live if own else None
+        if named:
+            return named[0].live
+        return own[-1].live if own else None
 
 
 def failing_module(error: BaseException) -> str | None:
@@ -88,7 +90,7 @@ def failed_in_loss(error: BaseException) -> bool:
 
 
 def path_at_fault(calls: Sequence[ModuleCall]) -> str | None:
-    """A module that is still being built has none."""
+    """Return the path of the innermost call. A module that is still being built has no path."""
     return next((call.path for call in reversed(calls) if call.method != "__init__"), None)
 
 
@@ -109,6 +111,7 @@ def origin_of(error: BaseException) -> tuple[BaseException, list[Frame]]:
 
 
 def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
+    """Return the module calls that `frames` pass through, outermost first."""
     calls: list[ModuleCall] = []
     known: dict[tuple[int, int], list[Route]] = {}
     for module, start, end in _split(frames):
@@ -123,7 +126,8 @@ def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
             routes = _routes(module, calls, known)
             routes = routes_taken(routes, caller) if caller else routes
         arguments = _arguments(module, method, own)
-        routes = _in_sequence(routes, calls[-1], arguments) if len(routes) > 1 else routes
+        if len(routes) > 1:
+            routes = _in_sequence(routes, calls[-1], arguments)
         hooks = (torch_calls.running_hook(outer.live, inner.live) for outer, inner in pairwise(own))
         others = tuple(route.path for route in routes[1:])
         hook = next(filter(None, hooks), None)
@@ -136,9 +140,9 @@ def calls_in(error: BaseException, frames: Sequence[Frame]) -> list[ModuleCall]:
 
 
 def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
-    """Each module call, with the indices of its first frame and of the next call's."""
+    """Return each called module, with the indices of its call's first frame and of the next call's."""
     starts: list[tuple[nn.Module, int]] = []
-    has_begun = False
+    has_begun = False  # Whether the latest call is past torch's wrappers, so that more start a new call.
     is_compiled = False
     for index, frame in enumerate(frames):
         module = frame.receiver
@@ -158,12 +162,10 @@ def _split(frames: Sequence[Frame]) -> list[tuple[nn.Module, int, int]]:
 def _method(module: nn.Module, frames: Sequence[Frame]) -> str:
     if any(torch_calls.is_call(frame.live) for frame in frames):
         return "forward"
-    names = [frame.code for frame in frames if frame.receiver is module]
+    codes = [frame.code for frame in frames if frame.receiver is module]
     # A decorator's wrapper has `self` too, but it is a nested function.
-    return next(
-        (code.co_name for code in names if "<locals>." + code.co_name not in code.co_qualname),
-        names[0].co_name,
-    )
+    methods = (code for code in codes if f"<locals>.{code.co_name}" not in code.co_qualname)
+    return next(methods, codes[0]).co_name
 
 
 def _caller(frames: Sequence[Frame], start: int) -> Frame | None:
@@ -173,7 +175,10 @@ def _caller(frames: Sequence[Frame], start: int) -> Frame | None:
 
 
 def _outermost_route(module: nn.Module, before: Sequence[Frame]) -> Route:
-    """`encoder`, and not the root, for `model.encoder(x)` and for a block that backward computes again."""
+    """Return the outermost called module's route in a larger model, or else the empty route.
+
+    It has one if the code says `model.encoder(x)`, or if backward is recomputing a checkpointed block.
+    """
     caller = _caller(before, len(before))
     is_recomputed = any(frame.runs("torch.autograd") for frame in before)
     words = words_of_call(caller) if caller else set()
@@ -188,6 +193,7 @@ def _outermost_route(module: nn.Module, before: Sequence[Frame]) -> Route:
 def _routes(
     module: nn.Module, outer: Sequence[ModuleCall], known: dict[tuple[int, int], list[Route]]
 ) -> list[Route]:
+    """Return the routes to `module` through the innermost of the `outer` calls that holds it."""
     if again := next((call for call in outer if call.module is module), None):
         return [again.route]
     for call in reversed(outer):
@@ -200,27 +206,30 @@ def _routes(
 
 
 def _in_sequence(routes: list[Route], parent: ModuleCall, arguments: dict[str, object]) -> list[Route]:
-    """A `Sequential` keeps no index, but only its first module gets the very input that it got."""
+    """Narrow a shared module's routes in a `Sequential`, where only the first gets the parent's own input."""
     if not is_a(parent.module, nn.Sequential) or not arguments or not parent.arguments:
         return routes
     direct = [parent.route.then(Route(name)) for name in children_of(parent.module)]
     is_first = next(iter(arguments.values())) is parent.first_argument
-    return [route for route in routes if route in (direct[:1] if is_first else direct[1:])] or routes
+    possible = direct[:1] if is_first else direct[1:]
+    return [route for route in routes if route in possible] or routes
 
 
 def _arguments(module: nn.Module, method: str, frames: Sequence[Frame]) -> dict[str, object]:
     own = (frame for frame in frames if frame.code.co_name == method and frame.receiver is module)
     body = next(own, None)
     call = next((frame for frame in frames if torch_calls.is_call(frame.live)), None)
-    if call is None:
-        count = body.code.co_argcount + body.code.co_kwonlyargcount if body else 0
-        names = body.code.co_varnames[1:count] if body else ()
-        return {name: body.locals[name] for name in names if body and name in body.locals}
-    positional, keywords = torch_calls.call_arguments(call.live)
-    return _named(body.code if body else forward_code(module), positional) | keywords
+    if call:
+        positional, keywords = torch_calls.call_arguments(call.live)
+        return _named(body.code if body else forward_code(module), positional) | keywords
+    if body is None:
+        return {}
+    count = body.code.co_argcount + body.code.co_kwonlyargcount
+    return {name: body.locals[name] for name in body.code.co_varnames[1:count] if name in body.locals}
 
 
 def _named(code: CodeType | None, values: Sequence[object]) -> dict[str, object]:
+    """Key a method's positional arguments by the names of its parameters."""
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     return {
         names[index] if index < len(names) else f"args[{index}]": value for index, value in enumerate(values)
@@ -239,15 +248,14 @@ def _frameless_calls(
     if traced is None:
         return []
     # A compiled function that is no module's `forward` gets its model from a variable.
-    for root in [last.module] if last else Variables(frames).names.models.values():
+    roots = [last.module] if last else Variables(frames).names.models.values()
+    for root in roots:
         path = Route(uncompiled(root)[0]).then(Route(traced.path)).path
         parts = [] if last else [("", root)]
         parts += modules_along(root, path)
         if parts and parts[-1][0] == path and is_a(parts[-1][1], traced.kind):
             start = last.route if last else Route("")
-            *outer, call = (
-                ModuleCall(module, "forward", start.then(Route(inner))) for inner, module in parts
-            )
+            *outer, call = [ModuleCall(part, "forward", start.then(Route(inner))) for inner, part in parts]
             # The operation's first operand is the module's input only in a layer of torch's own.
             inputs = traced.operands[:1] if traced.kind.__module__.startswith("torch.nn.") else ()
             return [*outer, replace(call, arguments=_named(forward_code(call.module), inputs))]

@@ -11,8 +11,7 @@ import torch
 from torchdebug._introspect.layer_names import ModelNames
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
-from torchdebug.errors.sites import OpCallSite
-from torchdebug.errors.trace_result import Location, NonFinite
+from torchdebug.errors.trace_result import Location, NonFinite, OpCallSite
 
 Origin: TypeAlias = NonFinite[OpCallSite]
 
@@ -28,17 +27,17 @@ class Origins:
         self._of_storage: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._newest: Origin | None = None
         self._of_gradients: Origin | None = None
-        """The engine makes gradients unseen, so their storages have no origin of their own."""
+        """The origin of all non-finite gradients. The operations of backward are not traced one by one."""
 
     def next_step(self) -> None:
         self._newest = None
         self._of_gradients = None
 
     def blamed(self, suspects: Iterable[torch.Tensor]) -> Origin | None:
-        """For an error about `suspects`. Other NaNs, as in a metric or under a mask, may be harmless."""
-        non_finite = [(value, each) for each in suspects if not math.isfinite(value := extreme(each))]
-        worst_first = sorted(non_finite, key=lambda pair: not math.isnan(pair[0]))
-        origins = (self._origin_of(tensor, value) for value, tensor in worst_first)
+        """Return the origin to blame for an error about `suspects`. NaNs elsewhere may be harmless."""
+        values = [(extreme(tensor), tensor) for tensor in suspects]
+        nans_first = sorted(values, key=lambda pair: not math.isnan(pair[0]))
+        origins = (self._origin_of(tensor, value) for value, tensor in nans_first if not math.isfinite(value))
         return next(filter(None, origins), self._of_gradients or self._newest)
 
     def see_results(
@@ -50,11 +49,13 @@ class Origins:
         *,
         is_mask: bool,
     ) -> None:
-        """`overwritten` has, by `id`, the `extreme` that an input had before the operation wrote to it."""
+        """Give an origin to each non-finite output of an operation, and clear that of each finite one.
+
+        `overwritten` has, by `id`, the `extreme` that an input had before the operation wrote to it.
+        """
         results = [(output, extreme(output)) for output in outputs]
-        non_finite = [(output, result) for output, result in results if not math.isfinite(result)]
         given = []
-        if non_finite:
+        if not all(math.isfinite(result) for _, result in results):
             for tensor in inputs:
                 value = overwritten[id(tensor)] if id(tensor) in overwritten else extreme(tensor)
                 if not math.isfinite(value):
@@ -82,7 +83,7 @@ class Origins:
                 self._newest = origin
 
     def see_losses(self, losses: Sequence[Any]) -> bool:
-        """Returns whether all are finite. If not, they explain whatever backward makes of them."""
+        """Return whether all are finite. If not, their origin is also that of the gradients."""
         self._newest = None  # What forward met on the way is in the losses, or did no harm.
         if are_finite(losses):
             return True
@@ -91,6 +92,7 @@ class Origins:
         return False
 
     def see_gradients(self, site: OpCallSite, made: Sequence[Any], given: Sequence[Any]) -> None:
+        """Note the first node of backward that turns finite gradients into non-finite ones."""
         if self._of_gradients is None:
             bad = [value for value in map(extreme, plain_tensors(made)) if not math.isfinite(value)]
             if bad and are_finite(given):
@@ -103,14 +105,14 @@ class Origins:
 
 
 def described(origin: Origin, names: ModelNames) -> NonFinite[Location]:
-    """With the paths of its modules worked out, and no reference to them."""
+    """Return `origin` as plain data, with its modules' names in place of references to them."""
     infinity = described(origin.infinity, names) if origin.infinity else None
     plain: NonFinite[Any] = origin
     return replace(plain, location=origin.location.location(names), infinity=infinity)
 
 
 def _may_be_meant(origin: Origin) -> bool:
-    """An infinity that was asked for or handed in is a mask, until it reaches a loss or becomes a NaN."""
+    """Return whether it is an infinity that was asked for or handed in, and so may be a harmless mask."""
     return not origin.is_nan and (origin.is_mask or origin.was_given)
 
 
@@ -134,7 +136,7 @@ def are_finite(values: Sequence[Any]) -> bool:
 
 
 def extreme(tensor: torch.Tensor) -> float:
-    """NaN if the tensor has one; else infinite if it has an infinity; else finite."""
+    """Return the largest magnitude in the tensor, which is NaN or infinite if any value is."""
     try:
         with unobserved():
             if not tensor.is_floating_point() or not tensor.numel():

@@ -16,8 +16,8 @@ from torchdebug._introspect.source import assigned_value, place_of, quoted
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._util.describe import is_tensor
 from torchdebug.errors.failure import Failure
+from torchdebug.errors.graph import last_layer_before
 from torchdebug.errors.module_stack import ModuleCall
-from torchdebug.errors.nodes import last_layer_before
 
 _KEEP_THE_SHAPE = ("torch.nn.modules.activation", "torch.nn.modules.dropout")
 

@@ -14,9 +14,8 @@ from torchdebug._torch_private.module_names import DECORATORS
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.oom import is_sticky, out_of_memory
 from torchdebug._util.text import plain_message
-from torchdebug.errors.diagnoses import hugging_face, unpacked_keys
-from torchdebug.errors.operands import values_in
-from torchdebug.errors.variables import tensors_among
+from torchdebug.errors.diagnoses import data, hugging_face
+from torchdebug.errors.variables import tensors_among, values_in
 from torchdebug.reports.error import RunContext
 
 _RAISED_BY_OPERATIONS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)
@@ -44,7 +43,7 @@ def _passes_through_torch(error: BaseException) -> bool:
         return True
     if isinstance(error, AttributeError) and hugging_face.is_model_output(error.obj):
         return hasattr(torch.Tensor, error.name or "")
-    if unpacked_keys.cause_of(plain_message(error), frames):
+    if data.unpacking_cause(plain_message(error), frames):
         return True
     return bool(frames) and _works_on_tensors(error, frames)
 
@@ -52,7 +51,7 @@ def _passes_through_torch(error: BaseException) -> bool:
 def _works_on_tensors(error: BaseException, frames: Sequence[Frame]) -> bool:
     """Whether the innermost frame failed in an operation on tensors, or raised over a test of one."""
     frame = frames[-1]
-    place = place_of(frames[-1])
+    place = place_of(frame)
     nodes: Sequence[ast.AST]
     if is_raising(frame):
         nodes = place.expressions

@@ -1,4 +1,8 @@
-"""`--trace`: remembering each operation's module and line, for errors in backward and for NaNs."""
+"""`--trace`: records each operation's module and line, for errors in backward and for NaNs.
+
+Operations are keyed by the sequence number of the autograd node that they make. Hooks on the nodes tell
+which one backward is running, so an error there leads back to a line of forward.
+"""
 
 import math
 import os
@@ -29,15 +33,13 @@ from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
-from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.describe import is_tensor
 from torchdebug._util.exceptions import UnavailableError
 from torchdebug._util.text import plain_message
-from torchdebug.errors.backward import OVERWRITTEN
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.nodes import age_of, node_name, node_of
+from torchdebug.errors.graph import OVERWRITTEN, age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
-from torchdebug.errors.sites import OpCallSite
-from torchdebug.errors.trace_result import Refusal, TraceResult
+from torchdebug.errors.trace_result import OpCallSite, TraceResult
 from torchdebug.errors.variables import Variables
 
 _MOST_NODES = 200_000
@@ -46,7 +48,7 @@ _MOST_WRITES = 16
 _UNINITIALISED = re.compile(r"(new_)?empty|resize|set_")
 
 _Writes: TypeAlias = deque[tuple[int, OpCallSite]]
-"""The last writes to one storage, each after its time."""
+"""The time and the site of the last writes to one storage. Time counts operations."""
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class _Operation:
     site: OpCallSite
     time: int
     touched: list[tuple[torch.Size, _Writes]] = field(default_factory=list)
+    """The shape of each input and output, and the writes to its storage, which go on being added."""
 
 
 class _Tracing(OperationMode):
@@ -99,7 +102,9 @@ class Tracer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._undo.close()
         origins = self._origins
-        self._operations, self._earlier_operations, self._origins = {}, {}, Origins()
+        self._origins = Origins()
+        self._operations = {}
+        self._earlier_operations = {}
         self._writes.clear()
         if isinstance(error, Exception):
             restore_message(error, last_failure())
@@ -109,22 +114,21 @@ class Tracer:
 
     def next_step(self) -> None:
         """Forget all but the step that has just ended, whose graph the next may still reach."""
-        self._operations, self._earlier_operations = {}, self._operations
+        self._forget_earlier_operations()
         self._origins.next_step()
 
+    def _forget_earlier_operations(self) -> None:
+        self._earlier_operations = self._operations
+        self._operations = {}
+
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # An operation's node is made just before it runs.
         site = OpCallSite.here(operator.name.strip("_"))
-        number = next_number() - 1
+        number = next_number() - 1  # An operation's node is made just before it runs.
         inputs = list(plain_tensors([*args, *kwargs.values()]))
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in operator.written]
         written = list(plain_tensors(targets))
         overwritten = {id(tensor): extreme(tensor) for tensor in written}
-        try:
-            result = operator.function(*args, **kwargs)
-        except Exception as error:
-            TraceResult.add(error, refused=Refusal(site.operation, tuple(map(describe_tensor, inputs))))
-            raise
+        result = operator.function(*args, **kwargs)
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
         if not (operator.is_view or _UNINITIALISED.match(operator.name)):
@@ -135,9 +139,10 @@ class Tracer:
     def _remember(
         self, number: int, site: OpCallSite, touched: list[torch.Tensor], written: list[torch.Tensor]
     ) -> None:
+        """Record the operation that made the node `number`, and the storages that it used and wrote to."""
         self._time += 1
         if len(self._operations) >= _MOST_NODES:
-            self._operations, self._earlier_operations = {}, self._operations
+            self._forget_earlier_operations()
         # A write in place makes two nodes: before it, with a clone to save, or after it, on a view.
         maker = _Operation(site, self._time) if site.operation == "clone" else self._last_write
         if maker and self._operation(number - 1) is None:
@@ -166,7 +171,7 @@ class Tracer:
         is_finite = self._origins.see_losses(backward.roots)
         handles = []
         for node in walk(node_of(root) for root in backward.roots if is_tensor(root)):
-            key = node_name(node), age_of(node)
+            key = (node_name(node), age_of(node))
             handles.append(node.register_prehook(partial(self._node_starts, key)))
             if is_finite:
                 handles.append(node.register_hook(partial(self._node_ends, key)))
@@ -184,19 +189,24 @@ class Tracer:
         self._running = key
 
     def _node_ends(self, key: tuple[str, int], made: Sequence[Any], given: Sequence[Any]) -> None:
-        if operation := self._operation(key[1]):
-            self._origins.see_gradients(replace(operation.site, operation=key[0]), made, given)
+        name, number = key
+        if operation := self._operation(number):
+            self._origins.see_gradients(replace(operation.site, operation=name), made, given)
 
     def _locate(self, error: Exception) -> None:
-        if not (self._running and (operation := self._operation(self._running[1]))):
+        """Store on `error` where the running node was made, and which write overwrote its saved tensor."""
+        if self._running is None:
+            return
+        name, number = self._running
+        if (operation := self._operation(number)) is None:
             return
         message = plain_message(error)
         suspects = [writes for shape, writes in operation.touched if f"{list(shape)}]" in message]
-        later = [write for writes in suspects for write in writes if write[0] > operation.time]
+        later = {time: site for writes in suspects for time, site in writes if time > operation.time}
         # Only top-level frames: reading the locals of a function that goes on running would pin them.
         callers = [frame for frame, _ in walk_stack(sys._getframe()) if is_top_level(frame.f_code)]
         frames = [Frame(frame, frame.f_lineno, frame.f_lasti) for frame in reversed(callers)]
         names = Variables(frames).names
-        TraceResult.add(error, failed=replace(operation.site, operation=self._running[0]).location(names))
+        TraceResult.add(error, failed=replace(operation.site, operation=name).location(names))
         if later and OVERWRITTEN in message:
-            TraceResult.add(error, writer=min(later, key=lambda write: write[0])[1].location(names))
+            TraceResult.add(error, writer=later[min(later)].location(names))

@@ -1,11 +1,18 @@
-"""Where an operation came from, and what tracing found, as plain data that an exception carries."""
+"""Where an operation was run from, and what tracing found, which an exception carries as plain data."""
 
+import linecache
+import sys
+import weakref
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
-from torchdebug._introspect.layer_names import Layer
-from torchdebug._introspect.module_paths import ROOT, class_name, modules_along
-from torchdebug._util.tensor_info import TensorInfo
+from torch import nn
+
+from torchdebug._introspect.frames import library_of
+from torchdebug._introspect.layer_names import Layer, ModelNames
+from torchdebug._introspect.module_paths import ROOT, Route, class_name, modules_along, routes_to
+from torchdebug._torch_private.module_calls import is_call
 
 _ATTRIBUTE = "_torchdebug_trace"
 _Where = TypeVar("_Where")
@@ -13,6 +20,8 @@ _Where = TypeVar("_Where")
 
 @dataclass(frozen=True)
 class Location:
+    """The module calls and the line from which an operation was run."""
+
     operation: str
     calls: tuple[tuple[str, str], ...]
     """The title and the path of each module call around the operation, outermost first."""
@@ -25,7 +34,7 @@ class Location:
 
     @classmethod
     def near(cls, layer: Layer | None, operation: str = "") -> "Location":
-        """Return the location of an operation of which only the nearest module is known, if that."""
+        """Return the location of an operation that is known only by its nearest layer, which may be None."""
         if layer is None:
             return cls(operation, ())
         modules = [(ROOT, layer.model), *modules_along(layer.model, layer.path)]
@@ -55,16 +64,9 @@ class NonFinite(Generic[_Where]):
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """An operation of forward that raised."""
-
-    operation: str
-    operands: tuple[TensorInfo, ...]
-
-
-@dataclass(frozen=True)
 class TraceResult:
-    refused: Refusal | None = None
+    """What a `Tracer` has learnt about an exception. It is stored on the exception."""
+
     failed: Location | None = None
     """The operation whose backward raised."""
     writer: Location | None = None
@@ -80,3 +82,49 @@ class TraceResult:
     @staticmethod
     def add(error: BaseException, **found: Any) -> None:
         vars(error)[_ATTRIBUTE] = replace(TraceResult.of(error) or TraceResult(), **found)
+
+
+@dataclass(frozen=True, slots=True)
+class OpCallSite:
+    """The line and the stack of module calls from which an operation was run.
+
+    The tracer records one for every operation, so module paths are worked out only later, by `location`.
+    """
+
+    operation: str
+    filename: str
+    line: int
+    modules: tuple[weakref.ref[nn.Module], ...]
+    """Innermost first."""
+
+    @classmethod
+    def here(cls, operation: str) -> "OpCallSite":
+        filename = ""
+        line = 0
+        modules = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if is_call(frame):
+                modules.append(weakref.ref(frame.f_locals["self"]))
+            elif not filename and library_of(frame) not in ("torch", "torchdebug"):
+                filename = frame.f_code.co_filename
+                line = frame.f_lineno
+            frame = frame.f_back
+        return cls(operation, filename, line, tuple(modules))
+
+    def location(self, names: ModelNames) -> Location:
+        """Work out the modules' paths. They start at the model that holds the outermost one, if any does."""
+        modules = [module for reference in reversed(self.modules) if (module := reference()) is not None]
+        outer = [(Route(""), model) for model in names.models.values()]
+        calls: list[tuple[str, str]] = []
+        for module in modules:
+            found = (
+                start.then(step) for start, parent in reversed(outer) for step in routes_to(module, parent)
+            )
+            stray = outer[-1][0].then(Route(f"<{class_name(module)}>")) if calls else Route("")
+            route = next(found, stray)
+            outer.append((route, module))
+            calls.append((f"{class_name(module)}.forward", route.path or ROOT))
+        code = linecache.getline(self.filename, self.line).strip()
+        layer = str(names.locate(modules[-1], root=modules[0])) if modules else ""
+        return Location(self.operation, tuple(calls), self.filename, self.line, code, layer)

@@ -1,4 +1,4 @@
-"""The report for uncaught errors in a script, in any thread. Imports torch only if the script has."""
+"""Reports for uncaught errors, in a script's threads or in a cell. Imports torch only if the user has."""
 
 import os
 import sys
@@ -6,11 +6,33 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from torchdebug._util.patching import wrapped
-from torchdebug.errors.guarded import apology, report_if_relevant
+from torchdebug._util.text import plain_message, printable
 
+if TYPE_CHECKING:
+    from torchdebug.reports.error import ErrorReport
 _installed = ExitStack()
+
+
+def report_if_relevant(error: BaseException) -> "ErrorReport | None":
+    """Return the report, or None for an error that has nothing to do with torch."""
+    if "torch.nn" not in sys.modules or "torch" not in sys.modules:  # The first outlives a failed import.
+        return None
+    from torchdebug.errors.relevance import involves_torch
+
+    if not involves_torch(error):
+        return None
+    from torchdebug.errors.explain import explain
+
+    return explain(error)
+
+
+def apology(ours: Exception) -> str:
+    """Return the one line that a user sees if torchdebug itself fails while explaining."""
+    detail = plain_message(ours).partition("\n")[0]
+    return printable(f"torchdebug could not explain this error fully ({type(ours).__name__}: {detail}).")
 
 
 def install() -> None:
@@ -39,7 +61,7 @@ def _explain_in_thread(previous: Callable[..., object], uncaught: threading.Exce
 
 
 def print_report(error: BaseException | None, *heading: str) -> bool:
-    """Returns False, having printed nothing, for an error that has nothing to do with torch."""
+    """Print the report and return True, or return False for an error that has nothing to do with torch."""
     if error is None or sys.stderr is None:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Turning the way to a tensor into what the user would type.
+"""Names each tensor's holder from the chain of references that leads to it, as in `model.0.cache`.
 
 A name stops where more detail would only multiply rows: at a list, at a dictionary with many tensors, at an
 optimizer, and for parameters at the outermost module.
@@ -22,7 +22,7 @@ from torchdebug.memory.reach import ReferenceChain, Root, Search
 
 _MOST_KEYS = 12
 _MOST_NAMES = 12
-_MOST_DETOURS = 2  # How often a name may leave the shortest way.
+_MOST_DETOURS = 2  # How many of a name's references may be off the shortest chain.
 _LONGEST_NAME = 100
 _COLLECTIONS = (list, tuple, set, frozenset, deque, numpy.ndarray)
 _CLOSED = (*_COLLECTIONS, BaseException, torch.Tensor, FunctionType, CellType)
@@ -30,6 +30,8 @@ _CLOSED = (*_COLLECTIONS, BaseException, torch.Tensor, FunctionType, CellType)
 
 @dataclass(frozen=True)
 class Name:
+    """The name of one object on the way to a tensor, and what is needed to name the next."""
+
     text: str
     root: Root
     closed: bool = False
@@ -40,6 +42,7 @@ class Name:
     attributes_of: Any = None
     """Set where this is a dictionary whose keys are typed as attributes of that object."""
     registry: str = ""
+    """Set where this is a module's table of parameters, buffers or children: the name of that table."""
 
     def below(self, suffix: str, **changes: Any) -> "Name":
         if len(self.text) + len(suffix) > _LONGEST_NAME:
@@ -58,7 +61,7 @@ class Namer:
         self._names: list[dict[int, list[Name]]] = [{} for _ in range(_MOST_DETOURS + 1)]
         self._labels: dict[int, dict[int, Any]] = {}
         self._slots: dict[int, dict[str, Any]] = {}
-        self._branches: Counter[int] = Counter()
+        self._branches: Counter[int] = Counter()  # How many of each object's items lead to tensors.
         for place in search.found:
             parent = place[1]
             while not isinstance(parent, Root):
@@ -68,7 +71,7 @@ class Namer:
                 parent = parent[1]
 
     def names(self, place: ReferenceChain, detours: int = _MOST_DETOURS) -> list[Name]:
-        """The name of this place, then other names for the same object."""
+        """Return the name of the object at the end of this chain, and then other names for it."""
         known = self._names[detours]
         unnamed = []
         link: ReferenceChain | Root = place
@@ -144,6 +147,7 @@ def _distinct(names: list[Name]) -> list[Name]:
 
 
 def _attribute(name: Name, owner: Any, label: Any, item: Any) -> Name:
+    """Extend `name` by the attribute `label` of `owner`. A module's own tables add no step to a name."""
     if type(label) is not str or label.startswith("__"):
         return name.close()
     if not issubclass(type(owner), torch.nn.Module):

@@ -15,8 +15,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._introspect.frames import Frame, frames_of, library_of, shown_chain, traceback_of
 from torchdebug._util.patching import wrapped
-from torchdebug.errors.guarded import apology, report_if_relevant
 from torchdebug.errors.host import Host, hosted_by
+from torchdebug.errors.uncaught import apology, report_if_relevant
 from torchdebug.notebook.settings import TorchDebug
 
 _RULE = "-" * 75
@@ -74,7 +74,7 @@ def _format(
     if report is None:
         return _with_frames(error, frames_of, stock) if _passes_through_us(error) else None
 
-    from torchdebug.errors.folding import worth_showing
+    from torchdebug.errors.excerpts import worth_showing
     from torchdebug.reports.error import coloured, explanation_lines, plain, traceback_lines
 
     formatter: Any = shell.InteractiveTB

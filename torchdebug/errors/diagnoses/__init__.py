@@ -1,72 +1,60 @@
-"""One small unit for each kind of error.
+"""The diagnoses, in one file for each subject.
 
 A diagnosis takes a `Failure` and yields sentences, and a `Location` if it blames a module that the traceback
 does not pass through. It yields nothing unless the evidence shows the cause: a wrong diagnosis is worse than
-none. To add one, write its `diagnose` and list it here.
+none. To add one, write such a function and list it here.
 """
 
+from collections.abc import Callable, Iterator
+
 from torchdebug.errors.diagnoses import (
-    changed_batch,
-    checkpoint_mismatch,
-    collate,
-    dataset,
-    freed_graph,
-    hidden_attribute,
+    backward,
+    conversions,
+    data,
+    device,
     hugging_face,
-    in_backward,
-    last_resort,
-    layer_shape,
-    loss_arguments,
-    mismatch,
-    module_misuse,
+    labels,
+    layers,
+    modules,
     nans,
     no_gradient,
-    not_a_tensor,
     operation_shape,
     optimizer,
-    out_of_memory,
-    out_of_range,
-    overwritten,
-    recursion,
-    small_image,
     state_dict,
-    sticky,
-    to_numpy,
-    unpacked_keys,
 )
 from torchdebug.errors.failure import Failure
-from torchdebug.errors.guarded import apology
 from torchdebug.errors.trace_result import Location
+from torchdebug.errors.uncaught import apology
 
-# The first that has something to say is the only one heard.
-_DIAGNOSES = (
-    sticky,
-    out_of_memory,
-    recursion,
-    hidden_attribute,
-    state_dict,
-    optimizer,
-    module_misuse,
-    to_numpy,
-    dataset,
-    unpacked_keys,
-    hugging_face,
-    collate,
-    checkpoint_mismatch,
-    overwritten,
-    freed_graph,
-    no_gradient,
-    nans,
-    not_a_tensor,
-    out_of_range,
-    mismatch,
-    changed_batch,
-    loss_arguments,
-    small_image,
-    layer_shape,
-    operation_shape,
-    in_backward,
-    last_resort,
+# A report uses only the first that yields a sentence.
+_DIAGNOSES: tuple[Callable[[Failure], Iterator[str | Location]], ...] = (
+    device.broken,
+    device.full,
+    modules.recursion,
+    modules.missing_attribute,
+    state_dict.diagnose,
+    optimizer.diagnose,
+    modules.misuse,
+    conversions.to_numpy,
+    data.dataset,
+    data.unpacked_keys,
+    hugging_face.diagnose,
+    data.collation,
+    backward.checkpoint_mismatch,
+    backward.overwritten,
+    backward.freed_graph,
+    no_gradient.diagnose,
+    nans.diagnose,
+    layers.not_a_tensor,
+    labels.out_of_range,
+    conversions.mismatch,
+    labels.changed_batch,
+    labels.wrong_arguments,
+    layers.small_image,
+    layers.wrong_shape,
+    operation_shape.diagnose,
+    backward.failed_operation,
+    layers.settings_and_input,
 )
 
 
@@ -75,7 +63,7 @@ def diagnose(failure: Failure) -> tuple[tuple[str, ...], Location | None]:
     apologies = []
     for diagnosis in _DIAGNOSES:
         try:
-            found = list(diagnosis.diagnose(failure))
+            found = list(diagnosis(failure))
         except Exception as ours:  # A later diagnosis may still know the cause.
             apologies.append(apology(ours))
             continue

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from torchdebug._introspect.peek import attribute, entries, is_a
+from torchdebug._introspect.peek import attribute, entries, first_value, is_a
 from torchdebug._introspect.values import type_name
 from torchdebug._util.describe import is_tensor
 from torchdebug._util.text import listed
-from torchdebug.errors.diagnoses import out_of_range
+from torchdebug.errors.diagnoses import labels
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.operands import values_in
+from torchdebug.errors.variables import values_in
 
 _OUTPUTS = ("logits", "last_hidden_state")
 
@@ -62,18 +62,16 @@ def _no_loss(failure: Failure) -> Iterator[str]:
 def _columns(dataset: Any) -> list[object]:
     if type(dataset).__module__.startswith("datasets."):
         return list(dataset.column_names or ())
-    return [key for key, _ in entries(next(entries(dataset), (0, None))[1])]
+    return [key for key, _ in entries(first_value(dataset))]
 
 
 def _output_object(failure: Failure) -> Iterator[str]:
-    values = [
-        getattr(failure.error, "obj", None),
-        *values_in(failure.place.expressions, failure.scope).values(),
-    ]
-    values += failure.frames[-1].locals.values() if failure.frames else ()
-    output = next(
-        (each for each in values if is_model_output(each) and type_name(each) in failure.message), None
-    )
+    values = [getattr(failure.error, "obj", None)]
+    values += values_in(failure.place.expressions, failure.scope).values()
+    if failure.frames:
+        values += failure.frames[-1].locals.values()
+    outputs = (each for each in values if is_model_output(each) and type_name(each) in failure.message)
+    output = next(outputs, None)
     wanted = getattr(failure.error, "name", None)
     if output is None or (wanted and not hasattr(torch.Tensor, wanted)):
         return
@@ -96,7 +94,8 @@ def _too_long(failure: Failure) -> Iterator[str]:
         most = next((size for size in sizes if type(size) is int), None)
         if most and attribute(config, "model_type") in ("roberta", "xlm-roberta", "camembert"):
             most -= 2  # Their positions start after the padding index.
-        if most and is_tensor(ids) and (length := shape_of(ids)[-1]) > most:
+        length = shape_of(ids)[-1] if is_tensor(ids) else 0
+        if most and length > most:
             yield (
                 f"The sequences have {length} tokens, but the model has positions for only {most}. "
                 f"Tokenize with truncation=True, max_length={most}."
@@ -107,7 +106,7 @@ def _too_long(failure: Failure) -> Iterator[str]:
 def _unknown_token(failure: Failure) -> Iterator[str]:
     call = failure.layer
     if call and re.search(r"(word_embeddings|wte|embed_tokens|shared)$", call.path):
-        for sentence in out_of_range.diagnose(failure):
+        for sentence in labels.out_of_range(failure):
             yield sentence
             if "index -" not in sentence:
                 yield (

@@ -1,36 +1,49 @@
-"""An error about a NaN or an infinity: where did it begin?"""
+"""Diagnoses where a NaN or an infinity began: from a trace, or else from the graph, data and weights."""
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from torchdebug._torch_private.storages import gradient_of
-from torchdebug._util.text import listed
-from torchdebug.errors.bad_batch import bad_batch
-from torchdebug.errors.diagnoses import in_backward
-from torchdebug.errors.failure import Failure
-from torchdebug.errors.trace_result import Location, NonFinite
+import torch
 
-_MOST_PARAMETERS_READ = 8
+from torchdebug._introspect.peek import peek, scope_of
+from torchdebug._introspect.source import last_binding, statements_of, targets_of
+from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._torch_private.graph import saved_values, walk
+from torchdebug._torch_private.module_calls import is_module
+from torchdebug._torch_private.storages import gradient_of
+from torchdebug._util.describe import describe_tensor
+from torchdebug._util.text import listed
+from torchdebug.errors.diagnoses import backward
+from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.graph import age_of, nearest_module, node_name, node_of
+from torchdebug.errors.trace_result import Location, NonFinite
+from torchdebug.errors.variables import Variables, tensors_among, values_in
+
+_MOST_READ = 8
+_MOST_NODES = 3000
+_MOST_BYTES_READ = 2**28
 
 
 def diagnose(failure: Failure) -> Iterator[str | Location]:
     if not failure.is_about_nans:
         return
-    found = failure.non_finite
-    in_data = bad_batch(failure)
+    found = failure.trace.non_finite if failure.trace else None
+    found = found or _first_saved_nan(failure.with_nans, failure.variables)
+    in_data = _bad_batch(failure, found)
     if found and found.location.filename:
         yield found.location
         yield from _traced(failure, found)
         if in_data:
             yield in_data
     elif failure.backward and not in_data:
-        yield from in_backward.diagnose(failure)
-    elif (poisoned := list(_poisoned_parameters(failure))) or in_data:
+        yield from backward.failed_operation(failure)
+    elif (weights := list(_parameters_with_nans(failure))) or in_data:
         if in_data:
             yield in_data
-        if poisoned:
+        if weights:
             yield (
-                f"The weights themselves hold NaNs ({listed(poisoned, 2)}), so an earlier update or the "
+                f"The weights themselves hold NaNs ({listed(weights, 2)}), so an earlier update or the "
                 f"initialisation went wrong. `{failure.host.trace}` finds the operation that began it."
             )
     elif found:
@@ -41,9 +54,9 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
             f"The NaN began no later than {operation}{near}: nothing earlier in the graph holds one. "
             f"`{failure.host.trace}` gives the operation and the line that made it."
         )
-    elif spoilt := list(_spoilt_gradients(failure)):
+    elif gradients := list(_non_finite_gradients(failure)):
         yield (
-            f"Gradients are not finite, among them that of {spoilt[-1]}. "
+            f"Gradients are not finite, among them that of {gradients[-1]}. "
             f"`{failure.host.trace}` gives the operation and the line."
         )
     elif not failure.trace and (failure.with_nans or isinstance(failure.error, FloatingPointError)):
@@ -55,18 +68,14 @@ def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
     where = failure.where(found.location)
     what = "NaN" if found.is_nan else "infinite"
     if found.was_given:
-        held = (
-            "NaN was already in the data or"
-            if found.is_nan
-            else "infinity was already in a mask, the data or"
-        )
-        yield f"The {held} the weights: {operation} was the first to use it, {where}."
+        held = "NaN was already in" if found.is_nan else "infinity was already in a mask,"
+        yield f"The {held} the data or the weights: {operation} was the first to use it, {where}."
     elif found.is_mask:
         yield f"The infinity was written by {operation} {where}, and nothing masked it out afterwards."
     elif found.in_gradient:
         yield f"The first {what} gradient came from {operation}, the backward of an operation {where}."
     else:
-        yield f"The first {what}{' value' * (not found.is_nan)} came from {operation} {where}."
+        yield f"The first {'NaN' if found.is_nan else 'infinite value'} came from {operation} {where}."
     infinity = found.infinity
     if infinity and not (infinity.is_mask or infinity.was_given):
         made = infinity.location
@@ -77,17 +86,74 @@ def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
         yield "It was given an infinity that came from a mask, the data or the weights."
 
 
-def _poisoned_parameters(failure: Failure) -> Iterator[str]:
-    """An update that went wrong reaches nearly all of them, so a few are enough to read."""
-    for tensor in islice(failure.variables.parameters(), _MOST_PARAMETERS_READ):
+def _parameters_with_nans(failure: Failure) -> Iterator[str]:
+    """Read only the first few parameters, since an update that went wrong reaches nearly all."""
+    for tensor in islice(failure.variables.parameters(), _MOST_READ):
         if (values := failure.values(tensor)) and values.nans:
             yield failure.variables.parameter_name(tensor) or ""
 
 
-def _spoilt_gradients(failure: Failure) -> Iterator[str]:
-    """Backward carries a NaN towards the first layers, so those are the ones to read."""
-    for tensor in islice(failure.variables.parameters(), _MOST_PARAMETERS_READ):
+def _non_finite_gradients(failure: Failure) -> Iterator[str]:
+    """Read only the first few gradients, since backward carries a NaN towards the first layers."""
+    for tensor in islice(failure.variables.parameters(), _MOST_READ):
         gradient = gradient_of(tensor)
         values = None if gradient is None else failure.values(gradient)
         if values and (values.nans or values.infinities):
             yield failure.variables.parameter_name(tensor) or ""
+
+
+def _first_saved_nan(tensors: Iterable[torch.Tensor], variables: Variables) -> NonFinite[Location] | None:
+    """Return the earliest node behind `tensors` that saved a NaN. Give up if there is too much to read."""
+    bytes_read = 0
+    for node in sorted(walk(map(node_of, tensors)), key=age_of)[:_MOST_NODES]:
+        for tensor in (tensor for saved in saved_values(node) for tensor in saved.held):
+            bytes_read += describe_tensor(tensor).nbytes
+            if bytes_read > _MOST_BYTES_READ:
+                return None
+            values = describe_tensor(tensor, values=True).values
+            if values and values.nans:
+                location = Location.near(nearest_module(node, variables), node_name(node))
+                return NonFinite(location, is_nan=True, nans=values.nans)
+    return None
+
+
+def _bad_batch(failure: Failure, found: NonFinite[Location] | None) -> str | None:
+    """Return a sentence that names the tensor and the sample, if the error's NaN came with the data."""
+    if found and found.location.filename and not (found.infinity or found).was_given:
+        return None  # The trace saw an operation make it.
+    for name, tensor in islice(dict(_data(failure)).items(), _MOST_READ):
+        values = failure.values(tensor)
+        if values is None or not shape_of(tensor):
+            continue
+        if values.nans:  # Data may hold NaNs that are masked out, so they must match those of the error.
+            is_first_saved = not found or found.nans in (0, values.nans)
+            is_at_fault = is_first_saved or any(tensor is each for each in failure.with_nans)
+        else:  # A mask holds infinities on purpose.
+            is_at_fault = values.infinities > 0 and "mask" not in name
+        if is_at_fault:
+            with unobserved():
+                index = (tensor.isnan() if values.nans else tensor.isinf()).nonzero()[0].tolist()
+            what = "NaN" if values.nans else "an infinity"
+            return (
+                f"The data already holds {what}: `{name}` has one in sample {index[0]} of this batch, "
+                f"at {index}. Unless you mask it out, clean the data or check how it is prepared."
+            )
+    return None
+
+
+def _data(failure: Failure) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the variables of the loops around the failure, and what the lines above it pass to a module."""
+    for frame, place in failure.places(users_only=True):
+        scope = scope_of(frame)
+        values = {name: scope.get(name) for loop in place.loops for name in targets_of(loop)}
+        for statement in statements_of(place.scope):
+            if isinstance(statement, ast.Assign) and statement.lineno <= frame.line:
+                for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+                    if is_module(peek(call.func, scope)) and not is_module(frame.receiver):
+                        values |= values_in(call.args, scope)
+        for name, value in values.items():
+            binding = last_binding(place.scope, name, frame.line)
+            sources = values_in([binding.value], scope) if isinstance(binding, ast.Assign) else {}
+            if not any(map(is_module, sources.values())):
+                tensors = tensors_among({name: value}).items()
+                yield from (pair for pair in tensors if not describe_tensor(pair[1]).requires_grad)

@@ -13,9 +13,10 @@ from torchdebug._introspect.module_paths import modules_in
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.source import quoted
 from torchdebug.errors.failure import Failure, shape_of
-from torchdebug.errors.operands import operands_of
+from torchdebug.errors.variables import operands_of
 
 Operand: TypeAlias = tuple[str, list[int]]
+"""The code of an operand, in backticks, and its shape."""
 
 _BROADCAST = re.compile(
     r"size of (?:the )?tensor (?:a )?\((\d+)\) must match the .*?\((\d+)\) at non-singleton dimension (\d+)"
@@ -47,7 +48,8 @@ def _view(failure: Failure, operands: list[Operand], wanted: list[int], count: i
     size = abs(math.prod(wanted))
     needs = f"a multiple of {size}" if -1 in wanted else size
     yield f"{subject} has {count} elements, but the shape {wanted} needs {needs}."
-    if not is_known or len(shape := operands[0][1]) < 2 or len(wanted) < 2:
+    shape = operands[0][1] if is_known else []
+    if len(shape) < 2 or len(wanted) < 2:
         return
     per_sample = math.prod(shape[1:])
     if wanted[0] not in (-1, shape[0]) and (wanted[1:] == [-1] or math.prod(wanted[1:]) == per_sample):
@@ -57,7 +59,7 @@ def _view(failure: Failure, operands: list[Operand], wanted: list[int], count: i
             f"For a row per sample, of {per_sample} values, use `.flatten(1)`. "
             f"For a row per step of a sequence, of {shape[2]}, use `.flatten(0, 1)`."
         )
-    elif len(wanted) == 2 < len(shape) and wanted[0] in (-1, shape[0]):
+    elif len(wanted) == 2 and len(shape) > 2 and wanted[0] in (-1, shape[0]):
         parts = modules_in(failure.calls[-1].module) if failure.calls else ()
         takers = [
             f"`{path}`"
@@ -77,7 +79,8 @@ def _join(failure: Failure, operands: list[Operand]) -> Iterator[str]:
             yield f"{pair}; they need the same {same}."
             return
         sizes = enumerate(zip(a, b, strict=False))
-        if along and (differing := [at for at, (x, y) in sizes if x != y and at != int(along[1])]):
+        differing = [at for at, (x, y) in sizes if x != y and along and at != int(along[1])]
+        if along and differing:
             yield f"{pair}: they differ in dimension {differing[0]}, and may only in dimension {along[1]}."
             yield from _rounded_size(failure, a, b)
             return
@@ -97,18 +100,16 @@ def _rounded_size(failure: Failure, a: list[int], b: list[int]) -> Iterator[str]
 
 def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
     name = failure.operation_name
-    if name in ("addmm", "baddbmm"):  # The bias comes first.
-        operands = operands[1:]
-    elif name == "linear":
+    if name == "linear":  # Leave out the bias.
         operands = operands[:2]
-    is_product = name in ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "linear") or isinstance(
-        getattr(failure.operation, "op", None), ast.MatMult
-    )
+    is_operator = isinstance(getattr(failure.operation, "op", None), ast.MatMult)
+    is_product = is_operator or name in ("matmul", "mm", "bmm", "mv", "linear")
     if not is_product or len(operands) != 2 or not all(shape for _, shape in operands):
         return
     (first, a), (second, b) = operands
     is_last = name == "linear" or len(b) == 1
-    if a[-1] != (inner := b[-1 if is_last else -2]):
+    inner = b[-1] if is_last else b[-2]
+    if a[-1] != inner:
         fits_transposed = not is_last and a[-1] == b[-1]
         hint = f" Transposing the last two dimensions of {second} would fit." if fits_transposed else ""
         yield (
@@ -125,12 +126,13 @@ def _broadcast(failure: Failure, operands: list[Operand], sizes: set[int]) -> It
                     f"{first} {a} and {second} {b} do not broadcast: shapes are lined up from the right, "
                     f"and dimension -{back} is {pair[0]} in one and {pair[1]} in the other."
                 )
-                yield from _rounded_size(failure, a, b) if a[1:2] == b[1:2] else ()
+                if a[1:2] == b[1:2]:
+                    yield from _rounded_size(failure, a, b)
                 return
 
 
 def _sides(failure: Failure, first: str, second: str, dimension: str) -> Iterator[str]:
-    """The two sides of an operator may be gone, but the message has their sizes in order."""
+    """Name the sizes of an operator's two sides from the message, for when their tensors are gone."""
     node = failure.operation
     is_operator = isinstance(node, ast.BinOp | ast.AugAssign) and not isinstance(node.op, ast.MatMult)
     if is_operator and failure.frame is failure.frames[-1]:
@@ -142,7 +144,6 @@ def _attention_mask(operands: list[Operand]) -> Iterator[str]:
     if len(operands) == 4 and all(len(shape) > 1 for _, shape in operands):
         (_, query), (_, key), _, (name, mask) = operands
         scores = [*query[:-1], key[-2]]
-        if any(
-            size not in (1, wanted) for size, wanted in zip(reversed(mask), reversed(scores), strict=False)
-        ):
+        pairs = zip(reversed(mask), reversed(scores), strict=False)
+        if any(size not in (1, wanted) for size, wanted in pairs):
             yield f"The mask {name} is {mask}, which does not broadcast to the attention scores, {scores}."

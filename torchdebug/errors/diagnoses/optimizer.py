@@ -1,4 +1,4 @@
-"""An optimizer that has no parameters, or whose parameters or state do not suit the update."""
+"""Diagnoses for an optimizer: no parameters, ones that do not suit the update, or an interrupted step."""
 
 import ast
 import re
@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from torchdebug._introspect.module_paths import class_name, modules_in
+from torchdebug._introspect.module_paths import class_name, weights_in
 from torchdebug._introspect.peek import attribute, entries, is_a, peek
 from torchdebug._introspect.source import called_name
-from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, tensors_of
+from torchdebug._torch_private.module_calls import is_module, plain_attributes_of
+from torchdebug._torch_private.optimizer_frames import is_creating_state, is_updating, parameter_in
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure
 
@@ -39,8 +40,7 @@ def _no_parameters(failure: Failure) -> Iterator[str]:
     ]
     models = owners or list(failure.variables.names.models.values())
     if len(models) == 1 and is_module(model := models[0]):
-        tensors = (each for _, part in modules_in(model) for each in tensors_of(part).values())
-        parameters = [each for each in tensors if is_a(each, nn.Parameter)]
+        parameters = [each for each in weights_in(model) if is_a(each, nn.Parameter)]
         if not parameters:
             yield f"{class_name(model)} has no parameters. {_why_unregistered(model)}".rstrip()
             return
@@ -70,22 +70,43 @@ def _why_unregistered(model: nn.Module) -> str:
 
 
 def _state_left_behind(failure: Failure) -> Iterator[str]:
-    optimizer = next(
-        (each.receiver for each in failure.frames if is_a(each.receiver, torch.optim.Optimizer)), None
-    )
-    for parameter, state in entries(attribute(optimizer, "state")):
+    for parameter, state in entries(attribute(_optimizer_in(failure), "state")):
         for name, value in entries(state):
-            # The count of steps is meant to stay on the CPU.
-            if (
-                is_tensor(parameter)
-                and is_tensor(value)
-                and name != "step"
-                and value.device != parameter.device
-            ):
+            is_state = name != "step"  # The count of steps is meant to stay on the CPU.
+            if is_state and is_tensor(parameter) and is_tensor(value) and value.device != parameter.device:
                 yield (
                     f"The optimizer's state (`{name}`) is on {value.device}, but its parameters are on "
-                    f"{parameter.device}. Move the model before `optimizer.load_state_dict` "
-                    "and the first step. "
-                    "To move the state now: `optimizer.load_state_dict(optimizer.state_dict())`."
+                    f"{parameter.device}. Move the model before `optimizer.load_state_dict` and the first "
+                    "step. To move the state now: `optimizer.load_state_dict(optimizer.state_dict())`."
                 )
                 return
+
+
+def _optimizer_in(failure: Failure) -> object:
+    receivers = (frame.receiver for frame in failure.frames if frame.runs("torch.optim"))
+    return next((each for each in receivers if is_a(each, torch.optim.Optimizer)), None)
+
+
+def interrupted_update(failure: Failure) -> Iterator[str]:
+    """Say what an optimizer's step that failed part way has left behind."""
+    frames = [frame for frame in failure.frames if frame.runs("torch.optim")]
+    optimizer = _optimizer_in(failure)
+    if (
+        optimizer is None or failure.calls or failure.backward
+    ):  # In those two cases the step's closure failed.
+        return
+    step = f"{type(optimizer).__name__}.step"
+    parameter = parameter_in(frames[-1].live)
+    name = failure.variables.parameter_name(parameter)
+    at = f"{name} ({describe_tensor(parameter)})" if name and is_tensor(parameter) else "a parameter"
+    if any(is_updating(frame.live) for frame in frames):
+        where = f", at {at}" if name else ""
+        yield (
+            f"{step} stopped part way{where}, so the update may be half applied, and "
+            "running it again would apply that part twice. Reload the weights and the optimizer's state."
+        )
+    elif any(is_creating_state(frame.live) for frame in frames):
+        left = "Nothing is left half built."
+        if any(key is parameter and state for key, state in entries(attribute(optimizer, "state"))):
+            left = "That state is left half built: make a new optimizer before you go on."
+        yield f"{step} was creating its state for {at}. {left}"

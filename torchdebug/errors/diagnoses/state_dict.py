@@ -52,6 +52,7 @@ def _layers(keys: list[str]) -> str:
 
 
 def _nested(given: object, missing: list[str]) -> str | None:
+    """Explain a checkpoint that holds the weights under one of its keys."""
     names = [
         f"`[{name!r}]`"
         for name, part in entries(given)
@@ -65,6 +66,7 @@ def _nested(given: object, missing: list[str]) -> str | None:
 
 
 def _prefixed(missing: list[str], unexpected: list[str]) -> str | None:
+    """Explain keys that differ from the model's only by a prefix."""
     saved = _prefixes(unexpected, missing)
     own = _prefixes(missing, unexpected)
     if len(saved) > 1:

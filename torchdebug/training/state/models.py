@@ -28,10 +28,13 @@ from torchdebug.training.events import Subscribers
 
 @dataclass(frozen=True)
 class ModulePath:
+    """Where a module is in its model."""
+
     path: str
     model: str
     """The variable that holds the whole model, or else its class."""
     is_selected: bool
+    """Whether `--modules` selects it, or a module around it."""
 
 
 class Models:
@@ -78,6 +81,7 @@ class Models:
             self._places.setdefault(module, ModulePath(path or ROOT, name, path in selected))
 
     def known(self) -> list[nn.Module]:
+        """Return the whole models, trained or not."""
         return [module for module, place in self._places.items() if place.path == ROOT]
 
     def named(self) -> list[tuple[str, nn.Module]]:
@@ -102,7 +106,7 @@ class Models:
         return self._places.get(module)
 
     def note_training(self, module: nn.Module) -> bool:
-        """Returns whether this is the first time."""
+        """Note a call of `module` with gradients, and return whether it is the first."""
         if module in self._trained:
             return False
         if module not in self._places and devices_of(module):
@@ -141,7 +145,7 @@ class Models:
                 yield f"{self._name(name, path)}.{attribute}", parameter
 
     def note_backward(self, roots: Iterable[Any]) -> None:
-        """Where no module is trained, the weights are what the first backward reaches."""
+        """If no module is trained, take the leaves of the first backward for the weights."""
         if not self._first_leaves and not self._stepped and next(self.parameters(), None) is None:
             nodes = walk(roots_of(roots))
             self._first_leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
@@ -151,7 +155,7 @@ class Models:
         self._stepped[optimizer] = None
 
     def optimizers(self) -> list[Optimizer]:
-        """Return those that have stepped; before any has, the newest that holds trained weights."""
+        """Return the optimizers that have stepped; before any has, the newest that holds trained weights."""
         if self._stepped:
             return list(self._stepped)
         weights = {id(parameter) for _, parameter in self.parameters()} or self._first_leaves
@@ -163,7 +167,7 @@ class Models:
         optimizers = self.optimizers()
         weights: list[Tensor] = [weight for model in self.known() for weight in model.parameters()]
         weights += [weight for optimizer in optimizers for weight in parameters_of(optimizer)]
-        gradients = [gradient for weight in weights if (gradient := gradient_of(weight)) is not None]
+        gradients = [gradient for gradient in map(gradient_of, weights) if gradient is not None]
         entries = [entry for optimizer in optimizers for entry in optimizer.state.values()]
         return weights, gradients, list(tensors_in(entries, 2))
 
@@ -173,12 +177,13 @@ class Models:
         return self.expects_updates
 
     def check_globs(self) -> None:
-        if (glob := next((glob for glob in self._globs if glob not in self._matched), None)) is None:
+        """Raise `OptionError` if a glob of `--modules` has matched no module."""
+        glob = next((glob for glob in self._globs if glob not in self._matched), None)
+        if glob is None:
             return
         paths = [place.path for place in self._places.values() if place.path != ROOT]
-        close = difflib.get_close_matches(glob, paths, n=3, cutoff=0.5) or sorted(
-            paths, key=lambda path: path.count(".")
-        )
+        shallowest = sorted(paths, key=lambda path: path.count("."))
+        close = difflib.get_close_matches(glob, paths, n=3, cutoff=0.5) or shallowest
         like = printable(listed(close[:3]))
         hint = f"paths look like {like}" if close else "the cell calls no module with children"
         raise OptionError(f"--modules {glob!r} matches no module; {hint} (see model.named_modules())")

@@ -15,13 +15,13 @@ from torchdebug.training.state import RunState
 
 
 class Names:
-    """Searches the variables of the running code, which is slow: never call it in a steady step."""
+    """Looks up the user's variables. That is slow, so use it only once there is a finding to word."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
 
     def variables(self) -> list[tuple[str, object]]:
-        """Return those of the user's running functions, innermost first, and then the globals."""
+        """Return the variables of the user's running functions, innermost first, and then the globals."""
         scopes = [
             *(locals_of(frame) for frame in users_frames() if is_function(frame.f_code)),
             self._state.namespace,

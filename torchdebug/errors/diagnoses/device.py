@@ -1,4 +1,4 @@
-"""Running out of memory: what was asked for, what was in the way, and what state it left."""
+"""Diagnoses for failures of the device itself: it has run out of memory, or CUDA has broken down."""
 
 import heapq
 import math
@@ -9,12 +9,13 @@ from itertools import combinations, zip_longest
 import torch
 
 from torchdebug._introspect.module_paths import class_name
+from torchdebug._torch_private.cuda import device_fault
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug._util.describe import describe_tensor
 from torchdebug._util.oom import out_of_memory
 from torchdebug._util.sizes import GIB, MIB, format_size, parse_size
 from torchdebug._util.text import listed
-from torchdebug.errors.diagnoses import in_backward, interrupted_update
+from torchdebug.errors.diagnoses import backward, optimizer
 from torchdebug.errors.failure import Failure, shape_of, squeezed
 from torchdebug.errors.losses import is_in_loss_function
 
@@ -25,15 +26,32 @@ _FIGURES = re.compile(
     re.DOTALL,
 )
 _ALLOWED = re.compile(rf"{_SIZE} allowed")
-_LARGEST_CONTEXT = GIB
+_LARGEST_CONTEXT = GIB  # What CUDA itself may take on a device.
 _SMALLEST_LISTED = MIB
 _MOST_LISTED = 3
 # Beside the request or a larger tensor, one below this share is of no account.
 _LEAST_SHARE = 0.1
-_BLOWN_UP = 16
+_BLOWN_UP = 16  # A broadcast this many times larger than its operands is blamed.
 
 
-def diagnose(failure: Failure) -> Iterator[str]:
+def broken(failure: Failure) -> Iterator[str]:
+    """Explain a CUDA error after which the process can no longer use the device."""
+    if not failure.is_device_broken:
+        return
+    fault = device_fault() or ""
+    if fault.rpartition(": ")[2] not in failure.message:
+        yield f"This error follows from an earlier one, which the GPU still reports: {fault}."
+    yield (
+        "The line and the module above are unreliable: CUDA reports a failed kernel at some later call. "
+        "This process cannot use the GPU again, so restart it (in a notebook, restart the kernel)."
+    )
+    is_assert = "assert" in failure.message + fault
+    usual = " A device-side assert is usually an index or a label out of range." if is_assert else ""
+    yield f"To find the real line, run on the CPU, or set CUDA_LAUNCH_BLOCKING=1 before CUDA starts.{usual}"
+
+
+def full(failure: Failure) -> Iterator[str]:
+    """Say what was asked for, what was in the way, and what state the failure has left."""
     if (oom := out_of_memory(failure.error)) is None:
         return
     # A run's decisions state the request and the phase themselves.
@@ -42,14 +60,15 @@ def diagnose(failure: Failure) -> Iterator[str]:
         wanted = f", asking for {format_size(oom.wanted)}" if oom.wanted else ""
         yield f"{what}{_phase(failure)}{wanted}."
     if failure.backward and failure.backward.location and failure.backward.location.filename:
-        yield from in_backward.diagnose(failure)
+        yield from backward.failed_operation(failure)
     if broadcast := next(_broadcasts(failure, oom.wanted), None):
         yield broadcast
     else:
         yield from _largest(failure, oom.wanted)
         yield from _device(failure, oom.wanted)
-        yield from failure.run.memory if failure.run else ()
-    yield from interrupted_update.diagnose(failure)
+        if failure.run:
+            yield from failure.run.memory
+    yield from optimizer.interrupted_update(failure)
     if failure.run is None:
         yield f"It is not retried, because {failure.host.not_retried()}."
 
@@ -59,19 +78,20 @@ def _phase(failure: Failure) -> str:
         return " in backward, in the loss"
     if failure.backward:
         location = failure.backward.location
-        near = f", near {location.layer}" if location and location.path and not location.filename else ""
-        return f" in backward{near}"
+        if location and location.layer and not location.filename:
+            return f" in backward, near {location.layer}"
+        return " in backward"
     if is_in_loss_function(failure.frames):
         return " in the loss"
+    if failure.calls and failure.calls[-1].method == "__init__":
+        return f" while building a {class_name(failure.calls[-1].module)}"
     if failure.calls:
-        if failure.calls[-1].method == "__init__":
-            return f" while building a {class_name(failure.calls[-1].module)}"
         return f" in {failure.calls[-1].method}, in {failure.name_of(failure.calls[-1])}"
     return " in the optimizer's step" if failure.inside("torch.optim") else ""
 
 
 def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
-    """Two operands whose broadcast is far larger than either, and just the size that was refused."""
+    """Blame two operands whose broadcast is far larger than either, and of the size that was refused."""
     _, tensors = failure.functional()
     in_loss = [(f"the {name}", tensors[name]) for name in ("input", "target") if name in tensors]
     for (first, x), (second, y) in combinations(in_loss or failure.operands(by_shape=True), 2):
@@ -85,8 +105,9 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
             math.isclose(count * size, wanted, rel_tol=0.02, abs_tol=2 * MIB) for size in (1, 2, 4, 8)
         )
         if is_legal and is_refused and count >= _BLOWN_UP * max(math.prod(a), math.prod(b)):
-            is_slip = len(a) != len(b) and squeezed(a) == squeezed(b)
-            advice = " If they should pair up element by element, give them the same shape." * is_slip
+            advice = ""
+            if len(a) != len(b) and squeezed(a) == squeezed(b):
+                advice = " If they should pair up element by element, give them the same shape."
             yield f"That is {first} {a} and {second} {b} broadcast to {shape}.{advice}"
 
 
@@ -98,19 +119,19 @@ def _largest(failure: Failure, wanted: int | None) -> Iterator[str]:
     for name, tensor in variables.tensors:
         named.setdefault(id(tensor), (name, tensor))
     is_host = "CPU" in failure.message or isinstance(failure.error, MemoryError)
-    sized = ((_bytes_of(tensor), name, tensor) for name, tensor in named.values())
-    large = [
-        (size, name, describe_tensor(tensor)) for size, name, tensor in sized if size >= _SMALLEST_LISTED
-    ]
-    here = [each for each in large if (each[2].device == "cpu") == is_host]
-    largest = heapq.nlargest(_MOST_LISTED, here, key=lambda each: each[0])
-    least = max([wanted or 0, *(size for size, *_ in largest)]) * _LEAST_SHARE
-    if entries := [f"{name} ({info}, {format_size(size)})" for size, name, info in largest if size >= least]:
+    large = []
+    for name, tensor in named.values():
+        size = _bytes_of(tensor)
+        if size >= _SMALLEST_LISTED and (describe_tensor(tensor).device == "cpu") == is_host:
+            large.append((size, f"{name} ({describe_tensor(tensor)}, {format_size(size)})"))
+    largest = heapq.nlargest(_MOST_LISTED, large, key=lambda pair: pair[0])
+    least = max([wanted or 0, *(size for size, _ in largest)]) * _LEAST_SHARE
+    if entries := [text for size, text in largest if size >= least]:
         yield f"Largest tensors in reach: {listed(entries)}."
 
 
 def _bytes_of(tensor: torch.Tensor) -> int:
-    """An expanded view takes no more than its storage."""
+    """Return the tensor's size, or its storage's if that is less, as for an expanded view."""
     with without_overrides():
         if tensor.layout is not torch.strided or tensor.is_nested or has_own_dispatch(tensor):
             return describe_tensor(tensor).nbytes
@@ -118,18 +139,17 @@ def _bytes_of(tensor: torch.Tensor) -> int:
 
 
 def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
-    """From the figures in CUDA's message, which were taken at the moment of failure."""
+    """Say what fills the device, from the figures in CUDA's message, which date from the failure."""
     if not wanted or not (figures := _FIGURES.search(failure.message)):
         return
     capacity, free, allocated, cached = (
         parse_size(each).of(0) if float(each.split()[0]) else 0 for each in figures.groups()
     )
     others = capacity - free - allocated - cached
+    would_fit_with_the_cache = cached + free >= wanted > free and cached > capacity / 20
     if wanted > capacity:
         yield f"That is more than the whole device has, {format_size(capacity)}."
-    elif not failure.run and (
-        cached >= wanted or (cached + free >= wanted > free and cached > capacity / 20)
-    ):
+    elif not failure.run and (cached >= wanted or would_fit_with_the_cache):
         yield (
             f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces "
             f"too small for this. Try `{failure.host.expandable_segments}`."
