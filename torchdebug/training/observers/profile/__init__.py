@@ -1,6 +1,5 @@
 """Finds out where the memory of a step goes, and from that what would fit.
 
-`allocations` logs what the operators of a few steps allocate and free. `stretch` turns a log into bytes by
-kind over time, `advice` finds what would lower the peak, and `profiler` chooses the steps and writes the
-report.
+`profiler` chooses the steps. For each *stretch* of one (a forward with its backward, or an update),
+`recording` runs a log of `allocations`, and `stretch` adds it up. `summary` writes the report from those.
 """

@@ -1,28 +1,19 @@
 """What would lower the peak of a step that has been profiled."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from torchdebug.reports.timeline import ACTIVATIONS, STATE, WEIGHTS, Advice
-from torchdebug.training.observers.profile.stretch import (
-    CACHE,
-    OLD_GRADIENT,
-    OLD_OUTPUT,
-    OUTPUT,
-    Levels,
-    Stretch,
-)
+from torchdebug.training.observers.profile.allocations import Tag
+from torchdebug.training.observers.profile.stretch import Levels, ProfiledStep, Stretch
 
+# A change that saves less than this share of the peak is not worth a line.
 _LEAST_SHARE = 0.02
 
 
-def advice_for(
-    stretches: Sequence[Stretch], *, is_checkpointed: bool, wanted: int | None
-) -> Iterator[Advice]:
-    """Yield each change that would lower the peak of these stretches, which are one step's.
-
-    If the step failed, `wanted` is what it asked for last.
-    """
-    changes: dict[str, Callable[[Stretch], Levels]] = {
+def advice_for(step: ProfiledStep, *, is_checkpointed: bool) -> Iterator[Advice]:
+    """Yield each change that would lower the step's peak, with the bytes that it would save."""
+    # Each function returns what its change would free, at each time of a stretch.
+    changes: dict[str, Callable[[Stretch], Levels | int]] = {
         "pass `use_cache=False`, as training needs no key-value cache": _cache,
         "keep only the loss, and not the model's other outputs": _kept_outputs,
         "call `zero_grad()` before forward, and not after it": _stale_gradients,
@@ -31,49 +22,44 @@ def advice_for(
     }
     if not is_checkpointed:
         changes["turn checkpointing on, with --checkpoint all"] = lambda each: each.levels[ACTIVATIONS] // 2
-    if wanted is not None and stretches[-1].landmarks is not None:
-        yield Advice("halve the batch", (int(stretches[-1].scaling[-1]) + wanted) // 2)
-    peak = max(each.peak for each in stretches)
+    if step.wanted is not None and step.update is None and step.forward is not None:
+        yield Advice("halve the batch", (int(step.forward.scaling[-1]) + step.wanted) // 2)
+    peak = step.peak
     for action, freed in changes.items():
-        gain = peak - max(int((each.total - freed(each)).max()) for each in stretches)
+        gain = peak - max(int((each.total - freed(each)).max()) for each in step.stretches)
         if gain > _LEAST_SHARE * peak:
             yield Advice(action, gain)
 
 
-def _tagged(stretch: Stretch, tag: str) -> Levels:
-    return stretch.level_of(block for block in stretch.blocks if block.tag == tag)
-
-
 def _cache(stretch: Stretch) -> Levels:
-    return _tagged(stretch, CACHE)
+    return stretch.level_of(stretch.tagged(Tag.CACHE))
 
 
 def _kept_outputs(stretch: Stretch) -> Levels:
-    """Those of the last step, and those of this one that outlive their part in backward."""
-    kept = stretch.level_of(
-        each for each in stretch.blocks if each.tag == OUTPUT and each.died >= stretch.length
-    )
-    kept[: (stretch.landmarks and stretch.landmarks.backward) or stretch.length] = 0
-    return kept + _tagged(stretch, OLD_OUTPUT)
+    """Count the last step's outputs and, once backward has begun, those of this step that outlive it."""
+    kept = stretch.level_of(each for each in stretch.tagged(Tag.OUTPUT) if each.died >= stretch.length)
+    kept[: stretch.backward_start or stretch.length] = 0
+    return kept + stretch.level_of(stretch.tagged(Tag.OLD_OUTPUT))
 
 
-def _stale_gradients(stretch: Stretch) -> Levels:
-    start = stretch.landmarks and stretch.landmarks.backward
-    return stretch.level_of(
-        each for each in stretch.blocks if each.tag == OLD_GRADIENT and each.died <= (start or -1)
-    )
+def _stale_gradients(stretch: Stretch) -> Levels | int:
+    """Count the last step's gradients, if they were freed between forward and backward."""
+    start = stretch.backward_start
+    if not start:
+        return 0
+    return stretch.level_of(each for each in stretch.tagged(Tag.OLD_GRADIENT) if each.died <= start)
 
 
-def _half_precision(stretch: Stretch) -> Levels:
+def _half_precision(stretch: Stretch) -> Levels | int:
     """Autocast halves most activations, and adds a half-size copy of the weights."""
     wide = [block for block in stretch.activations if block.is_float32]
     is_wide = sum(each.nbytes for each in wide) > 0.8 * sum(each.nbytes for each in stretch.activations)
-    return (
-        (stretch.level_of(wide) - stretch.levels[WEIGHTS]) // 2 * (is_wide and stretch.landmarks is not None)
-    )
+    if not is_wide or stretch.landmarks is None:
+        return 0
+    return (stretch.level_of(wide) - stretch.levels[WEIGHTS]) // 2
 
 
-def _optimizer_state(stretch: Stretch) -> Levels:
-    """8 bits keep a quarter of it. An optimizer with one value for each weight is lean already."""
+def _optimizer_state(stretch: Stretch) -> Levels | int:
+    """8 bits keep a quarter of the state. An optimizer with one value for each weight is lean already."""
     state = stretch.levels[STATE]
-    return state * 3 // 4 * int(state.max() > 1.5 * stretch.trained)
+    return state * 3 // 4 if state.max() > 1.5 * stretch.trained else 0

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,22 @@ NEVER = 2**62
 MOST_OPERATORS = 200_000
 
 
+class Tag(Enum):
+    """What a block is known to be. The old ones are left from the step before."""
+
+    INPUT = auto()
+    OUTPUT = auto()
+    OLD_OUTPUT = auto()
+    CACHE = auto()  # A transformer's key-value cache.
+    OLD_GRADIENT = auto()
+    NEW_GRADIENT = auto()
+    NEW_STATE = auto()  # The optimizer's.
+
+
 @dataclass(slots=True, eq=False)
 class Block:
+    """One storage, with the times at which it was allocated and freed."""
+
     nbytes: int
     born: int
     """-1 if it is older than the log."""
@@ -32,7 +47,7 @@ class Block:
     side: int = 0
     """Its number of rows, if it is a square matrix of no layer's width, such as one of similarities."""
     died: int = NEVER
-    tag: str = ""
+    tag: Tag | None = None
 
 
 def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
@@ -43,7 +58,7 @@ def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> Iterator[Unt
 
 
 class AllocationLog(OperationMode):
-    """It keeps no tensor alive, and sees no buffer that lives only inside an operator."""
+    """A dispatch mode that logs results. It keeps none alive, and sees no operator's internal buffers."""
 
     def __init__(self, device: torch.device, weights: Iterable[Tensor]) -> None:
         super().__init__()
@@ -51,7 +66,7 @@ class AllocationLog(OperationMode):
         self.time = 0
         self.blocks: list[Block] = []
         self.nodes: list[tuple[int, int]] = []
-        """From each time on, the number of the autograd node that was running."""
+        """Pairs of a time in backward and the number of the autograd node that was running."""
         self.is_in_backward = False
         self._backward: int | None = None
         self._live: dict[int, tuple[weakref.ref[UntypedStorage], Block]] = {}
@@ -60,7 +75,8 @@ class AllocationLog(OperationMode):
 
     def enter(self, storage: UntypedStorage, born: int = -1) -> Block:
         if (key := id(storage)) not in self._live:
-            self.blocks.append(block := Block(storage.nbytes(), born))
+            block = Block(storage.nbytes(), born)
+            self.blocks.append(block)
             self._live[key] = weakref.ref(storage, partial(self._freed, key)), block
         return self._live[key][1]
 
@@ -84,16 +100,21 @@ class AllocationLog(OperationMode):
                     block = self.enter(storage, self.time)
                     block.is_like_weight = self._is_like_weight(tensor, arguments)
                     block.is_float32 = tensor.dtype is torch.float32
-                    if len(sizes := _sizes(tensor)) == 2 and sizes[0] == sizes[1] not in self._widths:
+                    sizes = _sizes(tensor)
+                    if len(sizes) == 2 and sizes[0] == sizes[1] and sizes[0] not in self._widths:
                         block.side = sizes[0]
-        if self.is_in_backward and (node := running_node()) and (number := number_of(node)) is not None:
-            self._backward = backward_id() if self._backward is None else self._backward
+        node = running_node() if self.is_in_backward else None
+        number = None if node is None else number_of(node)
+        if number is not None:
+            if self._backward is None:
+                self._backward = backward_id()
             if backward_id() == self._backward:  # A backward inside a node has numbers of its own.
                 self.nodes.append((self.time, number))
         self.time += 1
 
     def _is_like_weight(self, tensor: Tensor, arguments: Any) -> bool:
-        if tensor.is_nested or (sizes := _sizes(tensor)) not in self._weight_shapes:
+        sizes = _sizes(tensor)
+        if tensor.is_nested or sizes not in self._weight_shapes:
             return False
         inputs = tensors_in(arguments, 3)
         if not self.is_in_backward and any(each.dim() and _sizes(each) != sizes for each in inputs):
@@ -107,4 +128,5 @@ class AllocationLog(OperationMode):
 
 
 def _sizes(tensor: Tensor) -> tuple[int, ...]:
+    """Return the shape in a form that transposing and squeezing do not change."""
     return () if tensor.is_nested else tuple(sorted(size for size in tensor.shape if size != 1))

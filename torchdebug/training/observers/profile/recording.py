@@ -1,22 +1,16 @@
-"""Records one stretch of a step: starts the log, marks what happens in it, and adds it up."""
+"""Records a forward with its backward, or an update: starts a log, marks events in it, and adds it up."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor, UntypedStorage, nn
 
+from torchdebug._introspect.tensors import rows_in
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.timeline import GRADIENTS, OTHER, STATE, WEIGHTS
-from torchdebug.training.observers.profile.allocations import AllocationLog, storages_on
-from torchdebug.training.observers.profile.stretch import (
-    INPUT,
-    NEW_GRADIENT,
-    NEW_STATE,
-    OLD_GRADIENT,
-    Landmarks,
-    Stretch,
-)
+from torchdebug.training.observers.profile.allocations import AllocationLog, Tag, storages_on
+from torchdebug.training.observers.profile.stretch import Landmarks, Mark, Stretch
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_stateless
 
@@ -32,19 +26,22 @@ def model_bytes(state: RunState) -> dict[str, int]:
 
 
 class Recording:
-    def __init__(
-        self, state: RunState, known: Iterable[tuple[UntypedStorage, str]], *, is_update: bool
-    ) -> None:
-        """`known` has the storages of earlier outputs, each with its tag."""
+    """Logs allocations from its creation until `stop` or `finish`."""
+
+    def __init__(self, state: RunState, outputs: Mapping[UntypedStorage, Tag], *, is_update: bool) -> None:
+        """`outputs` has the storages that the model returned earlier, and that are still alive."""
         state.monitor.measure()
+        self.is_update = is_update
+        self.rows = 0
+        self.shapes: list[tuple[int, ...]] = []
         self._state = state
         self._device = state.monitor.meter.device
         weights, gradients, optimizer_state = state.models.tensors()
         self._log = AllocationLog(self._device, weights)
         self.landmarks = None if is_update else Landmarks()
-        for storage, tag in known:
-            self._log.enter(storage).tag = tag
-        self.tag(gradients, OLD_GRADIENT)
+        for storage, tag in list(outputs.items()):
+            self._log.enter(storage).tag = Tag.CACHE if tag == Tag.CACHE else Tag.OLD_OUTPUT
+        self._tag_older(gradients, Tag.OLD_GRADIENT)
         self._trained = self._bytes(each for each in weights if each.requires_grad)
         self._resting = {WEIGHTS: self._bytes(weights), STATE: self._bytes(optimizer_state)}
         self._start = state.monitor.meter.read()
@@ -52,37 +49,40 @@ class Recording:
         self._in_use = self._start.allocated + moved_bytes()
         self._log.start()
 
-    def tag(self, tensors: Iterable[Tensor], tag: str) -> None:
+    def tag(self, tensors: Iterable[Tensor], tag: Tag) -> None:
+        """Say what these tensors are, if the log has them. An old gradient stays one."""
         for storage in storages_on(self._device, tensors):
-            if tag in (INPUT, OLD_GRADIENT):  # These are older than the log, or else are known already.
-                block = self._log.block_of(storage) or self._log.enter(storage)
-                block.tag = block.tag or tag * (block.born < 0)
-            elif (found := self._log.block_of(storage)) and found.tag != OLD_GRADIENT:
-                found.tag = tag
+            block = self._log.block_of(storage)
+            if block is not None and block.tag != Tag.OLD_GRADIENT:
+                block.tag = tag
 
-    def tag_inputs(self, tensors: Iterable[Tensor]) -> None:
-        """A slice of a data set takes no memory of its own."""
-        sized = ((each, storages_on(self._device, [each])) for each in tensors)
-        self.tag([each for each, found in sized if 2 * each.nbytes > bytes_of(found)], INPUT)
+    def note_inputs(self, inputs: list[Tensor]) -> None:
+        self.rows = rows_in(inputs)
+        self.shapes = [tuple(each.shape) for each in inputs if not each.is_nested]
+        # A small slice of a data set takes no memory of its own.
+        self._tag_older([each for each in inputs if 2 * each.nbytes > self._bytes([each])], Tag.INPUT)
 
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
+        """Mark the start and the end of a module's call. One that raises is left open."""
         marks = self.landmarks
         log = self._log
         path = self._state.models.path_of(module)
         assert marks is not None
-        caller = marks.by_time[-1][2]
+        caller = marks.by_time[-1].module
         started = log.time
         name = caller if path is None else self._state.models.name_of(path)
-        marks.by_time.append((started, next_number(), name))
+        marks.by_time.append(Mark(started, next_number(), name))
         is_layer = next(module.children(), None) is None and next(module.parameters(), None) is not None
         marks.depth += 1
         yield
         marks.depth -= 1
-        marks.by_time.append((log.time, next_number(), caller))
-        if is_layer or (not marks.depth and marks.head_end <= started and not is_stateless(module)):
+        marks.by_time.append(Mark(log.time, next_number(), caller))
+        is_model_without_layers = marks.depth == 0 and marks.head_end <= started and not is_stateless(module)
+        if is_layer or is_model_without_layers:
             marks.head_start = started if is_layer else log.time
-            marks.head_end, marks.head_end_node = log.time, next_number()
+            marks.head_end = log.time
+            marks.head_end_node = next_number()
 
     def begin_backward(self) -> None:
         if self.landmarks is not None and self.landmarks.backward is None:
@@ -93,20 +93,29 @@ class Recording:
         self._log.stop()
         self._log.close()
 
-    def finish(self, *, has_failed: bool) -> Stretch:
+    def finish(self, *, is_cut_short: bool) -> Stretch:
         _, gradients, optimizer_state = self._state.models.tensors()
-        if self.landmarks is None:
-            self.tag(optimizer_state, NEW_STATE)
+        if self.is_update:
+            self.tag(optimizer_state, Tag.NEW_STATE)
         else:
-            self.tag(gradients, NEW_GRADIENT)
+            self.tag(gradients, Tag.NEW_GRADIENT)
         self.stop()
         older = sum(block.nbytes for block in self._log.blocks if block.born < 0)
         resting = {**self._resting, OTHER: max(0, self._in_use - older - sum(self._resting.values()))}
         stretch = Stretch(self._log, resting, self._trained, self.landmarks)
         peak = self._state.monitor.meter.read().peak
-        if not (has_failed or self._has_moved or MOVED) and (peak > self._start.peak or peak < stretch.peak):
-            stretch.match(peak)
+        # The meter's peak is the whole step's, so it may come from before this stretch.
+        is_own_peak = peak > self._start.peak or peak < stretch.peak
+        if is_own_peak and not (is_cut_short or self._has_moved or MOVED):
+            stretch.match_peak(peak)
         return stretch
+
+    def _tag_older(self, tensors: Iterable[Tensor], tag: Tag) -> None:
+        """Enter tensors that were allocated before the log began. One that has a tag keeps it."""
+        for storage in storages_on(self._device, tensors):
+            block = self._log.enter(storage)
+            if block.born < 0 and block.tag is None:
+                block.tag = tag
 
     def _bytes(self, tensors: Iterable[Tensor]) -> int:
         return bytes_of(storages_on(self._device, tensors))

@@ -1,55 +1,56 @@
-"""The memory of one forward and backward, or of one update, by kind and operator by operator."""
+"""The memory of a *stretch* (a forward with its backward, or an update), by kind, after each operator."""
 
 import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchdebug.reports.timeline import ACTIVATIONS, GRADIENTS, KINDS, LOGITS, OTHER, STATE, WEIGHTS, Moment
-from torchdebug.training.observers.profile.allocations import AllocationLog, Block
+from torchdebug.training.observers.profile.allocations import AllocationLog, Block, Tag
 
 Levels = NDArray[np.int64]
-
-# What a block is known to be.
-INPUT = "input"
-OUTPUT = "output"
-CACHE = "key-value cache"
-OLD_OUTPUT = "last step's output"
-OLD_GRADIENT = "last step's gradient"
-NEW_GRADIENT = "new gradient"
-NEW_STATE = "new optimizer state"
+"""A number of bytes for each time in a log."""
 
 _MOMENTS_A_PHASE = 100
 _KINDS_BY_TAG = {
-    INPUT: OTHER,
-    OLD_OUTPUT: LOGITS,
-    OLD_GRADIENT: GRADIENTS,
-    NEW_GRADIENT: GRADIENTS,
-    NEW_STATE: STATE,
-    CACHE: ACTIVATIONS,
+    Tag.INPUT: OTHER,
+    Tag.OLD_OUTPUT: LOGITS,
+    Tag.OLD_GRADIENT: GRADIENTS,
+    Tag.NEW_GRADIENT: GRADIENTS,
+    Tag.NEW_STATE: STATE,
+    Tag.CACHE: ACTIVATIONS,
 }
+
+
+class Mark(NamedTuple):
+    """From this time in the log, and from this autograd node on, `module` was running."""
+
+    time: int
+    node: int
+    module: str | None
 
 
 @dataclass
 class Landmarks:
-    """Times in a log, and which module was running from each time and each autograd node on."""
+    """The times in a log that divide it into modules, and into forward, loss and backward."""
 
-    by_time: list[tuple[int, int, str | None]] = field(default_factory=lambda: [(0, 0, None)])
+    by_time: list[Mark] = field(default_factory=lambda: [Mark(0, 0, None)])
     head_start: int = 0
-    """When the last layer with weights was called. What is allocated from then on is logits and loss."""
+    """When the head, the last layer with weights, was called. From then on, tensors are logits and loss."""
     head_end: int = 0
     head_end_node: int = 0
     backward: int | None = None
     failed_in_loss: bool = False
     depth: int = 0
-    """Of the calls that have not returned. After a failure in forward, no loss has begun."""
+    """How many calls have not returned. It stays above 0 after a failure in forward."""
 
 
 class Stretch:
-    """A log that has been added up. It is plain numbers, and holds no tensor."""
+    """An `AllocationLog` that has been added up. It is plain numbers, and holds no tensor."""
 
     def __init__(
         self, log: AllocationLog, resting: dict[str, int], trained: int, landmarks: Landmarks | None
@@ -62,6 +63,7 @@ class Stretch:
         self.blocks = log.blocks
         self.length = log.time + 1
         self.landmarks = landmarks
+        self.backward_start = None if landmarks is None else landmarks.backward
         self._nodes = log.nodes
         self.phases = self._phases()
         loss_end = self.phases.get("loss", (0, 0))[1]
@@ -70,9 +72,11 @@ class Stretch:
             kind: self.level_of(block for block in self.blocks if kinds[block] == kind) + resting.get(kind, 0)
             for kind in KINDS
         }
-        scaling = [each for each in self.blocks if kinds[each] in (ACTIVATIONS, LOGITS) or each.tag == INPUT]
+        scaling = [
+            each for each in self.blocks if kinds[each] in (ACTIVATIONS, LOGITS) or each.tag == Tag.INPUT
+        ]
         self.scaling = self.level_of(scaling)
-        """What grows in proportion to the batch."""
+        """The bytes that grow in proportion to the batch."""
         self.largest_scaling_block = max((each.nbytes for each in scaling), default=0)
         self.activations = [block for block in self.blocks if kinds[block] == ACTIVATIONS]
 
@@ -84,15 +88,19 @@ class Stretch:
     def peak(self) -> int:
         return int(self.total.max())
 
+    def tagged(self, tag: Tag) -> list[Block]:
+        return [block for block in self.blocks if block.tag == tag]
+
     def level_of(self, blocks: Iterable[Block]) -> Levels:
+        """Return how many bytes of these blocks were allocated at each time."""
         changes = np.zeros(self.length + 1, np.int64)
         for block in blocks:
             changes[max(block.born, 0)] += block.nbytes
             changes[min(block.died, self.length)] -= block.nbytes
         return changes.cumsum()[:-1]
 
-    def match(self, measured: int) -> None:
-        """Make the peak the allocator's, which also saw operators' own buffers and older tensors' ends."""
+    def match_peak(self, measured: int) -> None:
+        """Correct the peak to the allocator's. The log misses operators' own buffers, and some frees."""
         at = int(self.total.argmax())
         extra = measured - self.peak
         if extra < 0:
@@ -107,15 +115,16 @@ class Stretch:
         return next(name for name, (start, end) in self.phases.items() if start <= time < end)
 
     def module_at(self, time: int) -> str | None:
-        if self.landmarks is None or (phase := self.phase_at(time)) == "loss":
+        phase = self.phase_at(time)
+        if self.landmarks is None or phase == "loss":
             return None
         marks = self.landmarks.by_time
         if phase == "forward":
-            return marks[bisect.bisect_right(marks, time, key=lambda mark: mark[0]) - 1][2]
-        node = (
-            self._nodes[max(0, bisect.bisect_right(self._nodes, (time, 2**64)) - 1)][1] if self._nodes else 0
-        )
-        return marks[bisect.bisect_right(marks, node, key=lambda mark: mark[1]) - 1][2]
+            return marks[bisect.bisect_right(marks, time, key=lambda mark: mark.time) - 1].module
+        # In backward it is the module whose forward made the node that is running.
+        index = bisect.bisect_right(self._nodes, time, key=lambda entry: entry[0]) - 1
+        node = self._nodes[max(0, index)][1] if self._nodes else 0
+        return marks[bisect.bisect_right(marks, node, key=lambda mark: mark.node) - 1].module
 
     def moments(self) -> list[Moment]:
         """Return the highest moment of each short run of operators, and the last moment of all."""
@@ -130,16 +139,15 @@ class Stretch:
         return moments
 
     def _phases(self) -> dict[str, tuple[int, int]]:
-        if (marks := self.landmarks) is None:
+        """Return the start and the end of each phase. The loss lasts until backward reaches the head."""
+        marks = self.landmarks
+        if marks is None:
             return {"update": (0, self.length)}
-        layers = (time for time, node in self._nodes if node < marks.head_end_node)
-        bounds = (
-            0,
-            self.length if marks.depth and not marks.failed_in_loss else marks.head_end,
-            next(layers, self.length),
-            self.length,
-        )
-        spans = zip(("forward", "loss", "backward"), pairwise(bounds), strict=True)
+        failed_in_forward = marks.depth > 0 and not marks.failed_in_loss
+        loss_start = self.length if failed_in_forward else marks.head_end
+        loss_end = next((time for time, node in self._nodes if node < marks.head_end_node), self.length)
+        bounds = pairwise((0, loss_start, loss_end, self.length))
+        spans = zip(("forward", "loss", "backward"), bounds, strict=True)
         return {name: (start, end) for name, (start, end) in spans if start < end}
 
     def _kind(self, block: Block, loss_end: int) -> str:
@@ -166,8 +174,9 @@ class ProfiledStep:
     unprofiled_peak: int = 0
     """The step's peak, if it lay outside the stretches, as a frozen teacher's may."""
     whole_logits: int = 0
+    """The bytes of the logits, if they were too small for the loss to go by chunks."""
     wanted: int | None = None
-    """What the operator that failed asked for."""
+    """The bytes that the step failed to allocate, if it ran out of memory."""
 
     @property
     def stretches(self) -> list[Stretch]:
