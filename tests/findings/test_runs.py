@@ -12,7 +12,7 @@ import torchdebug
 from tests.findings.programs import FAULTY, LOSS, SCALED, SCALER, SETUP, loop
 from tests.support import run_in_kernel, text_of
 from tests.training.faults import FailAt
-from torchdebug.training.observers.findings.uncleared_gradients import UnclearedGradients
+from torchdebug.training.observers.findings.clearing import UnclearedGradients
 
 MAGIC = "%%train_step -o report --reset never"
 NORM = "torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()"

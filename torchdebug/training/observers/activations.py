@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,8 @@ _INDEX = re.compile(r"\.\d+\b")
 
 
 class ActivationSurvey(Observer):
+    """Notes which module made each node in the first forward, and reads the graph before its backward."""
+
     wants_submodules = True
 
     def __init__(self, models: Models) -> None:
@@ -42,13 +45,13 @@ class ActivationSurvey(Observer):
     def around_call(self, call: Call) -> Around:
         if not (self.wants_submodules and call.is_training):
             return None
-        return (
-            None if (path := self._models.path_of(call.module)) is None else self._running(call.module, path)
-        )
+        path = self._models.path_of(call.module)
+        return None if path is None else self._running(call.module, path)
 
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates and self.wants_submodules:
-            self.wants_submodules, self._largest = False, self._read(backward.roots)
+            self._largest = self._read(backward.roots)
+            self.wants_submodules = False
             self._numbers = [0]
             self._owners = [OUTSIDE]
 
@@ -69,22 +72,22 @@ class ActivationSurvey(Observer):
             self._mark(caller)
 
     def _read(self, roots: Iterable[Any]) -> tuple[Activations, ...]:
-        """What plain autograd holds, whatever checkpointing then made of it. Like layers are added up."""
+        """Return the modules that save the most without checkpointing. Repeated layers are one entry."""
         if not self._is_readable:
             return ()
         seen: set[int] = set()
         sizes: Counter[str] = Counter()
-        numbered = [
-            (number, node) for node in walk(roots_of(roots)) if (number := number_of(node)) is not None
-        ]
-        for number, node in sorted(numbered, key=lambda pair: pair[0]):
+        numbered = [(number_of(node), node) for node in walk(roots_of(roots))]
+        for number, node in sorted(numbered, key=lambda pair: pair[0] or 0):
+            if number is None:
+                continue
             path = self._owners[bisect.bisect_right(self._numbers, number) - 1]
-            for key, size in (pair for value in saved_values(node) for pair in _storages(value)):
-                if key not in seen:
+            for key, size in chain.from_iterable(map(_storages, saved_values(node))):
+                if size and key not in seen:
                     seen.add(key)
                     sizes[path] += size
         alike = defaultdict(list)
-        for path, size in (+sizes).items():
+        for path, size in sizes.items():
             alike[_INDEX.sub(".*", path, count=1), size].append(path)
         groups = [Activations(paths[0], len(paths), size * len(paths)) for (_, size), paths in alike.items()]
         return tuple(sorted(groups, key=lambda group: -group.nbytes)[:_SHOWN])
@@ -98,6 +101,7 @@ class ActivationSurvey(Observer):
 
 
 def _storages(value: SavedValue) -> list[tuple[int, int]]:
+    """Return the id and the bytes of each storage that a saved value keeps alive, or stands for."""
     if value.packed is not None:
         return [value.packed.stands_for()]
     storages = [plain_storage(tensor) for tensor in value.held if not lies_in_parameter(tensor)]

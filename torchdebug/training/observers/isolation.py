@@ -1,4 +1,4 @@
-"""Running a check so that it can neither be seen by the user's step nor harm it."""
+"""Runs an observer's code so that the user's step can neither see it nor be harmed by it."""
 
 from collections.abc import Callable
 
@@ -10,9 +10,9 @@ from torchdebug.training.state.decisions import DecisionLog
 
 
 def survives(log: DecisionLog, name: str, action: Callable[..., object], *args: object) -> bool:
-    """Call `action` hidden from dispatch modes and autograd. Return False, with a note, if it is broken.
+    """Call `action` hidden from dispatch modes and autograd. Return whether to go on using it.
 
-    Running out of memory only loses this one look.
+    An error is noted under `name` and gives False, unless it is for lack of memory, which may pass.
     """
     try:
         if not is_capturing():

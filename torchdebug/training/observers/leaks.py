@@ -16,6 +16,7 @@ class LeakCheck(Observer):
         self._watch: LeakWatch | None = None
         self._leak: Leak | None = None
         self._transient = 0
+        """The bytes that the latest step used at its peak, and freed again."""
 
     def step_ended(self, record: StepRecord) -> None:
         if record.allocated is not None and record.peak is not None:

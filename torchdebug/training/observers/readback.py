@@ -29,7 +29,7 @@ class Readback:
         self._queue: deque[_Request] = deque()
 
     def request(self, scalars: Sequence[Tensor], then: Callable[[list[float]], None], backwards: int) -> None:
-        """`backwards` is the number of backwards that the values come from, for `rewind`."""
+        """Pass the values to `then`, unless a `rewind` to fewer than `backwards` backwards comes first."""
         if not self._queue and all(each.is_cpu for each in scalars):
             then([each.item() for each in scalars])
             return
@@ -58,13 +58,12 @@ class Readback:
 
 def is_readable(tensor: object) -> TypeGuard[Tensor]:
     """Return whether it is an ordinary dense tensor of real floating-point values that are in memory."""
-    if not isinstance(tensor, Tensor) or (storage := plain_storage(tensor)) is None:
+    if not isinstance(tensor, Tensor):
         return False
-    return (
-        tensor.is_floating_point()
-        and storage.nbytes() > 0
-        and (tensor.is_cuda or tensor.device.type in _DEVICES)
-    )
+    storage = plain_storage(tensor)
+    if storage is None or not storage.nbytes():
+        return False
+    return tensor.is_floating_point() and (tensor.is_cuda or tensor.device.type in _DEVICES)
 
 
 def is_capturing() -> bool:

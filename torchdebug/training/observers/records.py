@@ -21,7 +21,7 @@ from torchdebug.training.state.models import parameters_of
 
 
 class _Figures:
-    """Those of one step, filled in as the device delivers them."""
+    """The loss, learning rate and gradient norm of one step, filled in as the device delivers them."""
 
     def __init__(self) -> None:
         self.losses: dict[int, list[float]] = {}
@@ -47,6 +47,8 @@ class _Figures:
 
 
 class StepFigures(Observer):
+    """Adds the figures to the history. All go through the `Readback`, so that they arrive in order."""
+
     def __init__(self, state: RunState, readback: Readback) -> None:
         self._steps = state.steps
         self._models = state.models
@@ -64,7 +66,8 @@ class StepFigures(Observer):
 
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates:
-            self._clipped, self._is_scaled = [], _is_scaled(backward)
+            self._clipped = []
+            self._is_scaled = _is_scaled(backward)
             self._safely(self._read_loss, backward.losses)
 
     def after_backward(self, backward: Backward) -> None:
@@ -84,9 +87,8 @@ class StepFigures(Observer):
     def step_ended(self, record: StepRecord) -> None:
         figures = self._figures
         self._figures = _Figures()
-        self._safely(
-            self._request, [], lambda _: self._steps.history.annotate(record.step, *figures.totals())
-        )
+        annotate = partial(self._steps.history.annotate, record.step)
+        self._safely(self._request, [], lambda _: annotate(*figures.totals()))
 
     def rewound(self) -> None:
         self._readback.rewind(self._steps.backwards)
@@ -116,7 +118,7 @@ class StepFigures(Observer):
             self._request([], lambda _: figures.rates.append(float(rate)))
         elif is_readable(rate):
             self._request([rate], figures.rates.extend)
-        self._request([], lambda _: figures.set_norm(None, []))
+        self._request([], lambda _: figures.set_norm(None, []))  # The loop has an optimizer after all.
         # A fused optimizer is handed the scale, and unscales the gradients itself.
         self._read_norm(id(optimizer), parameters_of(optimizer), getattr(optimizer, "grad_scale", None))
 
@@ -141,7 +143,7 @@ class StepFigures(Observer):
 
 
 def _is_dense(gradient: Tensor) -> bool:
-    """This is what can differ within a model. All of `is_readable` is too slow to ask of each gradient."""
+    """The part of `is_readable` that can differ within a model. The whole is too slow for each gradient."""
     return type(gradient) is Tensor and gradient.layout is strided and gradient.untyped_storage().nbytes() > 0
 
 

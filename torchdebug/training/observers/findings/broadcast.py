@@ -19,9 +19,9 @@ from torch import Tensor
 from torchdebug._introspect.source import place_of
 from torchdebug._torch_private import patches
 from torchdebug._torch_private.gradients import shape_of
-from torchdebug.training.observers.findings.check import Check
+from torchdebug.training.observers.findings.check import Check, SampledBackward
+from torchdebug.training.observers.findings.graph import operation
 from torchdebug.training.observers.findings.names import line_of, users_place
-from torchdebug.training.observers.findings.sample import SampledBackward, operation
 from torchdebug.training.observers.isolation import survives
 
 _AVERAGING = frozenset(
@@ -38,15 +38,17 @@ class Broadcast(Check):
         self._patches = ExitStack()
         self._message: str | None = None
 
-    def after_sample(self, sample: SampledBackward) -> None:
+    def after_sampled_backward(self, sampled: SampledBackward) -> None:
         self.close()
-        was_watched = self.wants_sample
-        self.wants_sample = _averages_a_square(sample)
-        if self.wants_sample and self._message:
+        was_watched = self.wants_sampling
+        self.wants_sampling = _averages_a_square(sampled)
+        if not self.wants_sampling:
+            return
+        if self._message:
             self.report(self._message)
-        elif self.wants_sample and was_watched:
+        elif was_watched:
             self.is_done = True
-        elif self.wants_sample:
+        else:
             for operator in patches.BROADCASTING:
                 self._patches.enter_context(operator.wrapped(self._watch))
 
@@ -59,17 +61,15 @@ class Broadcast(Check):
         return original(*operands)
 
     def _look(self, one: object, other: object) -> None:
-        if (
-            not (isinstance(one, Tensor) and isinstance(other, Tensor))
-            or one.requires_grad == other.requires_grad
-        ):
+        """Word the finding if these are a prediction and a target, of shapes `[N, 1]` and `[N]`."""
+        if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
             return
         size = one.numel()
-        if (
-            size < 2
-            or {tuple(one.shape), tuple(other.shape)} != {(size,), (size, 1)}
-            or not (place := users_place())
-        ):
+        if size < 2 or one.requires_grad == other.requires_grad:
+            return
+        if {tuple(one.shape), tuple(other.shape)} != {(size,), (size, 1)}:
+            return
+        if (place := users_place()) is None:
             return
         node = place_of(place).node
         if isinstance(node, ast.BinOp) and _ON_PURPOSE.search(ast.unparse(node)):
@@ -82,11 +82,13 @@ class Broadcast(Check):
         )
 
 
-def _averages_a_square(sample: SampledBackward) -> bool:
-    pending = sample.nodes[:1]
+def _averages_a_square(sampled: SampledBackward) -> bool:
+    """Return whether the loss is a plain average of an `[N, N]` result that was made from N values."""
+    pending = sampled.nodes[:1]
     seen = set()
     while pending:
-        if (node := pending.pop()) in seen or operation(node) not in _AVERAGING:
+        node = pending.pop()
+        if node in seen or operation(node) not in _AVERAGING:
             continue
         seen.add(node)
         shape = shape_of(node) or ()

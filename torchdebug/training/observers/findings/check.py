@@ -1,23 +1,80 @@
-"""What every kind of finding is built on."""
+"""The base class of every kind of finding, and what it is shown of a backward.
 
+A few backwards are *sampled*: the first three, ever rarer ones, and any that a check asks for. Only for those
+do the checks see each layer's call and the whole graph, which would slow down every step.
+"""
+
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.training import Backward, is_batch_norm
+from torchdebug._torch_private.dispatch import unobserved
+from torchdebug._torch_private.graph import roots_of
+from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.training import Backward
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Call
+from torchdebug.training.observers.findings.graph import behind, weights_in
 from torchdebug.training.observers.findings.names import Names
-from torchdebug.training.observers.findings.sample import SampledBackward
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+@dataclass
+class Span:
+    """A call of a module, and the numbers of the autograd nodes that it made."""
+
+    module: "weakref.ref[nn.Module]"
+    start: int
+    stop: int
+
+    def has_made(self, number: int | None) -> bool:
+        return number is not None and self.start <= number < self.stop
+
+
+class SampledBackward:
+    """The graph of one backward. It must not be kept, as it holds the graph."""
+
+    def __init__(self, backward: Backward, spans: list[Span]) -> None:
+        self.losses = backward.losses
+        self.spans = spans
+        self.hooks = ExitStack()
+        self.nodes = list(behind(roots_of(backward.roots)))
+        """Those nearest to the loss come first, here and in `weights`."""
+        self.weights = weights_in(self.nodes)
+        self.blocked: set[Node] = set()
+        """The watched nodes that were given a gradient, and passed on only zeros."""
+
+    def watch(self, node: Node) -> None:
+        """Add the node to `blocked` if it passes on only zeros when backward reaches it."""
+
+        def compare(results: Any, given: Any) -> None:
+            with suppress(RuntimeError), unobserved():  # An error here would fail the user's backward.
+                can_tell = is_readable(results[0]) and is_readable(given[0])
+                if can_tell and not results[0].any() and given[0].any():
+                    self.blocked.add(node)
+
+        self.hooks.enter_context(node.register_hook(compare))
+
+    def modules(self) -> list[nn.Module]:
+        """Return the modules that the forward called, in order."""
+        called = [span.module() for span in self.spans]
+        return [module for module in called if module is not None]
+
+    def module_of(self, node: Node) -> nn.Module | None:
+        """Return the innermost module whose call made `node`."""
+        number = number_of(node)
+        return next((span.module() for span in reversed(self.spans) if span.has_made(number)), None)
 
 
 class Check:
@@ -38,7 +95,7 @@ class Check:
         self.findings = findings
         self.finding: Finding | None = None
         self.is_done = False
-        self.wants_sample = False
+        self.wants_sampling = False
         """Set it to have the next backward sampled too."""
         self.start()
 
@@ -54,11 +111,11 @@ class Check:
     def before_backward(self, backward: Backward) -> None:
         """A backward that accumulates gradients is about to run."""
 
-    def before_sample(self, sample: SampledBackward) -> None:
+    def before_sampled_backward(self, sampled: SampledBackward) -> None:
         """A sampled backward is about to run."""
 
-    def after_sample(self, sample: SampledBackward) -> None:
-        """It has run without an error."""
+    def after_sampled_backward(self, sampled: SampledBackward) -> None:
+        """A sampled backward has run without an error."""
 
     def after_backward(self, backward: Backward) -> None:
         """Gradients have been accumulated."""
@@ -88,13 +145,14 @@ class Check:
         """Undo any patch. This comes however the run ended."""
 
     def report(self, message: str, step: int | None = None) -> None:
-        step = step or max(1, self.steps.count + self.steps.is_open)
-        self.finding = Finding(self.kind, step, message[0].upper() + message[1:])
+        """Make the check's one finding, by default for the step that is under way."""
+        current = self.steps.count + 1 if self.steps.is_open else max(1, self.steps.count)
+        self.finding = Finding(self.kind, step or current, message[0].upper() + message[1:])
         self.is_done = True
 
 
 def has_nonzero_gradient(weight: Tensor) -> bool:
-    """This waits for the device. A gradient that cannot be read is taken to be non-zero."""
+    """A gradient that cannot be read counts as non-zero. This waits for the device."""
     return weight.grad is not None and (not is_readable(weight.grad) or bool(weight.grad.any()))
 
 
@@ -109,13 +167,3 @@ def weight_with_id(optimizer: Optimizer | None, identity: int) -> Tensor | None:
     """Checks know a weight by its id, since `swap_tensors` refuses a tensor that has a weak reference."""
     weights = [] if optimizer is None else parameters_of(optimizer)
     return next((each for each in reversed(weights) if id(each) == identity), None)
-
-
-def mode_effects(model: nn.Module, *, training: bool) -> list[str]:
-    """Return which of "dropout" and "BatchNorm" the model has in that mode. Other layers ignore the mode."""
-    layers = [each for each in model.modules() if each.training == training]
-    effects = {
-        "dropout": any(isinstance(each, _DROPOUTS) and each.p > 0 for each in layers),
-        "BatchNorm": any(is_batch_norm(each) and each.track_running_stats for each in layers),
-    }
-    return [name for name, is_present in effects.items() if is_present]

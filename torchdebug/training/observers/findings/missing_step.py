@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug.training.observers.findings.check import Check, fingerprint, weight_with_id
-from torchdebug.training.observers.findings.sample import SampledBackward
+from torchdebug.training.observers.findings.check import Check, SampledBackward, fingerprint, weight_with_id
 from torchdebug.training.state.models import parameters_of
 
+# How many wasted gradients make it certain.
 _AT_THE_END = 5
 _WHILE_RUNNING = 20
 
 
 @dataclass
 class _Idle:
+    """An optimizer that has not stepped, with the fingerprint of one of its weights."""
+
     name: str
     optimizer: "weakref.ref[Optimizer]"
     weight_id: int
@@ -35,42 +37,43 @@ class MissingStep(Check):
     def start(self) -> None:
         self._idle: dict[int, _Idle] = {}
         """By the id of a weight, since a wrapper of the optimizer may be the one that clears."""
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._working: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """The optimizers whose weights have been updated. `_stepped` has the ids of those weights."""
         self._stepped: set[int] = set()
         self._first: tuple[int, float | None] | None = None
         """The id and the fingerprint of a weight that the first backward reached."""
         self._has_scaler = False
 
-    def after_sample(self, sample: SampledBackward) -> None:
-        if self._first is None and sample.weights:
-            modules = [module for span in sample.spans if (module := span.module()) is not None]
+    def after_sampled_backward(self, sampled: SampledBackward) -> None:
+        if self._first is None and sampled.weights:
+            modules = sampled.modules()
             self.is_done = bool(modules) and not any(module.training for module in modules)
-            self._first = id(sample.weights[0]), fingerprint(sample.weights[0])
+            self._first = id(sampled.weights[0]), fingerprint(sampled.weights[0])
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
-        if optimizer in self._known:
+        if optimizer in self._working:
             return
         weights = parameters_of(optimizer)
         if not self._stepped.isdisjoint(map(id, weights)):
-            self._known.add(optimizer)
-        elif (
-            weight := next((each for each in reversed(weights) if each.grad is not None), None)
-        ) is not None:
-            if id(weight) not in self._idle:
-                self._idle[id(weight)] = _Idle(
-                    self.names.optimizer(optimizer), weakref.ref(optimizer), id(weight), fingerprint(weight)
-                )
-            idle = self._idle[id(weight)]
-            idle.wasted += 1
-            if idle.wasted == _WHILE_RUNNING and not (self._stepped or self._has_scaler):
-                self._judge(idle)
+            self._working.add(optimizer)
+            return
+        weight = next((each for each in reversed(weights) if each.grad is not None), None)
+        if weight is None:
+            return
+        if id(weight) not in self._idle:
+            name = self.names.optimizer(optimizer)
+            self._idle[id(weight)] = _Idle(name, weakref.ref(optimizer), id(weight), fingerprint(weight))
+        idle = self._idle[id(weight)]
+        idle.wasted += 1
+        if idle.wasted == _WHILE_RUNNING and not (self._stepped or self._has_scaler):
+            self._report_if_unchanged(idle)
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
         self._has_scaler = True
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._known:
-            self._known.add(optimizer)
+        if optimizer not in self._working:
+            self._working.add(optimizer)
             self._stepped.update(map(id, parameters_of(optimizer)))
 
     def run_ended(self, error: BaseException | None) -> None:
@@ -78,14 +81,15 @@ class MissingStep(Check):
             return
         for key, idle in self._idle.items():
             if idle.wasted >= _AT_THE_END and key not in self._stepped and not self.is_done:
-                self._judge(idle)
+                self._report_if_unchanged(idle)
         # Nothing calls the optimizer at all. One that has state is left over from earlier training.
         if not (self._stepped or self._idle) and self._first and self.steps.backwards >= _WHILE_RUNNING:
             for optimizer in self.state.models.optimizers():
                 if not optimizer.state:
-                    self._judge(_Idle(self.names.optimizer(optimizer), weakref.ref(optimizer), *self._first))
+                    name = self.names.optimizer(optimizer)
+                    self._report_if_unchanged(_Idle(name, weakref.ref(optimizer), *self._first))
 
-    def _judge(self, idle: _Idle) -> None:
+    def _report_if_unchanged(self, idle: _Idle) -> None:
         weight = weight_with_id(idle.optimizer(), idle.weight_id)
         if idle.value is not None and fingerprint(weight) == idle.value:
             self.report(

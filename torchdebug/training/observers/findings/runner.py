@@ -13,22 +13,15 @@ from torchdebug._torch_private.training import Backward
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Around, Call, Observer
-from torchdebug.training.observers.findings.batch_first import BatchFirst
 from torchdebug.training.observers.findings.broadcast import Broadcast
-from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.cleared_gradients import ClearedGradients
-from torchdebug.training.observers.findings.detached_loss import DetachedLoss
-from torchdebug.training.observers.findings.detached_part import DetachedPart
-from torchdebug.training.observers.findings.double_activation import DoubleActivation
-from torchdebug.training.observers.findings.eval_mode import EvalMode
-from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
+from torchdebug.training.observers.findings.check import Check, SampledBackward, Span
+from torchdebug.training.observers.findings.clearing import ClearedGradients, UnclearedGradients
+from torchdebug.training.observers.findings.cross_entropy import DoubleActivation, IgnoredLabels
+from torchdebug.training.observers.findings.detached import DetachedLoss, DetachedPart
+from torchdebug.training.observers.findings.inputs import BatchFirst, RawImages
 from torchdebug.training.observers.findings.missing_step import MissingStep
-from torchdebug.training.observers.findings.nonfinite_loss import NonfiniteLoss
-from torchdebug.training.observers.findings.raw_images import RawImages
-from torchdebug.training.observers.findings.sample import SampledBackward, Span
-from torchdebug.training.observers.findings.scale_collapse import ScaleCollapse
-from torchdebug.training.observers.findings.train_mode import TrainMode
-from torchdebug.training.observers.findings.uncleared_gradients import UnclearedGradients
+from torchdebug.training.observers.findings.modes import EvalMode, TrainMode
+from torchdebug.training.observers.findings.nonfinite import NonfiniteLoss, ScaleCollapse
 from torchdebug.training.observers.findings.untrained_weights import UntrainedWeights
 from torchdebug.training.observers.findings.zero_gradients import ZeroGradients
 from torchdebug.training.observers.findings.zero_learning_rate import ZeroLearningRate
@@ -37,14 +30,26 @@ from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 
 KINDS: tuple[type[Check], ...] = (
-    *(UnclearedGradients, ClearedGradients, MissingStep, UntrainedWeights, ZeroLearningRate),
-    *(DetachedLoss, DetachedPart, ZeroGradients),
-    *(DoubleActivation, Broadcast, IgnoredLabels),
-    *(EvalMode, TrainMode),
-    *(RawImages, BatchFirst),
-    *(NonfiniteLoss, ScaleCollapse),
+    UnclearedGradients,
+    ClearedGradients,
+    MissingStep,
+    UntrainedWeights,
+    ZeroLearningRate,
+    DetachedLoss,
+    DetachedPart,
+    ZeroGradients,
+    DoubleActivation,
+    Broadcast,
+    IgnoredLabels,
+    EvalMode,
+    TrainMode,
+    RawImages,
+    BatchFirst,
+    NonfiniteLoss,
+    ScaleCollapse,
 )
 
+# The numbers of the backwards that are always sampled.
 _SAMPLED = frozenset({0, 1, 2, *(4**power for power in range(2, 16))})
 _MOST_SPANS = 20_000
 
@@ -62,14 +67,14 @@ class CheckRunner(Observer):
         self._checks = [kind(state, readback, self._findings) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}
         self._spans: list[Span] = []
-        self._sample: SampledBackward | None = None
+        self._sampled: SampledBackward | None = None
 
     @contextmanager
     def around_run(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self._drop_sample()
+            self._release_graph()
             for check in self._checks:
                 check.close()
 
@@ -86,19 +91,19 @@ class CheckRunner(Observer):
             return
         self._tell("before_backward", backward)
         if self.wants_submodules:
-            survives(self._log, "Reading a graph", self._take_sample, backward)
-        if self._sample is not None:
-            self._tell("before_sample", self._sample)
+            survives(self._log, "Reading a graph", self._read_graph, backward)
+        if self._sampled is not None:
+            self._tell("before_sampled_backward", self._sampled)
 
     def around_backward(self, backward: Backward, *, is_nested: bool) -> Around:
-        if self._sample is None or is_nested:
+        if self._sampled is None or is_nested:
             return None
-        return self._dropping_sample_on_failure()
+        return self._releasing_graph_on_failure()
 
     def after_backward(self, backward: Backward) -> None:
-        if self._sample is not None:
-            self._tell("after_sample", self._sample)
-        self._drop_sample()
+        if self._sampled is not None:
+            self._tell("after_sampled_backward", self._sampled)
+        self._release_graph()
         self._tell("after_backward", backward)
         self._plan(self._steps.backwards + 1)
 
@@ -130,43 +135,45 @@ class CheckRunner(Observer):
 
     @contextmanager
     def _spanning(self, call: Call) -> Iterator[None]:
-        self._spans.append(span := Span(weakref.ref(call.module), next_number(), 0))
+        span = Span(weakref.ref(call.module), next_number(), 0)
+        self._spans.append(span)
         yield
         span.stop = next_number()
 
     @contextmanager
-    def _dropping_sample_on_failure(self) -> Iterator[None]:
+    def _releasing_graph_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self._drop_sample()
+            self._release_graph()
             raise
 
-    def _drop_sample(self) -> None:
-        """Let go of the graph that the sample holds."""
-        if self._sample is not None:
-            self._sample.hooks.close()
-            self._sample = None
+    def _release_graph(self) -> None:
+        """Remove the checks' hooks, and let go of the graph."""
+        if self._sampled is not None:
+            self._sampled.hooks.close()
+            self._sampled = None
 
-    def _take_sample(self, backward: Backward) -> None:
-        self._sample = SampledBackward(backward, self._spans)
+    def _read_graph(self, backward: Backward) -> None:
+        self._sampled = SampledBackward(backward, self._spans)
 
     def _plan(self, number: int) -> None:
         """Decide whether the coming backward, and the forward before it, are sampled."""
         self._spans = []
         self.wants_submodules = number in _SAMPLED or any(
-            check.wants_sample and not check.is_done for check in self._checks
+            check.wants_sampling and not check.is_done for check in self._checks
         )
 
     def _tell(self, event: str, *args: object) -> None:
+        """Send an event to the checks that override it, and publish what they find."""
         if event not in self._listeners:
             self._listeners[event] = [
                 check for check in self._checks if getattr(type(check), event) is not getattr(Check, event)
             ]
         for check in self._listeners[event]:
-            if not (
-                check.is_done or survives(self._log, f"The check {check.kind}", getattr(check, event), *args)
-            ):
+            if check.is_done:
+                continue
+            if not survives(self._log, f"The check {check.kind}", getattr(check, event), *args):
                 check.is_done = True
             if check.finding is not None and check.kind not in self._findings:
                 self._findings[check.kind] = check.finding

@@ -7,6 +7,7 @@ also needs a sign of an accident: layers in a plain list, or an optimizer whose 
 import gc
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,8 +15,7 @@ from torch.optim import Optimizer
 from torchdebug._introspect.module_paths import modules_in, routes_to
 from torchdebug._util.text import listed
 from torchdebug.memory.census import among, family
-from torchdebug.training.observers.findings.check import Check, fingerprint
-from torchdebug.training.observers.findings.sample import SampledBackward
+from torchdebug.training.observers.findings.check import Check, SampledBackward, fingerprint
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -26,14 +26,15 @@ class UntrainedWeights(Check):
 
     def start(self) -> None:
         self._layers: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-        """Those that have run and got gradients, in the order of their first call."""
+        """The layers that have run and got gradients, in the order of their first call."""
         self._values: dict[int, float | None] = {}
+        """By the id of a layer that is in no optimizer: its fingerprint at the first update."""
         self._updates: Counter[int] = Counter()
 
-    def after_sample(self, sample: SampledBackward) -> None:
-        reached = set(map(id, sample.weights))
-        for layer in (span.module() for span in sample.spans):
-            if layer is not None and not reached.isdisjoint(map(id, _own(layer))):
+    def after_sampled_backward(self, sampled: SampledBackward) -> None:
+        reached = set(map(id, sampled.weights))
+        for layer in sampled.modules():
+            if not reached.isdisjoint(map(id, _own_weights(layer))):
                 self._layers[layer] = None
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -42,27 +43,24 @@ class UntrainedWeights(Check):
         self.is_done = count > 4 * _UPDATES
         if count not in (1, _UPDATES):
             return
-        held = {id(each) for other in self.state.models.optimizers() for each in parameters_of(other)}
-        left = [layer for layer in self._layers if held.isdisjoint(map(id, _own(layer)))]
+        left = _left_out(self._layers, self.state.models.optimizers())
         if not (left and self._describe(optimizer, left)):
             return
         if count == 1:
-            self._values |= {id(layer): fingerprint(_own(layer)[0]) for layer in left}
+            self._values |= {id(layer): fingerprint(_own_weights(layer)[0]) for layer in left}
             return
         # Weights that have changed are updated by hand, and another optimizer may be yet to step.
         others = (each for each in among(gc.get_objects(), family(Optimizer)) if "param_groups" in vars(each))
-        held = {id(each) for other in others for each in parameters_of(other)}
-        left = [
-            layer for layer in left if held.isdisjoint(map(id, _own(layer))) and self._is_unchanged(layer)
-        ]
+        left = [layer for layer in _left_out(left, others) if self._is_unchanged(layer)]
         if left and (message := self._describe(optimizer, left)):
             self.report(message)
 
     def _is_unchanged(self, layer: nn.Module) -> bool:
-        return (value := self._values.get(id(layer))) is not None and value == fingerprint(_own(layer)[0])
+        value = self._values.get(id(layer))
+        return value is not None and value == fingerprint(_own_weights(layer)[0])
 
     def _describe(self, optimizer: Optimizer, left: list[nn.Module]) -> str | None:
-        """Return the message, if there is a sign of an accident."""
+        """Return the message, if there is a sign that the layers in `left` were left out by accident."""
         name = self.names.optimizer(optimizer)
         weights = parameters_of(optimizer)
         held = set(map(id, weights))
@@ -81,26 +79,23 @@ class UntrainedWeights(Check):
             own = list(model.parameters())
             missing = [layer for layer in left if id(layer) in inside]
             if held.isdisjoint(map(id, own)):
-                is_only_model = len(left) == len(self._layers) and not any(
-                    each.grad is not None for each in weights
-                )
-                is_twin = [each.shape for each in unused if each.requires_grad] == [
-                    each.shape for each in own if each.requires_grad
-                ]
+                has_gradients = any(each.grad is not None for each in weights)
+                is_only_model = len(left) == len(self._layers) and not has_gradients
+                is_twin = _trained_shapes(unused) == _trained_shapes(own)
                 if missing and unused and (is_only_model or is_twin):
                     label = self.names.module(model)
                     return (
                         f"`{name}` holds the weights of another model, not those of {label}, which never "
                         f"changes. If the model was built again, create `{name}` again after it."
                     )
-            elif hidden := [
-                each for each in left if id(each) not in inside and each.training and routes_to(each, model)
-            ]:
+                continue
+            outside = [layer for layer in left if id(layer) not in inside]
+            if hidden := [layer for layer in outside if layer.training and routes_to(layer, model)]:
                 return (
                     f"{never_change(hidden)} A plain list or dict hides layers from `parameters()`: "
                     "use `nn.ModuleList` or `nn.ModuleDict`."
                 )
-            elif missing and unused:
+            if missing and unused:
                 return (
                     f"{never_change(missing)} `{name}` holds weights that the model no longer has: "
                     "create it after replacing the layer."
@@ -108,5 +103,14 @@ class UntrainedWeights(Check):
         return None
 
 
-def _own(layer: nn.Module) -> list[Tensor]:
+def _left_out(layers: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[nn.Module]:
+    held = {id(each) for optimizer in optimizers for each in parameters_of(optimizer)}
+    return [layer for layer in layers if held.isdisjoint(map(id, _own_weights(layer)))]
+
+
+def _trained_shapes(weights: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    return [each.shape for each in weights if each.requires_grad]
+
+
+def _own_weights(layer: nn.Module) -> list[Tensor]:
     return [each for each in layer.parameters(recurse=False) if each.requires_grad]

@@ -14,9 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug.training.observers.findings.check import Check
 
+# A rate has vanished below both this share of its peak and this value, as a search leaves a very high peak.
 _VANISHED = 0.99e-4
 _TOO_SMALL = 0.99e-7
-"""A share of the peak, and a rate. Both count, since a search for the rate leaves a very high peak."""
 _LEAST_UPDATES = 10
 _LONGEST_WAIT = 2000
 
@@ -27,7 +27,7 @@ class _Rates:
     peak: float = 0.0
     updates: int = 0
     low: int = 0
-    """For how many of the latest updates it has been down."""
+    """How many updates in a row have had a rate that has vanished."""
 
 
 class ZeroLearningRate(Check):
@@ -36,7 +36,7 @@ class ZeroLearningRate(Check):
     def start(self) -> None:
         self._rates: weakref.WeakKeyDictionary[Optimizer, _Rates] = weakref.WeakKeyDictionary()
         self._never_up: dict[int, _Rates] = {}
-        """These outlive their optimizers, which may be a function's variables."""
+        """The rates that began at zero. They are kept for the run's end, when the optimizer may be gone."""
 
     def before_update(self, optimizer: Optimizer) -> None:
         groups = [group.get("lr") for group in optimizer.param_groups]
@@ -45,7 +45,8 @@ class ZeroLearningRate(Check):
             return
         rate = max(numbers)
         rates = self._rates.setdefault(optimizer, _Rates())
-        rates.peak, rates.updates = max(rates.peak, rate), rates.updates + 1
+        rates.peak = max(rates.peak, rate)
+        rates.updates += 1
         rates.low = rates.low + 1 if rate <= min(_VANISHED * rates.peak, _TOO_SMALL) else 0
         if not rates.peak:
             rates.name = rates.name or self.names.optimizer(optimizer)

@@ -72,9 +72,8 @@ class Stretch:
             kind: self.level_of(block for block in self.blocks if kinds[block] == kind) + resting.get(kind, 0)
             for kind in KINDS
         }
-        scaling = [
-            each for each in self.blocks if kinds[each] in (ACTIVATIONS, LOGITS) or each.tag == Tag.INPUT
-        ]
+        scaling = [each for each in self.blocks if kinds[each] in (ACTIVATIONS, LOGITS)]
+        scaling += self.tagged(Tag.INPUT)
         self.scaling = self.level_of(scaling)
         """The bytes that grow in proportion to the batch."""
         self.largest_scaling_block = max((each.nbytes for each in scaling), default=0)

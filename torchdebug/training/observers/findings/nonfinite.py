@@ -1,31 +1,38 @@
-"""The first loss that is NaN or infinite, and whether the batch or the weights were so already.
-
-An accelerator tells of the loss some steps late, when the batch has gone. So each batch is summed as it comes
-in, and the sums travel with the loss. Under a GradScaler it is the unscaled loss that counts.
-"""
+"""Checks for a loss, or gradients, that are NaN or infinite."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.graph import roots_of, saved_values
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.observers.findings.ignored_labels import IgnoredLabels
-from torchdebug.training.observers.findings.sample import behind, operation
+from torchdebug.training.observers.findings.cross_entropy import IgnoredLabels
+from torchdebug.training.observers.findings.graph import behind, operation
 from torchdebug.training.observers.readback import is_readable
 
 _MOST_TENSORS = 4
 _NEAREST_NODES = 4
 _WITH_TARGETS = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits"})
+_LEAST_FALLS = 10
+_COLLAPSED_SCALE = 2**-4
+_RECENT_STEPS = 4
 
 
 class NonfiniteLoss(Check):
+    """The first loss that is NaN or infinite, and whether the batch or the weights were so already.
+
+    An accelerator tells of the loss some steps late, when the batch has gone. So each batch is summed as it
+    comes in, and the sums travel with the loss. Under a GradScaler it is the unscaled loss that counts.
+    """
+
     kind = "nonfinite_loss"
 
     def start(self) -> None:
@@ -43,10 +50,9 @@ class NonfiniteLoss(Check):
     def before_backward(self, backward: Backward) -> None:
         for node in islice(behind(roots_of(backward.roots)), _NEAREST_NODES):
             if operation(node) in _WITH_TARGETS:
-                targets = [
-                    each for value in saved_values(node) if value.name == "target" for each in value.held
-                ]
-                self._probe("the target", targets, allows_infinity=False)
+                for value in saved_values(node):
+                    if value.name == "target":
+                        self._probe("the target", value.held, allows_infinity=False)
         if losses := [each for each in backward.losses if is_readable(each) and each.numel() == 1]:
             number = self.steps.backwards
             self.readback.request(losses, partial(self._loss_read, number, self.steps.count + 1), number + 1)
@@ -60,7 +66,8 @@ class NonfiniteLoss(Check):
     def rewound(self) -> None:
         self._bad = {number: part for number, part in self._bad.items() if number < self.steps.backwards}
 
-    def _probe(self, part: str, tensors: list[Tensor], *, allows_infinity: bool) -> None:
+    def _probe(self, part: str, tensors: Iterable[Tensor], *, allows_infinity: bool) -> None:
+        """Sum the tensors that are data, and remember this part of the batch if a sum is not finite."""
         number = self.steps.backwards
 
         def read(sums: list[float]) -> None:
@@ -71,8 +78,8 @@ class NonfiniteLoss(Check):
             self.readback.request([each.sum(dtype=_wide(each)) for each in data], read, number + 1)
 
     def _loss_read(self, number: int, step: int, losses: list[float]) -> None:
-        if self._first is None and not math.isfinite(loss := sum(losses)):
-            self._first = number, step, loss
+        if self._first is None and not math.isfinite(sum(losses)):
+            self._first = number, step, sum(losses)
 
     def _conclude(self) -> None:
         if self._first is None:
@@ -102,11 +109,42 @@ class NonfiniteLoss(Check):
         )
 
     def _had_bad_gradients(self, step: int) -> bool:
-        norm = next(
-            (each.grad_norm for each in reversed(self.steps.history.records) if each.step == step), None
-        )
+        records = reversed(self.steps.history.records)
+        norm = next((each.grad_norm for each in records if each.step == step), None)
         return norm is not None and not math.isfinite(norm)
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+class ScaleCollapse(Check):
+    """A GradScaler that skips every step, while its scale falls towards zero.
+
+    A healthy one skips steps too, at the start and now and then, until it finds a scale that works.
+    """
+
+    kind = "scale_collapse"
+
+    def start(self) -> None:
+        self._scale = math.inf
+        self._falls = 0
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        # Reading the scale waits for the device, so it is done only while no step has finite gradients.
+        norms = [record.grad_norm for record in self.steps.history.records[-_RECENT_STEPS:]]
+        if not norms or any(norm is not None and math.isfinite(norm) for norm in norms):
+            self._falls = 0
+            return
+        earlier = self._scale
+        self._scale = scaler.get_scale()
+        if self._scale < earlier:
+            self._falls += 1
+        if self._falls >= _LEAST_FALLS and self._scale < _COLLAPSED_SCALE:
+            names = [f"`{name}`" for name, value in self.names.variables() if value is scaler]
+            name = names[0] if names else "The GradScaler"
+            self.report(
+                f"{name} skips every update, and its scale has collapsed to {self._scale:.2g}: the "
+                "gradients are NaN or infinite at any scale. Use bfloat16, or run without the scaler under "
+                "`--trace --check-finite` to find the operation."
+            )

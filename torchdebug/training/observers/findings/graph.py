@@ -1,0 +1,51 @@
+"""Reads an autograd graph: its nodes, their operations, and the weights that it reaches."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+_REARRANGING = frozenset(
+    {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "Permute", "T", "Slice"}
+    | {"Select", "Index", "Clone", "Alias", "ToCopy"}
+)
+
+
+def behind(roots: Iterable[Node | None]) -> Iterator[Node]:
+    """Yield the nodes of a graph, breadth first."""
+    nodes = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = set(nodes)
+    for node in nodes:
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+
+
+def weights_in(nodes: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if is_weight_node(node)]
+
+
+def is_weight_node(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def operation(node: Node | None) -> str:
+    """Return `Softmax` for a `SoftmaxBackward0`."""
+    return type(node).__name__.partition("Backward")[0]
+
+
+def source_of(node: Node) -> Node | None:
+    """Return the node that computed the first operand of `node`, past any that only rearrange it."""
+    source = node.next_functions[0][0] if node.next_functions else None
+    while source is not None and operation(source) in _REARRANGING:
+        source = source.next_functions[0][0]
+    return source
+
+
+def is_cross_entropy(node: Node) -> bool:
+    """Return whether it is torch's cross-entropy or a fused one, which is a custom function."""
+    name = operation(node)
+    return name.startswith("NllLoss") or ("CrossEntropy" in name and "Binary" not in name)
