@@ -118,7 +118,9 @@ def test_a_module_whose_hash_changes_is_remembered_once():
         def __hash__(self):
             return self.calls
 
-    model, metric, references = nn.Linear(2, 2), Metric(), []
+    model = nn.Linear(2, 2)
+    metric = Metric()
+    references = []
     with torchdebug.TrainingRun():
         for metric.calls in range(14):
             metric(model(torch.ones(2))).sum().backward()
@@ -163,7 +165,9 @@ def test_a_kernel_shows_a_finding_once_above_the_summary():
 @pytest.mark.cuda
 def test_on_a_gpu_steady_steps_neither_wait_nor_hold_memory():
     model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1)).cuda()
-    optimizer, x, allocated = torch.optim.SGD(model.parameters(), 0.5), torch.zeros(4, 8, device="cuda"), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    x = torch.zeros(4, 8, device="cuda")
+    allocated = []
 
     def step():
         optimizer.zero_grad()
@@ -176,9 +180,8 @@ def test_on_a_gpu_steady_steps_neither_wait_nor_hold_memory():
         for number in range(60):
             torch.cuda.set_sync_debug_mode("error" if 20 <= number < 59 else "default")
             step()
-    assert set(allocated[20:]) == {allocated[0]} and not [
-        each for each in run.report.notes if "dropped" in each
-    ]
+    assert set(allocated[20:]) == {allocated[0]}
+    assert not any("dropped" in note for note in run.report.notes)
     assert all(
         row["lr"] == 0.5 and None not in (row["loss"], row["grad_norm"]) for row in run.report.records()
     )

@@ -62,7 +62,8 @@ class ActivationSurvey(Observer):
     def _running(self, module: nn.Module, place: ModulePath) -> Iterator[None]:
         self._is_readable &= not is_compiled(module)
         # Reading what another library's hooks hold could make them run the model again.
-        if not why_unavailable() and (hooks := top_hooks()) is not None and hooks[1] is not unpack:
+        hooks = None if why_unavailable() else top_hooks()
+        if hooks is not None and hooks[1] is not unpack:
             self._is_readable = False
         caller = self._owners[-1]
         self._mark(place.model if place.path == ROOT else f"{place.model}.{place.path}")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
+
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._util.oom import out_of_memory
 from torchdebug._util.text import plain_message
-from torchdebug.training.observers.readback import is_capturing
 from torchdebug.training.state.decisions import DecisionLog
 
 
@@ -15,7 +16,8 @@ def survives(log: DecisionLog, name: str, action: Callable[..., object], *args: 
     An error is noted under `name` and gives False, unless it is for lack of memory, which may pass.
     """
     try:
-        if not is_capturing():
+        # Nothing may be read while a CUDA graph is being captured.
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             with unobserved():
                 action(*args)
     except Exception as error:

@@ -64,8 +64,3 @@ def is_readable(tensor: object) -> TypeGuard[Tensor]:
     if storage is None or not storage.nbytes():
         return False
     return tensor.is_floating_point() and (tensor.is_cuda or tensor.device.type in _DEVICES)
-
-
-def is_capturing() -> bool:
-    """Return whether a CUDA graph is being captured, during which nothing may be read."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

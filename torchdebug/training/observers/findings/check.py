@@ -5,7 +5,6 @@ do the checks see each layer's call and the whole graph, which would slow down e
 """
 
 import weakref
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +42,7 @@ class Span:
 
 
 class SampledBackward:
-    """The graph of one backward. It must not be kept, as it holds the graph."""
+    """The graph of one backward, and the calls that made it. Keeping it would keep the graph alive."""
 
     def __init__(self, backward: Backward, spans: list[Span]) -> None:
         self.losses = backward.losses
@@ -51,7 +50,7 @@ class SampledBackward:
         self.hooks = ExitStack()
         self.nodes = list(behind(roots_of(backward.roots)))
         """Those nearest to the loss come first, here and in `weights`."""
-        self.weights = weights_in(self.nodes)
+        self.weights = list(weights_in(self.nodes))
         self.blocked: set[Node] = set()
         """The watched nodes that were given a gradient, and passed on only zeros."""
 
@@ -87,12 +86,11 @@ class Check:
 
     kind: str
 
-    def __init__(self, state: RunState, readback: Readback, findings: Mapping[str, Finding]) -> None:
+    def __init__(self, state: RunState, readback: Readback) -> None:
         self.state = state
         self.steps = state.steps
         self.names = Names(state)
         self.readback = readback
-        self.findings = findings
         self.finding: Finding | None = None
         self.is_done = False
         self.wants_sampling = False
@@ -163,7 +161,14 @@ def fingerprint(tensor: Tensor | None) -> float | None:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
 
 
-def weight_with_id(optimizer: Optimizer | None, identity: int) -> Tensor | None:
-    """Checks know a weight by its id, since `swap_tensors` refuses a tensor that has a weak reference."""
-    weights = [] if optimizer is None else parameters_of(optimizer)
-    return next((each for each in reversed(weights) if id(each) == identity), None)
+class WeightRef:
+    """Finds an optimizer's weight by its id, as `swap_tensors` refuses a tensor with a weak reference."""
+
+    def __init__(self, optimizer: Optimizer, weight_id: int) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._id = weight_id
+
+    def get(self) -> Tensor | None:
+        optimizer = self._optimizer()
+        weights = [] if optimizer is None else parameters_of(optimizer)
+        return next((each for each in reversed(weights) if id(each) == self._id), None)

@@ -8,13 +8,8 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.graph import roots_of
 from torchdebug._torch_private.training import Backward
-from torchdebug.training.observers.findings.check import (
-    Check,
-    fingerprint,
-    has_nonzero_gradient,
-    weight_with_id,
-)
-from torchdebug.training.observers.findings.graph import behind, is_weight_node, weights_in
+from torchdebug.training.observers.findings.check import Check, WeightRef, fingerprint, has_nonzero_gradient
+from torchdebug.training.observers.findings.graph import behind, weights_in
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -30,15 +25,14 @@ _NEAREST_WEIGHTS = 4
 class _Watch:
     """One weight's gradient, followed from update to update."""
 
-    optimizer: "weakref.ref[Optimizer]"
-    weight_id: int
+    weight: WeightRef
     value: float | None
     updates: int = 0
     """How many updates came after the gradient had grown."""
     has_grown: bool = False
 
     def read(self) -> float | None:
-        weight = weight_with_id(self.optimizer(), self.weight_id)
+        weight = self.weight.get()
         return None if weight is None else fingerprint(weight.grad)
 
 
@@ -73,7 +67,7 @@ class UnclearedGradients(Check):
         if optimizer not in self._watches:
             if weights := [each for each in parameters_of(optimizer) if each.grad is not None]:
                 last = weights[-1]
-                self._watches[optimizer] = _Watch(weakref.ref(optimizer), id(last), fingerprint(last.grad))
+                self._watches[optimizer] = _Watch(WeightRef(optimizer, id(last)), fingerprint(last.grad))
         elif (watch := self._watches[optimizer]) is not None:
             watch.value = watch.read()
             if watch.has_grown:
@@ -108,8 +102,8 @@ class ClearedGradients(Check):
 
     def after_backward(self, backward: Backward) -> None:
         self.is_done = self.steps.count > _STEPS_FOR_CLEARED or self.steps.backwards > _BACKWARDS_FOR_CLEARED
-        nearest = islice(filter(is_weight_node, behind(roots_of(backward.roots))), _NEAREST_WEIGHTS)
-        self._filled = {id(each) for each in weights_in(nearest) if has_nonzero_gradient(each)}
+        nearest = islice(weights_in(behind(roots_of(backward.roots))), _NEAREST_WEIGHTS)
+        self._filled = {id(each) for each in nearest if has_nonzero_gradient(each)}
 
     def before_update(self, optimizer: Optimizer) -> None:
         weights = parameters_of(optimizer)

@@ -24,12 +24,8 @@ def behind(roots: Iterable[Node | None]) -> Iterator[Node]:
                 nodes.append(following)
 
 
-def weights_in(nodes: Iterable[Any]) -> list[Tensor]:
-    return [node.variable for node in nodes if is_weight_node(node)]
-
-
-def is_weight_node(node: Node) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+def weights_in(nodes: Iterable[Any]) -> Iterator[Tensor]:
+    return (node.variable for node in nodes if type(node).__name__ == "AccumulateGrad")
 
 
 def operation(node: Node | None) -> str:

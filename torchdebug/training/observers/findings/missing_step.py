@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug.training.observers.findings.check import Check, SampledBackward, fingerprint, weight_with_id
+from torchdebug.training.observers.findings.check import Check, SampledBackward, WeightRef, fingerprint
 from torchdebug.training.state.models import parameters_of
 
 # How many wasted gradients make it certain.
@@ -24,8 +24,7 @@ class _Idle:
     """An optimizer that has not stepped, with the fingerprint of one of its weights."""
 
     name: str
-    optimizer: "weakref.ref[Optimizer]"
-    weight_id: int
+    weight: WeightRef
     value: float | None
     wasted: int = 0
     """How often gradients were thrown away."""
@@ -62,7 +61,7 @@ class MissingStep(Check):
             return
         if id(weight) not in self._idle:
             name = self.names.optimizer(optimizer)
-            self._idle[id(weight)] = _Idle(name, weakref.ref(optimizer), id(weight), fingerprint(weight))
+            self._idle[id(weight)] = _Idle(name, WeightRef(optimizer, id(weight)), fingerprint(weight))
         idle = self._idle[id(weight)]
         idle.wasted += 1
         if idle.wasted == _WHILE_RUNNING and not (self._stepped or self._has_scaler):
@@ -84,14 +83,14 @@ class MissingStep(Check):
                 self._report_if_unchanged(idle)
         # Nothing calls the optimizer at all. One that has state is left over from earlier training.
         if not (self._stepped or self._idle) and self._first and self.steps.backwards >= _WHILE_RUNNING:
+            weight_id, value = self._first
             for optimizer in self.state.models.optimizers():
                 if not optimizer.state:
                     name = self.names.optimizer(optimizer)
-                    self._report_if_unchanged(_Idle(name, weakref.ref(optimizer), *self._first))
+                    self._report_if_unchanged(_Idle(name, WeightRef(optimizer, weight_id), value))
 
     def _report_if_unchanged(self, idle: _Idle) -> None:
-        weight = weight_with_id(idle.optimizer(), idle.weight_id)
-        if idle.value is not None and fingerprint(weight) == idle.value:
+        if idle.value is not None and fingerprint(idle.weight.get()) == idle.value:
             self.report(
                 f"`{idle.name}` never steps: its weights get gradients, but have not changed. "
                 f"Call `{idle.name}.step()` after `backward()`."

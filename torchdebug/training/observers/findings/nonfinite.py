@@ -85,7 +85,7 @@ class NonfiniteLoss(Check):
         if self._first is None:
             return
         self.is_done = True
-        if IgnoredLabels.kind not in self.findings:
+        if all(each.kind != IgnoredLabels.kind for each in self.state.log.findings):
             number, step, loss = self._first
             word = "NaN" if math.isnan(loss) else "infinite"
             self.report(f"The loss is {word} for the first time. {self._cause(number, step)}", step)

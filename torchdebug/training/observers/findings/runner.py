@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.sequence import next_number
 from torchdebug._torch_private.training import Backward
-from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Around, Call, Observer
 from torchdebug.training.observers.findings.broadcast import Broadcast
@@ -63,8 +62,7 @@ class CheckRunner(Observer):
         self._steps = state.steps
         self._log = state.log
         self._readback = readback
-        self._findings: dict[str, Finding] = {}
-        self._checks = [kind(state, readback, self._findings) for kind in KINDS]
+        self._checks = [kind(state, readback) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}
         self._spans: list[Span] = []
         self._sampled: SampledBackward | None = None
@@ -175,6 +173,5 @@ class CheckRunner(Observer):
                 continue
             if not survives(self._log, f"The check {check.kind}", getattr(check, event), *args):
                 check.is_done = True
-            if check.finding is not None and check.kind not in self._findings:
-                self._findings[check.kind] = check.finding
+            if check.finding is not None:
                 self._log.find(check.finding)

@@ -57,6 +57,10 @@ def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> Iterator[Unt
                 yield storage
 
 
+def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    return sum({id(storage): storage.nbytes() for storage in storages_on(device, tensors)}.values())
+
+
 class AllocationLog(OperationMode):
     """A dispatch mode that logs results. It keeps none alive, and sees no operator's internal buffers."""
 

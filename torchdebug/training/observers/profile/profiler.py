@@ -23,11 +23,11 @@ from torchdebug.errors.module_stack import failed_in_loss
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.run import StepRecord
-from torchdebug.reports.timeline import EVALUATION, OTHER, WEIGHTS
+from torchdebug.reports.timeline import EVALUATION, GRADIENTS, OTHER, STATE, WEIGHTS
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Around, Call, Observer
-from torchdebug.training.observers.profile.allocations import Tag, storages_on
-from torchdebug.training.observers.profile.recording import Recording, bytes_of, model_bytes
+from torchdebug.training.observers.profile.allocations import Tag, bytes_on, storages_on
+from torchdebug.training.observers.profile.recording import Recording
 from torchdebug.training.observers.profile.stretch import ProfiledStep, Stretch
 from torchdebug.training.observers.profile.summary import Summary
 from torchdebug.training.recovery.optimizer import memory
@@ -53,7 +53,7 @@ class Profiler(Observer):
         self._evaluation = self._summary.evaluation
         self._fields: dict[str, Any] = {}
         self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
-        self._is_due = True
+        self._is_due = True  # Whether to profile this step even if its input is no larger.
         self._is_in_pass = False
         self._highest_peak = 0
         self._recording: Recording | None = None
@@ -264,10 +264,12 @@ class Profiler(Observer):
             self._summary.highest = failed
 
     def _bytes_at_rest(self, model: nn.Module) -> dict[str, int]:
+        device = self._monitor.meter.device
         if self._steps.count:
-            sizes = model_bytes(self._state)
+            kinds = zip((WEIGHTS, GRADIENTS, STATE), self._state.models.tensors(), strict=True)
+            sizes = {kind: bytes_on(device, tensors) for kind, tensors in kinds}
         else:  # The run may not know the model yet, and looking for an optimizer is slow.
-            sizes = {WEIGHTS: bytes_of(storages_on(self._monitor.meter.device, model.parameters()))}
+            sizes = {WEIGHTS: bytes_on(device, model.parameters())}
         return {**sizes, OTHER: max(0, self._monitor.allocated() + moved_bytes() - sum(sizes.values()))}
 
 

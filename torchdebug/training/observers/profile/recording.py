@@ -8,21 +8,11 @@ from torch import Tensor, UntypedStorage, nn
 from torchdebug._introspect.tensors import rows_in
 from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
-from torchdebug.reports.timeline import GRADIENTS, OTHER, STATE, WEIGHTS
-from torchdebug.training.observers.profile.allocations import AllocationLog, Tag, storages_on
+from torchdebug.reports.timeline import OTHER, STATE, WEIGHTS
+from torchdebug.training.observers.profile.allocations import AllocationLog, Tag, bytes_on, storages_on
 from torchdebug.training.observers.profile.stretch import Landmarks, Mark, Stretch
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_stateless
-
-
-def bytes_of(storages: Iterable[UntypedStorage]) -> int:
-    return sum({id(storage): storage.nbytes() for storage in storages}.values())
-
-
-def model_bytes(state: RunState) -> dict[str, int]:
-    """Return the bytes of the weights, the gradients and the optimizers' state on the run's device."""
-    kinds = zip((WEIGHTS, GRADIENTS, STATE), state.models.tensors(), strict=True)
-    return {kind: bytes_of(storages_on(state.monitor.meter.device, each)) for kind, each in kinds}
 
 
 class Recording:
@@ -35,15 +25,15 @@ class Recording:
         self.rows = 0
         self.shapes: list[tuple[int, ...]] = []
         self._state = state
-        self._device = state.monitor.meter.device
+        self._device = device = state.monitor.meter.device
         weights, gradients, optimizer_state = state.models.tensors()
-        self._log = AllocationLog(self._device, weights)
+        self._log = AllocationLog(device, weights)
         self.landmarks = None if is_update else Landmarks()
         for storage, tag in list(outputs.items()):
             self._log.enter(storage).tag = Tag.CACHE if tag == Tag.CACHE else Tag.OLD_OUTPUT
         self._tag_older(gradients, Tag.OLD_GRADIENT)
-        self._trained = self._bytes(each for each in weights if each.requires_grad)
-        self._resting = {WEIGHTS: self._bytes(weights), STATE: self._bytes(optimizer_state)}
+        self._trained = bytes_on(device, (each for each in weights if each.requires_grad))
+        self._resting = {WEIGHTS: bytes_on(device, weights), STATE: bytes_on(device, optimizer_state)}
         self._start = state.monitor.meter.read()
         self._has_moved = bool(MOVED)
         self._in_use = self._start.allocated + moved_bytes()
@@ -60,7 +50,8 @@ class Recording:
         self.rows = rows_in(inputs)
         self.shapes = [tuple(each.shape) for each in inputs if not each.is_nested]
         # A small slice of a data set takes no memory of its own.
-        self._tag_older([each for each in inputs if 2 * each.nbytes > self._bytes([each])], Tag.INPUT)
+        whole = [each for each in inputs if 2 * each.nbytes > bytes_on(self._device, [each])]
+        self._tag_older(whole, Tag.INPUT)
 
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
@@ -116,6 +107,3 @@ class Recording:
             block = self._log.enter(storage)
             if block.born < 0 and block.tag is None:
                 block.tag = tag
-
-    def _bytes(self, tensors: Iterable[Tensor]) -> int:
-        return bytes_of(storages_on(self._device, tensors))
