@@ -192,6 +192,12 @@ def test_transforms_and_unusual_tensors_work_as_before():
     assert all(map(torch.equal, traced, work()))
 
 
+def test_an_operation_without_a_diagnosis_is_shown_with_its_operands():
+    with pytest.raises(RuntimeError) as caught, Tracer():
+        torch.linalg.cholesky(torch.ones(2, 3))
+    assert explain(caught.value).causes[0].endswith(", on float32[2, 3] cpu.")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_modules_error_keeps_its_message():

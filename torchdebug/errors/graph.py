@@ -14,6 +14,7 @@ from itertools import takewhile
 import torch
 from torch import nn
 from torch.autograd.graph import Node
+from torch.utils.hooks import BackwardHook
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.layer_names import Layer
@@ -25,7 +26,7 @@ from torchdebug._introspect.module_paths import (
     modules_along,
     weights_in,
 )
-from torchdebug._introspect.peek import is_a
+from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.frames import backward_in, checkpointed_function
 from torchdebug._torch_private.graph import SavedValue, saved_values, walk
@@ -220,9 +221,15 @@ class FailedBackward:
 
     @cached_property
     def nearby(self) -> Layer | None:
-        if self.node is None or self.is_in_loss:
+        """The module nearest to the node that failed, or the one whose backward hook failed."""
+        if self.is_in_loss:
             return None
-        return nearest_module(self.node, self.variables)
+        if self.node is not None:
+            return nearest_module(self.node, self.variables)
+        for frame in reversed(self.inner_frames):
+            if frame.runs("torch.utils.hooks") and is_a(frame.locals.get("self"), BackwardHook):
+                return self.variables.layer_of(attribute(frame.locals["self"], "module"))
+        return None
 
     @cached_property
     def location(self) -> Location | None:
@@ -231,7 +238,9 @@ class FailedBackward:
         trace = TraceResult.of(self.error)
         if trace and trace.failed and not is_in_hook:
             return trace.failed
-        return None if self.node is None else Location.near(self.nearby, node_name(self.node))
+        if self.node is not None:
+            return Location.near(self.nearby, node_name(self.node))
+        return Location.near(self.nearby, "a backward hook") if self.nearby else None
 
 
 def _is_intact(node: Node) -> bool:

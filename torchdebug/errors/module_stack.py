@@ -244,7 +244,8 @@ def _frameless_calls(
         path = scripted_path(last.module, plain_message(error))
         along = modules_along(last.module, path)
         return [ModuleCall(module, "forward", last.route.then(Route(inner))) for inner, module in along]
-    traced = traced_call([(frame.live, frame.line) for frame in (last.frames if last else frames)])
+    inner_frames = last.frames if last else frames
+    traced = traced_call([(frame.live, frame.line) for frame in inner_frames])
     if traced is None:
         return []
     # A compiled function that is no module's `forward` gets its model from a variable.

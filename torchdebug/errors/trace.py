@@ -33,9 +33,9 @@ from torchdebug._torch_private.graph import walk
 from torchdebug._torch_private.operators import Operator
 from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
-from torchdebug._util.describe import is_tensor
+from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug._util.exceptions import UnavailableError
-from torchdebug._util.text import plain_message
+from torchdebug._util.text import listed, plain_message
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.graph import OVERWRITTEN, age_of, node_name, node_of
 from torchdebug.errors.origins import Origins, described, extreme, plain_tensors, storage_of
@@ -128,7 +128,13 @@ class Tracer:
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in operator.written]
         written = list(plain_tensors(targets))
         overwritten = {id(tensor): extreme(tensor) for tensor in written}
-        result = operator.function(*args, **kwargs)
+        try:
+            result = operator.function(*args, **kwargs)
+        except Exception as error:
+            if inputs:
+                operands = listed([str(describe_tensor(tensor)) for tensor in inputs])
+                TraceResult.add(error, refused=f"{site.operation}, on {operands}")
+            raise
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
         if not (operator.is_view or _UNINITIALISED.match(operator.name)):

@@ -67,6 +67,8 @@ class NonFinite(Generic[_Where]):
 class TraceResult:
     """What a `Tracer` has learnt about an exception. It is stored on the exception."""
 
+    refused: str | None = None
+    """The operation of forward that raised, with its operands, in words."""
     failed: Location | None = None
     """The operation whose backward raised."""
     writer: Location | None = None

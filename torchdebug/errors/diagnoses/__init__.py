@@ -26,6 +26,14 @@ from torchdebug.errors.failure import Failure
 from torchdebug.errors.trace_result import Location
 from torchdebug.errors.uncaught import apology
 
+
+def _what_failed(failure: Failure) -> Iterator[str]:
+    """Where no diagnosis knows the cause, say which layer and operation failed, and what they were given."""
+    yield from layers.settings_and_input(failure)
+    if failure.trace and failure.trace.refused:
+        yield f"The operation that failed is {failure.trace.refused}."
+
+
 # A report uses only the first that yields a sentence.
 _DIAGNOSES: tuple[Callable[[Failure], Iterator[str | Location]], ...] = (
     device.broken,
@@ -54,7 +62,7 @@ _DIAGNOSES: tuple[Callable[[Failure], Iterator[str | Location]], ...] = (
     layers.wrong_shape,
     operation_shape.diagnose,
     backward.failed_operation,
-    layers.settings_and_input,
+    _what_failed,
 )
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
-from types import FunctionType, MethodType
+from itertools import chain, islice, pairwise
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +15,17 @@ from torch.autograd.graph import Node
 from torchdebug._introspect.layer_names import Layer
 from torchdebug._introspect.module_paths import (
     class_name,
+    forward_code,
     forward_definition,
     join_path,
     module_at,
     modules_along,
+    modules_in,
 )
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._introspect.source import (
     called_name,
+    definition_of,
     expressions_of,
     quoted,
     statements_of,
@@ -30,7 +33,7 @@ from torchdebug._introspect.source import (
 )
 from torchdebug._torch_private.frames import checkpointed_function
 from torchdebug._torch_private.graph import saved_values, walk
-from torchdebug._torch_private.module_calls import children_of, tensors_of
+from torchdebug._torch_private.module_calls import children_of, is_module, tensors_of
 from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.graph import FREED, OVERWRITTEN, FailedBackward, age_of, nearest_module, node_of
@@ -47,6 +50,8 @@ _OUTLIVES = (
     "Compute it anew in each turn, or detach it."
 )
 _OVERWRITTEN_SHAPE = re.compile(r"operation: \[\S+ (\[[\d, ]*\])\]")
+_UNSAVED_GENERATORS = ("random.", "np.random.", "numpy.random.")
+_MOST_MODULES = 200
 _FIX = "Write to a new tensor there (`a = a + b`, not `a += b`), or clone it first."
 
 
@@ -301,15 +306,40 @@ def checkpoint_mismatch(failure: Failure) -> Iterator[str | Location]:
     while type(function) is partial:
         function = function.func
     module = function.__self__ if type(function) is MethodType else function
-    name = f"`{function.__name__}`" if type(function) in (FunctionType, MethodType) else "function"
+    code = function.__code__ if type(function) in (FunctionType, MethodType) else None
+    name = f"`{code.co_name}`" if code else "function"
     if layer := failure.variables.layer_of(module):
         yield Location.near(layer)
         name = f"module {layer}"
     yield (
         f"The checkpointed {name} did something else when backward ran it again. "
-        "It must take the same branches and make the same shapes both times. "
-        "Look for state that it changes, and for random numbers that are not torch's."
+        "It must take the same branches and make the same shapes both times."
     )
+    suspects = list(_unrepeatable(code, layer))
+    if is_module(module):
+        for _, part in islice(modules_in(module), _MOST_MODULES):
+            suspects += _unrepeatable(forward_code(part), failure.variables.layer_of(part))
+    if suspects:
+        yield f"What can differ between the two runs: {listed(list(dict.fromkeys(suspects)))}."
+    else:
+        yield "Look for state that it changes, and for random numbers that are not torch's."
+
+
+def _unrepeatable(code: CodeType | None, layer: Layer | None) -> Iterator[str]:
+    """Yield the state that `code` both reads and changes, and its random numbers that are not torch's."""
+    definition = definition_of(code) if code else None
+    if definition is None:
+        return
+    where = f" in {layer}" if layer else ""
+    nodes = list(ast.walk(definition))
+    read = {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load)}
+    for statement in statements_of(definition):
+        for target in targets_of(statement):
+            if target.startswith("self.") and (target in read or isinstance(statement, ast.AugAssign)):
+                yield f"`{target}`{where} (changed by each call)"
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(_UNSAVED_GENERATORS):
+            yield f"{quoted(node.func)}{where} (only torch's generators are replayed)"
 
 
 def failed_operation(failure: Failure) -> Iterator[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from torchdebug._introspect.module_paths import class_name, forward_definition, modules_in
-from torchdebug._introspect.peek import attribute
+from torchdebug._introspect.peek import attribute, peek
 from torchdebug._introspect.source import called_name, quoted
 from torchdebug._torch_private.graph import shape_before_view, walk
 from torchdebug._util.describe import describe_tensor
@@ -28,6 +28,7 @@ _ELEMENTWISE_LOSSES = (
 )
 _FOR_RAW_SCORES = " For raw scores use binary_cross_entropy_with_logits (BCEWithLogitsLoss)."
 _TARGET = re.compile(r"Target (-?\d+) is out of bounds")
+_INDEX = re.compile(r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)")
 
 
 def wrong_arguments(failure: Failure) -> Iterator[str]:
@@ -158,6 +159,10 @@ def out_of_range(failure: Failure) -> Iterator[str]:
         yield from _embedding(failure)
     elif target := _TARGET.search(failure.message):
         yield from _label(failure, int(target[1]))
+    elif index := _INDEX.search(failure.message):
+        yield from _index(failure, int(index[1]), int(index[2]))
+    elif "Class values must be" in failure.message:
+        yield from _one_hot(failure)
 
 
 def _embedding(failure: Failure) -> Iterator[str]:
@@ -192,6 +197,34 @@ def _label(failure: Failure, label: int) -> Iterator[str]:
         f"The scores {shape} have {classes} {noun}, for labels 0 to {classes - 1}, "
         f"but a label is {label}.{hint}"
     )
+
+
+def _index(failure: Failure, index: int, size: int) -> Iterator[str]:
+    """Name the tensor that holds an index past the end, as in `gather`."""
+    operands = failure.operands()
+    if not operands:
+        return
+    indexed, tensor = operands[0]
+    shape = shape_of(tensor)
+    for name, indices in operands[1:]:
+        ends = _range(failure, indices)
+        if size in shape and ends and ends[0] <= index <= ends[1]:
+            limit = f"{indexed} {shape} has only {size} entries in that dimension"
+            yield f"{name} holds the index {index}, but {limit}."
+            return
+
+
+def _one_hot(failure: Failure) -> Iterator[str]:
+    call = failure.operation
+    operands = failure.operands()
+    if not (failure.operation_name == "one_hot" and isinstance(call, ast.Call) and operands):
+        return
+    name, labels = operands[0]
+    ends = _range(failure, labels)
+    counts = call.args[1:] or [each.value for each in call.keywords if each.arg == "num_classes"]
+    classes = peek(counts[0], failure.scope) if counts else None
+    if ends and type(classes) is int and classes > 0:
+        yield f"{name} runs from {ends[0]} to {ends[1]}, but {classes} classes allow only 0 to {classes - 1}."
 
 
 def _range(failure: Failure, tensor: torch.Tensor) -> tuple[int, int] | None:

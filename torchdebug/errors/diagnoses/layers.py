@@ -169,10 +169,18 @@ def _attention(layer: _Settings, shape: list[int]) -> Complaint:
 
 
 def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str | None:
-    """Describe a hidden state or a mask whose shape does not go with a batch of sequences."""
+    """Describe a hidden state, a key, a value or a mask whose shape does not go with the input."""
+    tensors = {name: shape_of(tensor) for name, tensor in tensors_among(call.arguments).items()}
+    if is_a(call.module, nn.RNNCellBase):
+        return _cell_state(tensors, [*shape[:-1], layer.hidden_size])
+    if is_a(call.module, nn.MultiheadAttention):
+        for name, setting in (("key", "kdim"), ("value", "vdim")):
+            features = getattr(layer, setting)
+            given = tensors.get(name)
+            if given and given[-1] != features:
+                return f"`{name}` must have {features} features, but it has {given[-1]} (see {setting})"
     if len(shape) != 3 or not is_a(call.module, nn.RNNBase, nn.MultiheadAttention):
         return None
-    tensors = {name: shape_of(tensor) for name, tensor in tensors_among(call.arguments).items()}
     batch = shape[0] if layer.batch_first else shape[1]
     length = shape[1] if layer.batch_first else shape[0]
     allowed: dict[str, list[list[int]]] = {}
@@ -191,6 +199,13 @@ def _other_argument(call: ModuleCall, layer: _Settings, shape: list[int]) -> str
             wanted = " or ".join(map(str, shapes))
             hint = _about_the_batch(name, tensors[name], shapes[0], shape, layer)
             return f"{reading}, and `{name}` must be {wanted}, but it is {tensors[name]}{hint}"
+    return None
+
+
+def _cell_state(tensors: dict[str, list[int]], wanted: list[int]) -> str | None:
+    for name in ("hx", "hx[0]", "hx[1]"):
+        if name in tensors and tensors[name] != wanted:
+            return f"`{name}` must be {wanted}, but it is {tensors[name]}"
     return None
 
 
@@ -261,7 +276,7 @@ def not_a_tensor(failure: Failure) -> Iterator[str]:
 
 
 def settings_and_input(failure: Failure) -> Iterator[str]:
-    """Where no diagnosis knows the cause, state the layer's settings and its input."""
+    """State the failing layer's settings and its input."""
     call = failure.layer
     if call is None or not is_tensor(call.first_argument):
         return

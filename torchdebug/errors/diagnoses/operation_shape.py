@@ -100,10 +100,12 @@ def _rounded_size(failure: Failure, a: list[int], b: list[int]) -> Iterator[str]
 
 def _product(failure: Failure, operands: list[Operand]) -> Iterator[str]:
     name = failure.operation_name
-    if name == "linear":  # Leave out the bias.
+    if name in ("addmm", "baddbmm"):  # Leave out the bias, which comes first here and last in `linear`.
+        operands = operands[1:]
+    elif name == "linear":
         operands = operands[:2]
     is_operator = isinstance(getattr(failure.operation, "op", None), ast.MatMult)
-    is_product = is_operator or name in ("matmul", "mm", "bmm", "mv", "linear")
+    is_product = is_operator or name in ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "linear")
     if not is_product or len(operands) != 2 or not all(shape for _, shape in operands):
         return
     (first, a), (second, b) = operands
