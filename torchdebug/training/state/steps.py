@@ -155,7 +155,8 @@ class Steps:
             if not self.is_open:
                 # What precedes the first step, such as loading the model, is no part of the run's peak.
                 reading = self._monitor.read() if self.count else self._monitor.meter.read()
-                self._is_evaluating, self._before_evaluation = True, reading.allocated
+                self._is_evaluating = True
+                self._before_evaluation = reading.allocated
                 self._monitor.meter.reset_peak()
         if self._is_evaluating:
             self.enter(EVALUATION)
@@ -244,8 +245,11 @@ class Steps:
         """Go back to `mark`, with a step open. The failed attempt leaves no trace, not even in the peak."""
         if self.count > mark.steps:
             self._monitor.peak = min(self._monitor.peak, mark.peak)
-            self._highest, self.phases = mark.highest, mark.phases
-        self.count, self.backwards, self.has_backward = mark.steps, mark.backwards, mark.has_backward
+            self._highest = mark.highest
+            self.phases = mark.phases
+        self.count = mark.steps
+        self.backwards = mark.backwards
+        self.has_backward = mark.has_backward
         self.history.forget_after(self.count)
         self.phase = BETWEEN
         self.is_complete = False
@@ -259,7 +263,9 @@ class Steps:
 
     def _restart(self, *, exactly: bool = False) -> None:
         self._monitor.begin_step(exactly=exactly or self._measures_all)
-        self._phases, self._peak, self._started = {}, 0, time.perf_counter()
+        self._phases = {}
+        self._peak = 0
+        self._started = time.perf_counter()
 
     def _keep_phases_if_highest(self, peak: int) -> None:
         if peak >= self._highest:
