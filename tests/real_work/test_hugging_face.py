@@ -50,7 +50,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_trainer(notebook):
     report = twice(notebook, TINY + trainer(), TRAIN, holders=HOLDERS)
     assert (report.ending, report.steps, report.leak) == ("finished", 4, None)
-    assert report.activations[0].module.startswith("model.transformer.h.")
+    assert report.activations[0].module.startswith("transformer.h.")
     assert report.peak < 0.5 * without_checkpointing(notebook, TINY + trainer(), TRAIN).peak
 
 

@@ -48,6 +48,4 @@ def in_words(phase: str, module: str | None) -> str:
     """Name a place in a step, as in `in backward, in blocks.3`."""
     if phase in ("loss", "update"):
         return f"in the {phase}"
-    if not module:
-        return f"in {phase}"
-    return f"in {phase}, in module {module}" if module[0].isdigit() else f"in {phase}, in {module}"
+    return f"in {phase}, in {module}" if module else f"in {phase}"

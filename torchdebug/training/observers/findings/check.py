@@ -6,7 +6,6 @@ do the checks see each layer's call and the whole graph, which would slow down e
 
 import weakref
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,29 +23,18 @@ from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.graph import behind, weights_in
 from torchdebug.training.observers.findings.names import Names
+from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
 
 
-@dataclass
-class Span:
-    """A call of a module, and the numbers of the autograd nodes that it made."""
-
-    module: "weakref.ref[nn.Module]"
-    start: int
-    stop: int
-
-    def has_made(self, number: int | None) -> bool:
-        return number is not None and self.start <= number < self.stop
-
-
 class SampledBackward:
     """The graph of one backward, and the calls that made it. Keeping it would keep the graph alive."""
 
-    def __init__(self, backward: Backward, spans: list[Span]) -> None:
+    def __init__(self, backward: Backward, owners: NodeOwners[weakref.ref[nn.Module]]) -> None:
         self.losses = backward.losses
-        self.spans = spans
+        self.owners = owners
         self.hooks = ExitStack()
         self.nodes = list(behind(roots_of(backward.roots)))
         """Those nearest to the loss come first, here and in `weights`."""
@@ -67,13 +55,13 @@ class SampledBackward:
 
     def modules(self) -> list[nn.Module]:
         """Return the modules that the forward called, in order."""
-        called = [span.module() for span in self.spans]
+        called = [call.owner() for call in self.owners.calls]
         return [module for module in called if module is not None]
 
     def module_of(self, node: Node) -> nn.Module | None:
         """Return the innermost module whose call made `node`."""
-        number = number_of(node)
-        return next((span.module() for span in reversed(self.spans) if span.has_made(number)), None)
+        owner = self.owners.owner_of(number_of(node))
+        return None if owner is None else owner()
 
 
 class Check:

@@ -83,11 +83,11 @@ class BatchFirst(Check):
             return
         model, reference, shape = self._suspect
         layer = reference()
-        span = next((each for each in sampled.spans if each.module() is model()), None)
-        if layer is None or span is None:
+        call = next((each for each in sampled.owners.calls if each.owner() is model()), None)
+        if layer is None or call is None:
             return
-        nodes = [node for node in sampled.nodes if span.has_made(number_of(node))]
-        nodes.sort(key=lambda node: number_of(node) or 0, reverse=True)
+        by_number = {number_of(node): node for node in sampled.nodes}
+        nodes = [by_number[number] for number in reversed(call.nodes) if number in by_number]
         result = next(filter(None, map(shape_of, nodes)), ())  # The last shape that the model made.
         if len(result) in (1, 2) and result[0] == shape[0] and shape[1] not in result:
             self.report(

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.sequence import next_number
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Around, Call, Observer
 from torchdebug.training.observers.findings.broadcast import Broadcast
-from torchdebug.training.observers.findings.check import Check, SampledBackward, Span
+from torchdebug.training.observers.findings.check import Check, SampledBackward
 from torchdebug.training.observers.findings.clearing import ClearedGradients, UnclearedGradients
 from torchdebug.training.observers.findings.cross_entropy import DoubleActivation, IgnoredLabels
 from torchdebug.training.observers.findings.detached import DetachedLoss, DetachedPart
@@ -25,6 +25,7 @@ from torchdebug.training.observers.findings.untrained_weights import UntrainedWe
 from torchdebug.training.observers.findings.zero_gradients import ZeroGradients
 from torchdebug.training.observers.findings.zero_learning_rate import ZeroLearningRate
 from torchdebug.training.observers.isolation import survives
+from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 
@@ -50,7 +51,7 @@ KINDS: tuple[type[Check], ...] = (
 
 # The numbers of the backwards that are always sampled.
 _SAMPLED = frozenset({0, 1, 2, *(4**power for power in range(2, 16))})
-_MOST_SPANS = 20_000
+_MOST_CALLS = 20_000
 
 
 class CheckRunner(Observer):
@@ -64,7 +65,7 @@ class CheckRunner(Observer):
         self._readback = readback
         self._checks = [kind(state, readback) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}
-        self._spans: list[Span] = []
+        self._owners: NodeOwners[weakref.ref[nn.Module]] = NodeOwners()
         self._sampled: SampledBackward | None = None
 
     @contextmanager
@@ -79,10 +80,10 @@ class CheckRunner(Observer):
     def around_call(self, call: Call) -> Around:
         if call.is_outermost:
             self._tell("called", call)
-        if not (self.wants_submodules and call.is_training and len(self._spans) < _MOST_SPANS):
+        if not (self.wants_submodules and call.is_training and len(self._owners.calls) < _MOST_CALLS):
             return None
         self._tell("layer_called", call)
-        return self._spanning(call)
+        return self._owners.running(weakref.ref(call.module))
 
     def before_backward(self, backward: Backward) -> None:
         if not backward.accumulates:
@@ -132,13 +133,6 @@ class CheckRunner(Observer):
         return {"findings": tuple(self._log.findings)}
 
     @contextmanager
-    def _spanning(self, call: Call) -> Iterator[None]:
-        span = Span(weakref.ref(call.module), next_number(), 0)
-        self._spans.append(span)
-        yield
-        span.stop = next_number()
-
-    @contextmanager
     def _releasing_graph_on_failure(self) -> Iterator[None]:
         try:
             yield
@@ -153,11 +147,11 @@ class CheckRunner(Observer):
             self._sampled = None
 
     def _read_graph(self, backward: Backward) -> None:
-        self._sampled = SampledBackward(backward, self._spans)
+        self._sampled = SampledBackward(backward, self._owners)
 
     def _plan(self, number: int) -> None:
         """Decide whether the coming backward, and the forward before it, are sampled."""
-        self._spans = []
+        self._owners = NodeOwners()
         self.wants_submodules = number in _SAMPLED or any(
             check.wants_sampling and not check.is_done for check in self._checks
         )

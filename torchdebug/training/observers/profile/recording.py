@@ -10,7 +10,7 @@ from torchdebug._torch_private.sequence import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.timeline import OTHER, STATE, WEIGHTS
 from torchdebug.training.observers.profile.allocations import AllocationLog, Tag, bytes_on, storages_on
-from torchdebug.training.observers.profile.stretch import Landmarks, Mark, Stretch
+from torchdebug.training.observers.profile.stretch import Landmarks, Stretch
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import is_stateless
 
@@ -60,15 +60,16 @@ class Recording:
         log = self._log
         path = self._state.models.path_of(module)
         assert marks is not None
-        caller = marks.by_time[-1].module
+        _, caller = marks.by_time[-1]
         started = log.time
         name = caller if path is None else self._state.models.name_of(path)
-        marks.by_time.append(Mark(started, next_number(), name))
+        marks.by_time.append((started, name))
         is_layer = next(module.children(), None) is None and next(module.parameters(), None) is not None
         marks.depth += 1
-        yield
+        with marks.owners.running(name):
+            yield
         marks.depth -= 1
-        marks.by_time.append(Mark(log.time, next_number(), caller))
+        marks.by_time.append((log.time, caller))
         is_model_without_layers = marks.depth == 0 and marks.head_end <= started and not is_stateless(module)
         if is_layer or is_model_without_layers:
             marks.head_start = started if is_layer else log.time

@@ -4,12 +4,12 @@ import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchdebug.reports.timeline import ACTIVATIONS, GRADIENTS, KINDS, LOGITS, OTHER, STATE, WEIGHTS, Moment
+from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.profile.allocations import AllocationLog, Block, Tag
 
 Levels = NDArray[np.int64]
@@ -26,19 +26,13 @@ _KINDS_BY_TAG = {
 }
 
 
-class Mark(NamedTuple):
-    """From this time in the log, and from this autograd node on, `module` was running."""
-
-    time: int
-    node: int
-    module: str | None
-
-
 @dataclass
 class Landmarks:
     """The times in a log that divide it into modules, and into forward, loss and backward."""
 
-    by_time: list[Mark] = field(default_factory=lambda: [Mark(0, 0, None)])
+    by_time: list[tuple[int, str | None]] = field(default_factory=lambda: [(0, None)])
+    """Each time at which the innermost running module changed, and that module's name."""
+    owners: NodeOwners[str | None] = field(default_factory=NodeOwners)
     head_start: int = 0
     """When the head, the last layer with weights, was called. From then on, tensors are logits and loss."""
     head_end: int = 0
@@ -117,13 +111,14 @@ class Stretch:
         phase = self.phase_at(time)
         if self.landmarks is None or phase == "loss":
             return None
-        marks = self.landmarks.by_time
         if phase == "forward":
-            return marks[bisect.bisect_right(marks, time, key=lambda mark: mark.time) - 1].module
+            changes = self.landmarks.by_time
+            _, module = changes[bisect.bisect_right(changes, time, key=lambda entry: entry[0]) - 1]
+            return module
         # In backward it is the module whose forward made the node that is running.
         index = bisect.bisect_right(self._nodes, time, key=lambda entry: entry[0]) - 1
         node = self._nodes[max(0, index)][1] if self._nodes else 0
-        return marks[bisect.bisect_right(marks, node, key=lambda mark: mark.node) - 1].module
+        return self.landmarks.owners.owner_of(node)
 
     def moments(self) -> list[Moment]:
         """Return the highest moment of each short run of operators, and the last moment of all."""
