@@ -3,6 +3,8 @@
 torchrun --nproc-per-node 2 examples/distributed.py
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -19,12 +21,12 @@ optimizer = torch.optim.AdamW(model.parameters())
 
 torch.manual_seed(dist.get_rank())
 batches = [(torch.randn(512, 64), torch.randint(10, (512,))) for _ in range(5)]
-faults = [3] if dist.get_rank() == 1 else []
+if dist.get_rank() == 1:
+    os.environ["FAULT"] = "due"  # A variable would be rolled back, and the retry would fail too.
 
 
 def rehearse_a_fault(*_: object) -> None:
-    if faults and number == faults[0]:
-        faults.pop()
+    if number == 3 and os.environ.pop("FAULT", None):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
 
 

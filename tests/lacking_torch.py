@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import multiprocessing
+import os
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import partial
 
@@ -23,13 +24,14 @@ PROBES = ("private", "private_fields", "private_module")
 def train(fails_at=(), **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 1))
-    optimizer, attempts = torch.optim.Adam(model.parameters()), []
+    optimizer = torch.optim.Adam(model.parameters())
+    os.environ["FAILURES"] = ""  # In the environment, which no rollback restores.
 
     def step(x):
         optimizer.zero_grad()
         loss = model(x).mean()
-        if len(attempts) in fails_at:
-            attempts.append(None)
+        if len(os.environ["FAILURES"]) in fails_at:
+            os.environ["FAILURES"] += "."
             raise torch.OutOfMemoryError("CUDA out of memory")
         loss.backward()
         optimizer.step()

@@ -19,9 +19,10 @@ from torchdebug._util.text import as_keywords
 from torchdebug.reports.run import RunReport
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import TextListener
-from torchdebug.training.recovery.rerun.rollback.usage import Usage
-from torchdebug.training.recovery.rerun.unit import RetryUnit, UnitRole
+from torchdebug.training.recovery.rerun.unit import RetryUnit
+from torchdebug.training.recovery.rerun.usage import Usage
 from torchdebug.training.run import Run
+from torchdebug.training.watch.loops import Loop, Role
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -117,12 +118,14 @@ class TrainingRun:
         try:
             return run.__exit__(kind, error, traceback)
         finally:
-            self._run, self._report, run.retries.failed = None, run.report(), None
+            self._run = None
+            self._report = run.report()
+            run.retries.forget_failure()
 
     def step(
         self, function: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Call `function` as one retry unit, and return its result. The arguments are the batch for `split`.
+        """Call `function` as a step that can be retried, and return its result. `split` cuts the arguments.
 
         At `max_steps` the next call leaves the `with` block, without an error.
         """
@@ -133,16 +136,17 @@ class TrainingRun:
         fixed: dict[str, Any] = {**self._models, **self._optimizers, "the step function": function}
         batch: dict[str, Any] = {**dict(zip(names, args, strict=True)), **kwargs}
         unit = self._unit(function)
-        unit.usage, unit.batch = Usage(frozenset(fixed | batch), frozenset(batch)), tuple(batch)
+        unit.usage = Usage(read=frozenset(fixed | batch), assigned=frozenset(batch))
+        unit.batch = tuple(batch)
         try:
             for _ in range(self._options.repeat):
                 run.state.steps.stop_if_done()
-                unit.namespace = variables = fixed | batch
+                unit.namespace = fixed | batch
                 for attempt in run.retries.attempts(unit):
                     with attempt:
-                        result = function(
-                            *(variables[name] for name in names), **{key: variables[key] for key in kwargs}
-                        )
+                        positional = [unit.namespace[name] for name in names]
+                        keywords = {name: unit.namespace[name] for name in kwargs}
+                        result = function(*positional, **keywords)
         finally:
             unit.namespace = {}
         return result
@@ -153,13 +157,14 @@ class TrainingRun:
         run = self._active()
         run.loaders.is_wanted = False
         yield
-        run.retries.end_epoch()
+        run.state.epochs.end()
 
     def _unit(self, function: object) -> RetryUnit:
         # By its code, since a lambda in the loop is a new function each time.
         key = getattr(function, "__code__", type(function))
         if key not in self._units:
-            self._units[key] = RetryUnit(UnitRole.UNKNOWN, {}, Usage(), has_trained=True, is_function=True)
+            loop = Loop(Role.UNKNOWN, is_function=True, has_trained=True)
+            self._units[key] = RetryUnit(loop, {}, Usage())
         return self._units[key]
 
     def _active(self) -> Run:
@@ -178,7 +183,8 @@ class _Logged(TextListener):
 
     def ended(self) -> None:
         super().ended()
-        if (progress := self.run.progress()).has_trained and not progress.rank:
+        progress = self.run.progress()
+        if progress.has_trained and not progress.rank:
             _log(logging.INFO, str(replace(self.run.report(), findings=())))  # They have been logged.
 
 
@@ -191,7 +197,10 @@ def _log(level: int, text: str) -> None:
 
 
 def _named(noun: str, given: Any, kind: type) -> dict[str, Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """Return the models or optimizers given, under names such as `model`, or `model0` and `model1`."""
+    if given is None:
+        return {}
+    items = list(given) if isinstance(given, list | tuple) else [given]
     if wrong := [item for item in items if not isinstance(item, kind)]:
         raise OptionError(
             f"{noun} must be a torch {kind.__name__} or a list of them, not {type(wrong[0]).__name__}"
@@ -201,5 +210,7 @@ def _named(noun: str, given: Any, kind: type) -> dict[str, Any]:
 
 def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
     code = getattr(function, "__code__", None)
-    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    if inspect.ismethod(function):
+        names = names[1:]
     return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]

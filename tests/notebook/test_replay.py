@@ -1,7 +1,7 @@
 import pytest
 
 from tests.notebook.test_train_step import both_ways
-from tests.training.faults import LOOPS, SETUP
+from tests.training.faults import LOOPS, SETUP, state_of
 
 
 def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(notebook):
@@ -35,11 +35,42 @@ def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):
     assert both_ways(notebook, cell, "--check-finite").steps == 4
 
 
-def test_replay_with_gradients_that_hold_earlier_steps(notebook):
-    notebook.run(SETUP + "data[2][0][0, 0] = torch.nan")
-    loop = "for x, y in data:\n    F.cross_entropy(model(x), y).backward()\n    opt.step()"
-    notebook.attempt(f"%%train_step --check-finite\n{loop}")
-    assert isinstance(notebook.attempt("%replay").error, FloatingPointError)
+STEP = "for x, y in data:\n    opt.zero_grad()\n    F.cross_entropy(model(x), y).backward()\n    opt.step()"
+POISONED = SETUP + "data[2][0][0, 0] = torch.nan"
+
+
+def test_replay_does_not_blame_the_last_batch_of_an_accumulation(notebook):
+    notebook.run(POISONED)
+    failed = notebook.attempt(f"%%train_step --check-finite\n{LOOPS['accumulation']}")
+    assert isinstance(failed.error, FloatingPointError) and "%replay" not in failed.text
+    text = notebook.attempt("%replay").text
+    assert "adds to earlier gradients" in text and "--trace" in text and "Replaying" not in text
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "%%train_step\ntrain(data[:2])",
+        "model[0].weight.data.zero_()",
+        "opt.param_groups[0]['lr'] = 1.0",
+        "x = x.nan_to_num()",
+        "torch.manual_seed(1)",
+    ],
+)
+def test_replay_refuses_to_undo_later_work(notebook, later):
+    notebook.run(POISONED)
+    notebook.attempt(f"%%train_step --check-finite --snapshot step\n{STEP}")
+    notebook.run(later)
+    expected = state_of(notebook)
+    assert "has changed since the step failed" in notebook.attempt("%replay").text
+    assert state_of(notebook) == expected
+
+
+def test_looking_around_does_not_prevent_a_replay(notebook):
+    notebook.run(POISONED)
+    notebook.attempt(f"%%train_step --check-finite\n{STEP}")
+    notebook.run("worst = x.max(); print(model[0].weight.grad.norm())")
+    assert "Replaying step 3" in notebook.attempt("%replay").text
 
 
 def test_replay_is_not_offered_where_it_would_be_refused(notebook):
@@ -62,5 +93,6 @@ def test_replay_without_a_savepoint_names_the_option_that_makes_one(notebook, op
     loop = f"for x, y in data:\n    model(x).sum().backward()\n    {before}\n    opt.step()\n    {after}"
     notebook.attempt(f"%%train_step\n{loop}")
     assert f"Run the cell again with {option}" in notebook.attempt("%replay").text
+    notebook.run("opt.zero_grad()")
     notebook.attempt(f"%%train_step {option}\n{loop}")
     assert "Replaying step 1" in notebook.attempt("%replay").text

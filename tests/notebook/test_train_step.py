@@ -174,13 +174,11 @@ def test_compare_restores_the_state(notebook):
 
 
 def test_in_a_real_kernel():
-    drill = """if len(log) == 2 and not failed:
-        failed = True
-        raise torch.OutOfMemoryError("CUDA out of memory")"""
+    drill = "failing_at(3)()"
     clearing = f"{LOOPS['plain']}    clear_output(wait=True)\n    print('seen', seen)"
     *_, trained, _, failed, _, paused, _, cleared = run_in_kernel(
         "%load_ext torchdebug",
-        SETUP + "failed = False",
+        SETUP,
         f"%%time\n%%train_step --retries 3\n{LOOPS['plain']}    {drill}".replace(
             "    opt.step()\n    scheduler.step()\n", ""
         )
@@ -214,12 +212,12 @@ def test_time_at_the_prompt_is_not_the_runs(notebook, monkeypatch):
 def test_a_retry_says_that_it_undid_what_was_typed_at_a_prompt(notebook, monkeypatch):
     monkeypatch.setattr("torchdebug.shell.opening.can_prompt", lambda: True)
     monkeypatch.setattr("torchdebug.shell.terminal_prompt.run", lambda *_: None)
-    notebook.run(SETUP + "import torchdebug; armed = True")
+    notebook.run(SETUP + "import torchdebug")
     cell = notebook.run("""
         %%train_step --retries 3
         for x, y in data:
-            if armed: torchdebug.debug_shell({})
-            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            torchdebug.debug_shell({})
+            failing_at(1)()
             model(x).sum().backward()
     """)
     assert "Step 1 was run again, which undid any change made at its debug_shell prompt." in cell.text

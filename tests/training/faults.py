@@ -8,7 +8,7 @@ import torch
 from torchdebug._torch_private.dispatch import OperationMode
 
 SETUP = """
-import collections, random, numpy as np, torch, torch.nn.functional as F
+import collections, os, random, numpy as np, torch, torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0); random.seed(0); np.random.seed(0)
 def block():
@@ -21,6 +21,16 @@ scheduler = torch.optim.lr_scheduler.StepLR(opt, 2, 0.5)
 scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
 data = [(torch.randn(6, 8), torch.randint(3, (6,))) for _ in range(4)]
 log, seen = [], 0
+
+# A count in the environment, which no rollback restores: a fault that depends on it fires only once.
+os.environ["TORCHDEBUG_TEST_CALLS"] = "0"
+def next_call():
+    os.environ["TORCHDEBUG_TEST_CALLS"] = str(int(os.environ["TORCHDEBUG_TEST_CALLS"]) + 1)
+    return int(os.environ["TORCHDEBUG_TEST_CALLS"])
+def failing_at(*calls, message="CUDA out of memory. Tried to allocate 2.00 MiB."):
+    def fail(*_):
+        if next_call() in calls: raise torch.OutOfMemoryError(message)
+    return fail
 
 class Meter:
     def __init__(self): self.total, self.values = 0.0, collections.deque(maxlen=3)
@@ -105,21 +115,16 @@ for x, y in data:
         return loss
     log.append(opt.step(closure).item())
 """,
-    "iterator and dict": """
-batches = ({"x": x + torch.rand(8), "y": y} for x, y in data)
+    "dict and generator": """
 running, rng, step = torch.zeros(()), np.random.default_rng(0), 0
-while True:
+for batch in ({"x": x + torch.rand(8), "y": y} for x, y in data):
     step += 1
-    try:
-        batch = next(batches)
-    except StopIteration:
-        break
     if step == 2:
         continue
     y = batch.pop("y")
     batch["x"] *= rng.random()
     loss = F.cross_entropy(model(**{"input": batch["x"]}), y)
-    running += loss
+    running += loss.detach()
     loss.backward()
     opt.step()
     opt.zero_grad()

@@ -26,12 +26,14 @@ class Trap(nn.Module):
 
     def __init__(self, phase=None, call=None, error=torch.OutOfMemoryError):
         super().__init__()
-        self.phase, self.call, self.error, self.calls = phase, call, error, 0
+        self.phase, self.call, self.error = phase, call, error
+        os.environ["TRAP_CALLS"] = "0"  # In the environment, which no rollback restores.
 
     def spring(self, phase):
         if phase == self.phase and dist.get_rank() == FAULTY:
-            self.calls += 1
-            if self.calls == self.call or self.call == "always":
+            calls = int(os.environ["TRAP_CALLS"]) + 1
+            os.environ["TRAP_CALLS"] = str(calls)
+            if calls == self.call or self.call == "always":
                 if self.error is None:
                     os._exit(0)  # With this status torchrun sends the others no signal.
                 raise self.error(

@@ -6,6 +6,14 @@ import torch
 from tests.training.faults import SETUP
 from torchdebug._util.sizes import GIB, MIB
 
+# The flag is in the environment, which no rollback restores.
+FAIL_ONCE = """
+import os
+os.environ["TORCHDEBUG_TEST_ARMED"] = "1"
+def fail_once():
+    if os.environ.pop("TORCHDEBUG_TEST_ARMED", None): raise torch.OutOfMemoryError("CUDA out of memory.")
+"""
+
 MODEL = """
 import torch, torch.nn.functional as F
 from torch import nn
@@ -165,23 +173,23 @@ def test_changing_a_container_does_not_copy_many_tensors(notebook, line):
     "change", ["nn.utils.clip_grad_norm_(model.parameters(), 1)", "scaler.unscale_(opt)"]
 )
 def test_a_foreach_write_to_accumulated_gradients_is_refused(notebook, change):
-    notebook.run(f"{MODEL}scaler, armed = torch.amp.GradScaler(), True")
+    notebook.run(f"{MODEL}{FAIL_ONCE}scaler = torch.amp.GradScaler()")
     cell = notebook.attempt(f"""
         %%train_step --retries 3
         for number in range(2):
             scaler.scale(model(x[:8]).sum()).backward()
             if number: {change}
-            if number and armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            if number: fail_once()
     """)
     assert "were changed after backward, by clipping or unscaling" in cell.text
 
 
 @pytest.mark.cuda(simulated=True)
 def test_gradients_that_a_foreach_kernel_zeroes_are_accumulated_again(notebook):
-    notebook.run(f"""{MODEL}
-opt, armed, additions = torch.optim.AdamW(model.parameters(), fused=True), [True], []
+    notebook.run(f"""{MODEL}{FAIL_ONCE}
+opt, additions = torch.optim.AdamW(model.parameters(), fused=True), []
 def fail(_):
-    if number == 2 and armed: armed.pop(); raise torch.OutOfMemoryError("CUDA out of memory.")
+    if number == 2: fail_once()
 model[0][0].weight.register_hook(fail)
 last = model[-1][-1].weight
 """)
@@ -218,19 +226,19 @@ def test_the_second_card_of_a_model_has_the_limit_and_is_judged_by_its_own_figur
 
 
 def test_a_forward_on_other_threads_is_retried_and_said_not_to_be_checkpointed(notebook):
-    notebook.run(f"""{SETUP}
+    notebook.run(f"""{SETUP}{FAIL_ONCE}
 from concurrent.futures import ThreadPoolExecutor
 class Threaded(nn.Sequential):
     def forward(self, x):
         with ThreadPoolExecutor() as pool: return pool.submit(self[0], x).result()
-model, armed = Threaded(model), True
+model = Threaded(model)
 model[0](data[0][0])
 """)
     cell = notebook.run("""
         %%train_step --retries 3
         for x, y in data:
             model(x).sum().backward()
-            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            fail_once()
             opt.step()
     """)
     assert "succeeded" in cell.text and "as under DataParallel, where nothing is checkpointed" in cell.text
@@ -238,11 +246,11 @@ model[0](data[0][0])
 
 @pytest.mark.cuda(simulated=True)
 def test_a_retry_with_cudnns_dropout_says_that_it_is_not_exact(notebook):
-    notebook.run(f"{MODEL}rnn, armed = nn.LSTM(4, 4, 2, dropout=0.5), True\nrnn.flatten_parameters = list")
+    notebook.run(f"{MODEL}{FAIL_ONCE}rnn = nn.LSTM(4, 4, 2, dropout=0.5)\nrnn.flatten_parameters = list")
     cell = notebook.attempt("""
         %%train_step --retries 3
         for rnn in [rnn.cuda()]:
             model(x[:8]).sum().backward()
-            if armed: armed = False; raise torch.OutOfMemoryError("CUDA out of memory.")
+            fail_once()
     """)
     assert "cuDNN's dropout in rnn cannot be rewound" in cell.text

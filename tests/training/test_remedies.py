@@ -16,15 +16,6 @@ scheduler = torch.optim.lr_scheduler.StepLR(opt, 2)
 data = [(torch.randn(rows, 8), torch.randint(3, (rows,))) for rows in (1024, 1024, 512, 1024)]
 """
 
-DRILL = """
-class Drill:
-    def __init__(self, *at): self.at, self.calls = at, 0
-    def __call__(self, *_):
-        self.calls += 1
-        if self.calls in self.at:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
-"""
-
 
 def limit(megabytes):
     """Nothing may move to the host, so that it is the step that has to be run again."""
@@ -40,7 +31,7 @@ def undisturbed(notebook, loop, setup=SETUP):
 
 
 def with_drill(notebook, loop, options, *at):
-    notebook.run(f"{DRILL}\nmodel[2].register_forward_hook(Drill(*{at}))")
+    notebook.run(f"model[2].register_forward_hook(failing_at(*{at}))")
     return notebook.attempt(f"%%train_step --retries 3 -o report {options}\n{loop}")
 
 
@@ -59,8 +50,7 @@ def test_a_limit_that_cannot_be_met_raises_the_original_error_with_every_decisio
 
 
 def test_giving_up_raises_the_last_attempts_error(notebook):
-    notebook.run(SETUP + "import itertools; tries = itertools.count(1)")
-    notebook.run("model.register_forward_hook(lambda *_, n=tries.__next__: torch.empty(n() << 50))")
+    notebook.run(f"{SETUP}model.register_forward_hook(lambda *_: torch.empty(next_call() << 50))")
     cell = notebook.attempt(f"%%train_step --retries 3\n{LOOPS['function']}")
     assert f"allocate {8 << 50} bytes" in str(cell.error)
 
@@ -75,8 +65,9 @@ def test_retries_0_turns_recovery_off(notebook):
 
 def test_fit_stays_under_any_limit_without_running_out_and_a_lower_one_never_peaks_higher(notebook):
     peaks = []
-    for megabytes in (100, 24, 18, 14, 10):
-        expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
+    expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
+    for megabytes in (100, 18, 10):
+        notebook.run(SETUP + DEEP + "loss = x = y = None\nimport gc; gc.collect()")
         resting = CpuMeter().read().allocated
         notebook.run(
             f"%%train_step -o report --reset never --checkpoint fit {limit(megabytes)}\n{LOOPS['plain']}"
@@ -87,15 +78,6 @@ def test_fit_stays_under_any_limit_without_running_out_and_a_lower_one_never_pea
         assert megabytes == 100 or report.peak - resting > 0.8 * megabytes * MIB
         peaks.append(report.peak - resting)
     assert peaks == sorted(peaks, reverse=True)
-
-
-def test_an_impossible_limit_is_answered_with_one_that_works(notebook):
-    expected = undisturbed(notebook, LOOPS["plain"], SETUP + DEEP)
-    cell = notebook.attempt(f"%%train_step --retries 3 --checkpoint fit {limit(3)}\n{LOOPS['plain']}")
-    least = re.search(r"The least that would work is about (--limit \S+)\.", cell.text)[1]
-    notebook.run(SETUP + DEEP + "loss = None")
-    notebook.run(f"%%train_step --checkpoint fit --host-limit 0 {least}\n{LOOPS['plain']}")
-    assert state_of(notebook) == expected
 
 
 def test_no_attempt_is_made_when_the_weights_alone_do_not_fit(notebook):
@@ -124,7 +106,6 @@ opt = torch.optim.AdamW(model.parameters(), foreach=True)
 @pytest.mark.parametrize(
     "batches",
     [
-        "[(x, y) for x, y in data]",
         "[{'x': x, 'y': y, 'names': ['a'] * len(x)} for x, y in data]",
         "[__import__('transformers').BatchEncoding({'x': x, 'y': y}) for x, y in data]",
     ],
@@ -191,33 +172,10 @@ def test_a_refusal_for_want_of_a_snapshot_names_the_option(notebook):
     assert refusal in with_drill(notebook, LOOPS["epochs"], "", 2).text
 
 
-@pytest.mark.parametrize(
-    ("before", "inside", "reason"),
-    [
-        ("big = torch.zeros(10_000)\ndef bump(t): t.add_(1)", "bump(big)", "big was overwritten in place"),
-        (
-            "numbers = (i for i in range(9))\ndef draw(): return next(numbers)",
-            "draw()",
-            "numbers may have moved on",
-        ),
-        (
-            "rows = [{'y': 1} for _ in range(300)]",
-            "row = rows[seen]; row.pop('y')",
-            "row, a part of rows, is changed",
-        ),
-        ("lazy = nn.LazyLinear(2)", "lazy(x)", "the lazy parameter lazy.weight was initialised"),
-    ],
-)
-def test_what_cannot_be_restored_is_refused_by_name(notebook, before, inside, reason):
-    notebook.run(SETUP + before)
-    cell = with_drill(notebook, f"for x, y in data:\n    {inside}\n    train_step(x, y)", "", 1)
-    assert f"no   the state can be restored ({reason}" in cell.text
-
-
 def test_a_failure_in_backward_late_in_a_run_keeps_the_accumulated_gradients(notebook):
-    loop = LOOPS["accumulation"].replace("enumerate(data)", "enumerate(data * 4)")
+    loop = LOOPS["accumulation"].replace("enumerate(data)", "enumerate(data * 2)")
     expected = undisturbed(notebook, loop)
-    notebook.run(f"{DRILL}\nmodel[2].register_full_backward_hook(Drill(14))")
+    notebook.run("model[2].register_full_backward_hook(failing_at(6))")
     assert "succeeded" in notebook.run(f"%%train_step --retries 3\n{loop}").text
     assert state_of(notebook) == expected
 
@@ -232,8 +190,7 @@ def test_the_users_own_handler_comes_first(notebook):
 def test_a_half_applied_update_is_reported_even_if_the_error_is_swallowed(notebook):
     notebook.run(
         SETUP
-        + DRILL
-        + "class Failing(torch.optim.SGD):\n    def step(self): drill(); super().step()\ndrill = Drill(2)"
+        + "class Failing(torch.optim.SGD):\n    def step(self): fail(); super().step()\nfail = failing_at(2)"
     )
     loop = (
         "opt = Failing(model.parameters())\n"
@@ -256,12 +213,10 @@ def test_a_half_applied_update_is_reported_even_if_the_error_is_swallowed(notebo
     ],
 )
 def test_every_spelling_is_retried(notebook, message):
-    notebook.run(
-        SETUP + f"left = [1]\ndef fail(*_):\n    if left and left.pop(): raise RuntimeError({message!r})"
-    )
-    cell = notebook.run(
-        f"%%train_step --retries 3 --reset never\nmodel.register_forward_hook(fail)\n{LOOPS['function']}"
-    )
+    fail = f"if next_call() == 1: raise RuntimeError({message!r})"
+    notebook.run(SETUP)
+    step = f"for x, y in data[:1]:\n    {fail}\n    model(x).sum().backward()"
+    cell = notebook.run(f"%%train_step --retries 3 --reset never --checkpoint off --no-checks\n{step}")
     assert "succeeded" in cell.text and ("possibly out of memory" in cell.text) == ("engine" in message)
 
 

@@ -9,16 +9,7 @@ import torch
 import torchdebug
 from tests.training.faults import LOOPS, SETUP
 
-# The count is in a file's position, where no rollback can reach it.
-FAIL_ONCE = """
-import tempfile
-calls = tempfile.TemporaryFile()
-def fail_once(*_):
-    calls.write(b".")
-    if calls.tell() == 3:
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
-model.register_forward_hook(fail_once)
-"""
+FAIL_ONCE = "model.register_forward_hook(failing_at(3))"
 
 
 def attempt(notebook, options, loop="plain"):
@@ -29,14 +20,14 @@ def attempt(notebook, options, loop="plain"):
 @pytest.mark.parametrize("options", ["", "--check-finite", "--trace", "--checkpoint fit --limit 4GiB"])
 def test_nothing_runs_twice(notebook, options):
     cell = attempt(notebook, options)
-    assert isinstance(cell.error, torch.OutOfMemoryError) and notebook["calls"].tell() == 3
+    assert isinstance(cell.error, torch.OutOfMemoryError) and notebook["next_call"]() == 4
     assert "no   a retry was asked for (--retries 3 would" in cell.text
 
 
 @pytest.mark.parametrize("options", ["--retries 1", "--split", "--snapshot step", "--snapshot-dir {folder}"])
 def test_these_options_ask_for_reruns(notebook, options, tmp_path):
     notebook.shell.user_ns["folder"] = tmp_path
-    assert attempt(notebook, options).error is None and notebook["calls"].tell() == 5
+    assert attempt(notebook, options).error is None and notebook["next_call"]() == 6
 
 
 def test_retries_are_not_offered_where_they_could_not_help(notebook):

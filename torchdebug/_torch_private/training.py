@@ -22,8 +22,7 @@ _TRACING = "Staying out of torch.compile's graphs"
 private("torch.nn:Module._call_impl", MODULE_CALLS)
 private("torch.autograd:_engine_run_backward", BACKWARD)
 
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
-private_fields(nn.Module(), ROLLBACK, *TABLES, *_HOOK_TABLES)
+private_fields(nn.Module(), ROLLBACK, *TABLES)
 private("torch:Tensor._backward_hooks", ROLLBACK)
 private("torch:Tensor._post_accumulate_grad_hooks", ROLLBACK)
 _BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
@@ -123,14 +122,6 @@ def watching_data(
         DATA.__set__(tensor, data)
 
     return patches.DATA.replaced(lambda _: property(get, set_))
-
-
-def tables_of(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """The module's tables of parameters, buffers and children; and its tables of hooks."""
-    attributes = vars(module)
-    registered = [attributes.get(name, {}) for name in TABLES]
-    hooks = [attributes.get(name, {}) for name in _HOOK_TABLES]
-    return registered, hooks
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Any]:

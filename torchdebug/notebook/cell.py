@@ -5,10 +5,9 @@ import copy
 import inspect
 import io
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
-from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -18,20 +17,18 @@ from torch import nn
 
 from torchdebug._introspect.reachable import reached
 from torchdebug.notebook.cell_units import HANDLE, CellUnits, calls_backward_but_no_step, may_build_model
-from torchdebug.training.distributed.ranks import PeerOutOfMemory
-from torchdebug.training.recovery.rerun.rollback.gradients import InexactRetry
-from torchdebug.training.recovery.rerun.rollback.savepoint import Savepoint
-from torchdebug.training.recovery.rerun.unit import RestartAttempt
+from torchdebug.training.recovery.rerun.failed_step import FailedStep
+from torchdebug.training.recovery.rerun.runner import SIGNALS
+from torchdebug.training.recovery.rerun.unit import RetryUnit
 from torchdebug.training.run import Run
 from torchdebug.training.state.steps import Stop
-
-SIGNALS = Stop, RestartAttempt, InexactRetry, PeerOutOfMemory
-"""Ours, which a bare `except` must not keep."""
 
 _MOST_NESTED_BLOCKS = 20
 
 
 class Cell:
+    """The compiled body of a `%%train_step` cell. With `is_quiet`, its last expression gives no value."""
+
     def __init__(
         self,
         shell: InteractiveShell,
@@ -43,24 +40,30 @@ class Cell:
     ) -> None:
         self.shell = shell
         self.filename = filename
+        self.failed_step: FailedStep | None = None
+        """Set after an error, for `%replay`."""
         self._has_no_optimizer = calls_backward_but_no_step(statements)
         self._may_build_model = may_build_model(statements)
         self._is_quiet = is_quiet
         self._may_await = may_await
         # Each unit adds two blocks, and Python limits their nesting, so outer loops may have to go without.
         for skipped in range(_MOST_NESTED_BLOCKS + 1):
-            self.found = CellUnits(copy.deepcopy(statements), shell.user_ns, skipped)
+            self._rewritten = CellUnits(copy.deepcopy(statements), shell.user_ns, skipped)
             try:
-                self._compile_parts(self.found.statements)
+                self._compile_parts(self._rewritten.statements)
                 break
             except SyntaxError as error:
                 if "statically nested" not in error.msg or skipped == _MOST_NESTED_BLOCKS:
                     raise
 
     def _compile_parts(self, statements: list[ast.stmt]) -> None:
+        """A last expression is compiled by itself, to give the cell's value."""
         last = statements[-1] if statements else None
-        value = [self._compile(ast.Expression(last.value), "eval")] if isinstance(last, ast.Expr) else []
-        self._parts = self._compile(ast.Module(statements[:-1] if value else statements, []), "exec"), *value
+        if isinstance(last, ast.Expr):
+            body = self._compile(ast.Module(statements[:-1], []), "exec")
+            self._parts = [body, self._compile(ast.Expression(last.value), "eval")]
+        else:
+            self._parts = [self._compile(ast.Module(statements, []), "exec")]
 
     @classmethod
     def parse(cls, shell: InteractiveShell, line: str, body: str, *, may_await: bool = False) -> "Cell":
@@ -76,19 +79,20 @@ class Cell:
             shell, tree.body, filename, is_quiet=_ends_with_semicolon(transformed), may_await=may_await
         )
 
-    def unit(self, number: int) -> "Cell":
-        """Only one unit's code, to run once."""
-        once: Any = ast.parse("for _ in (None,): pass").body[0]  # For its `break` and `continue`.
-        body = copy.deepcopy(self.found.bodies[number])
-        if number == 0:
+    def only(self, unit: RetryUnit) -> "Cell":
+        """Return a cell that runs the code of this unit once."""
+        body = copy.deepcopy(self._rewritten.bodies[self._rewritten.units.index(unit)])
+        if unit.loop.is_whole_cell:
             return Cell(self.shell, body, self.filename, is_quiet=self._is_quiet)
-        once.target, once.body = ast.parse(f"{HANDLE}.attempt = 0").body[0].targets[0], body  # type: ignore[attr-defined]
+        # The body may hold `break` or `continue`, so it needs a loop. This one binds no variable.
+        once: Any = ast.parse(f"for {HANDLE}.attempt in (None,): pass").body[0]
+        once.body = body
         return Cell(self.shell, [once], self.filename, is_quiet=True)
 
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
         namespace = self.shell.user_ns
-        usage = self.found.units[0].usage
+        usage = self._rewritten.units[0].usage
         models = _named_models(usage.read, namespace)
         run.state.models.register(models)
         run.state.models.find_names = partial(_named_models, usage.read | usage.assigned, namespace)
@@ -97,11 +101,11 @@ class Cell:
         if self._has_no_optimizer:
             run.state.models.expects_updates = False
 
-    def execute(self, run: Run, savepoint: Savepoint | None = None) -> object:
-        """`savepoint` is for the first unit, where it has one already."""
+    def execute(self, run: Run) -> object:
+        """Run the cell inside `run`, and return the value of its last expression."""
         shell = self.shell
         value = None
-        with self._running(run, savepoint) as attempts:
+        with self._running(run) as attempts:
             for attempt in attempts:
                 with attempt:
                     value = None  # The last repeat's would hold memory.
@@ -113,31 +117,30 @@ class Cell:
         """Like `execute`, for a cell that awaits. A coroutine would change other cells' StopIteration."""
         shell = self.shell
         value = None
-        with self._running(run, None) as attempts:
+        with self._running(run) as attempts:
             for attempt in attempts:
                 with attempt:
                     for code in self._parts:
                         value = eval(code, shell.user_global_ns, shell.user_ns)
-                        value = await value if code.co_flags & inspect.CO_COROUTINE else value
+                        if code.co_flags & inspect.CO_COROUTINE:
+                            value = await value
         return None if self._is_quiet else value
 
     @contextmanager
-    def _running(
-        self, run: Run, savepoint: Savepoint | None
-    ) -> Iterator[Iterator[AbstractContextManager[None]]]:
+    def _running(self, run: Run) -> Iterator[Iterator[AbstractContextManager[None]]]:
         """Start the run, and give the attempts at the whole cell, over all its repeats."""
-        handle = self.shell.user_ns[HANDLE] = _Handle(run, self.found, savepoint)
-        repeats = takewhile(lambda _: not run.state.steps.is_stopped, range(run.state.options.repeat))
-        attempts = (attempt for _ in repeats for attempt in handle.attempts(0))
+        self.shell.user_ns[HANDLE] = _Handle(run, self._rewritten.units)
+        attempts = _repeated_attempts(run, self._rewritten.units[0])
         try:
-            with run, closing(attempts):  # Or a failed cell's frame would keep its savepoint.
+            with run, closing(attempts):  # Or a failed cell's frame would keep the attempt alive.
                 yield attempts
         finally:
             self.shell.user_ns.pop(HANDLE, None)
 
     def _compile(self, tree: Any, mode: str) -> CodeType:
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._may_await else 0
         try:
-            with self.shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * self._may_await):
+            with self.shell.compile.extra_flags(flags):
                 code: CodeType = self.shell.compile(tree, self.filename, mode)
         except SyntaxError as error:
             if "await" in error.msg or "async" in error.msg:
@@ -153,22 +156,20 @@ class _Handle:
 
     signals = SIGNALS
 
-    def __init__(self, run: Run, found: CellUnits, savepoint: Savepoint | None) -> None:
+    def __init__(self, run: Run, units: list[RetryUnit]) -> None:
         self._runner = run.retries
-        self._units = found.units
-        self._savepoint = savepoint
+        self._units = units
         self.stoppable = suppress(Stop)
 
     def attempts(self, number: int) -> Iterator[AbstractContextManager[None]]:
-        savepoint = None
-        if self._savepoint is not None and number == min(1, len(self._units) - 1):
-            savepoint = self._savepoint
-            self._savepoint = None
-        return self._runner.attempts(self._units[number], savepoint)
+        return self._runner.attempts(self._units[number])
 
-    def next(self, iterator: Any, *default: object) -> Any:
-        savepoint = self._runner.stack[-1].savepoint if self._runner.stack else None
-        return next(iterator, *default) if savepoint is None else savepoint.next(iterator, *default)
+
+def _repeated_attempts(run: Run, unit: RetryUnit) -> Generator[AbstractContextManager[None], None, None]:
+    for _ in range(run.state.options.repeat):
+        if run.state.steps.is_stopped:
+            return
+        yield from run.retries.attempts(unit)
 
 
 def _named_models(names: Iterable[str], namespace: Mapping[str, Any]) -> dict[str, nn.Module]:
@@ -188,9 +189,10 @@ def _ends_with_semicolon(source: str) -> bool:
 
 
 def _lines_above(body: str, info: ExecutionInfo | None) -> int:
-    """Those above the body's first statement, which transforming strips: blank ones, and the magics' own."""
+    """Return the number of lines above the body's first statement: blank ones, and the magics' own."""
     code = body.strip()
-    whole = ((info and info.raw_cell) or "").replace("\r\n", "\n").rstrip()
+    raw_cell = info.raw_cell if info else None
+    whole = (raw_cell or "").replace("\r\n", "\n").rstrip()
     if code and whole.endswith(code):
         return whole[: -len(code)].count("\n")
     return 1 + body[: len(body) - len(body.lstrip())].count("\n")

@@ -1,4 +1,4 @@
-"""Finding the retry unit in a cell's syntax tree, and wrapping it so that it can run again.
+"""Rewrites the loops of a cell, so that the run sees each iteration and can run it again.
 
 A loop's body becomes the following, which keeps its lines, its globals, and `break`, `continue` and `else`:
 
@@ -14,12 +14,12 @@ import ast
 import copy
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torchdebug._introspect.source import called_name
-from torchdebug.training.recovery.rerun.rollback.usage import next_calls, usage_of_statements
-from torchdebug.training.recovery.rerun.unit import RetryUnit, UnitRole
+from torchdebug.training.recovery.rerun.unit import RetryUnit
+from torchdebug.training.recovery.rerun.usage import usage_of_statements
+from torchdebug.training.watch.loops import Loop, Role
 
 HANDLE = "_torchdebug"
 
@@ -34,7 +34,7 @@ _RUNNING_MAGICS = ("time", "prun")
 
 
 class CellUnits:
-    """The retry units of a cell. Unit 0 is the whole cell.
+    """The rewritten `statements` of a cell, and a retry unit for each loop body. Unit 0 is the whole cell.
 
     The outermost `skipped` levels of loops are not made units, unless they are the training step.
     """
@@ -44,44 +44,45 @@ class CellUnits:
     ) -> None:
         self.units: list[RetryUnit] = []
         self.bodies: list[list[ast.stmt]] = []
-        """Of each unit, as it was written."""
+        """The statements of each unit, as the user wrote them."""
         self._namespace = namespace
         self._step_loops = {
             loop for loop in _loops(statements) if _backwards(loop.body) and not _has_inner_step(loop)
         }
-        self._add(statements, None).is_outermost = True
+        self._add(statements, None).loop.is_whole_cell = True
         for loop in list(_loops(statements, nested=False)):
             self._rewrite(loop, skipped)
         self.statements = [_Stoppable().visit(each) for each in statements]
-        if "next" not in namespace:
-            for call in list(next_calls(self.statements)):
-                call.func = _placed(ast.parse(f"{HANDLE}.next", mode="eval").body, call.func)
         for node in list(_walk(self.statements)):
             if isinstance(node, ast.Try) and any(map(_catches_everything, node.handlers)):
                 passing: Any = ast.parse(f"try: pass\nexcept {HANDLE}.signals: raise").body[0]
                 node.handlers.insert(0, _placed(passing.handlers[0], node))
 
     def _add(self, body: list[ast.stmt], loop: _Loop | None) -> RetryUnit:
-        targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
-        batch = tuple(node.id for node in targets if isinstance(node, ast.Name))
-        usage = usage_of_statements([*_in_magics(body), *body])
+        batch: tuple[str, ...] = ()
+        if isinstance(loop, ast.For):
+            batch = tuple(node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name))
+        usage = usage_of_statements([*_in_magics(body), *body], inputs=batch)
         backwards = _backwards(body)
-        if "next" in self._namespace:  # The user's own, which is not replayed.
-            usage = replace(usage, advanced=frozenset())
-        end = max((call.end_lineno or 0 for call in backwards), default=0)
-        later = (node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > end > 0)
-        unit = RetryUnit(self._role(body, loop), self._namespace, usage.rebinding(batch), batch)
-        unit.after_backward, unit.backwards = frozenset(later) & unit.usage.assigned, len(backwards)
+        unit = RetryUnit(
+            Loop(self._role(body, loop), most_backwards=len(backwards)), self._namespace, usage, batch
+        )
+        if backwards:
+            last_line = max(call.end_lineno or 0 for call in backwards)
+            later = (
+                node.id for node in _walk(body) if isinstance(node, ast.Name) and node.lineno > last_line
+            )
+            unit.after_backward = usage.assigned.intersection(later)
         self.units.append(unit)
         self.bodies.append(copy.deepcopy(body))
         return unit
 
-    def _role(self, body: list[ast.stmt], loop: _Loop | None) -> UnitRole:
+    def _role(self, body: list[ast.stmt], loop: _Loop | None) -> Role:
         if loop in self._step_loops:
-            return UnitRole.STEP
+            return Role.STEP
         if self._step_loops.intersection(_loops(body, nested=False)):
-            return UnitRole.EPOCH
-        return UnitRole.OUTER if self._step_loops.intersection(_loops(body)) else UnitRole.UNKNOWN
+            return Role.EPOCH
+        return Role.OUTER if self._step_loops.intersection(_loops(body)) else Role.UNKNOWN
 
     def _rewrite(self, loop: _Loop, skipped: int = 0) -> None:
         if skipped and loop not in self._step_loops:
@@ -92,15 +93,16 @@ class CellUnits:
             return
         number = len(self.units)
         unit = self._add(loop.body, loop)
-        for inner in [] if unit.role is UnitRole.STEP else list(_loops(loop.body, nested=False)):
-            self._rewrite(inner)
+        if unit.loop.role is not Role.STEP:
+            for inner in list(_loops(loop.body, nested=False)):
+                self._rewrite(inner)
         wrapper: Any = [_placed(each, loop) for each in ast.parse(_WRAPPER.format(HANDLE, number)).body]
         wrapper[0].body[0].body = loop.body
         loop.body = wrapper
 
 
 def calls_backward_but_no_step(statements: Sequence[ast.stmt]) -> bool:
-    """A sign that each backward is a step, even if an optimizer from another cell is around."""
+    """Return whether each backward seems to be a whole step, whatever optimizers other cells have made."""
     names = ((called_name(node) or "").lower() for node in _walk(statements))
     return bool(_backwards(statements)) and not any("step" in name or "optim" in name for name in names)
 
@@ -110,15 +112,12 @@ def may_build_model(statements: Sequence[ast.stmt]) -> bool:
     in_loops = {node for loop in _loops(statements) for node in ast.walk(loop)}
     outside = (node for node in _walk(statements) if node not in in_loops)
     built = {node.id for node in outside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    calls = [node for node in _walk(statements) if isinstance(node, ast.Call)]
-    used = [
-        each for call in calls for each in (call.func, *call.args, *(word.value for word in call.keywords))
-    ]
-    used += [
-        call.func.value
-        for call in calls
-        if isinstance(call.func, ast.Attribute) and call.func.attr in ("fit", "train")
-    ]
+    used: list[ast.expr] = []
+    for call in _walk(statements):
+        if isinstance(call, ast.Call):
+            used += [call.func, *call.args, *(keyword.value for keyword in call.keywords)]
+            if isinstance(call.func, ast.Attribute) and call.func.attr in ("fit", "train"):
+                used.append(call.func.value)
     return any(isinstance(node, ast.Name) and node.id in built for node in used)
 
 
@@ -146,10 +145,11 @@ def _in_magics(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
                 args=[ast.Constant(value=magic), ast.Constant(value=str(code))],
             ) if magic in _RUNNING_MAGICS:
                 with suppress(SyntaxError):
-                    yield from ast.parse(f"def _(): {code}").body  # It is not rewritten either.
+                    yield from ast.parse(f"def _(): {code}").body
 
 
 def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:
+    """Give the nodes of `tree` the position of `where`, so that tracebacks show the user's line."""
     for node in ast.walk(tree):
         # All trees share one `ast.Load`. With a line on it, IPython would lose the source of other errors.
         if isinstance(node, ast.stmt | ast.expr | ast.excepthandler | ast.keyword):
@@ -159,10 +159,11 @@ def _placed(tree: Any, where: ast.stmt | ast.expr) -> Any:
 
 
 def _walk(trees: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """What runs now: a function or class defined in the cell outlives the run, and stays as it is."""
+    """Like `ast.walk`, but skip functions and classes: they outlive the run, and must stay as they are."""
     pending = list(trees)
     while pending:
-        if not isinstance(node := pending.pop(), _DEFINITIONS):
+        node = pending.pop()
+        if not isinstance(node, _DEFINITIONS):
             yield node
             pending += ast.iter_child_nodes(node)
 

@@ -26,8 +26,8 @@ def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any])
     with _prepared(shell, line, body, parsed, may_await=False) as (cell, run):
         try:
             return cell.execute(run)
-        except Exception as error:
-            offer_replay(run, error)
+        except BaseException as error:
+            offer_replay(cell, run, error)
             raise
 
 
@@ -44,7 +44,8 @@ def _prepared(
     """Set up the cell and its run, and afterwards store the report."""
     output = parsed.pop("output")
     opens_shell = parsed.pop("shell")
-    if isinstance(held := shell.user_ns.get(output), nn.Module | Optimizer):
+    held = shell.user_ns.get(output)
+    if isinstance(held, nn.Module | Optimizer):
         raise OptionError(
             f"-o {output} would replace your {type(held).__name__} with the report; try -o report"
         )
@@ -62,8 +63,10 @@ def _prepared(
         with watching_scripts(shell, run):
             yield cell, run
     finally:
-        if output and (report := run.report()).ending != "running":
-            shell.user_ns[output] = report
+        if output:
+            report = run.report()
+            if report.ending != "running":  # Or else the run never started.
+                shell.user_ns[output] = report
     if not run.state.steps.count:
         print(_NOTHING_TRAINED)
 

@@ -20,6 +20,7 @@ from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
+from torchdebug.training.distributed.membership import Membership
 from torchdebug.training.distributed.ranks import Ranks
 from torchdebug.training.events import Subscribers
 from torchdebug.training.finite import StopIfNotFinite
@@ -35,6 +36,7 @@ from torchdebug.training.state.models import devices_of
 from torchdebug.training.state.steps import Stop
 from torchdebug.training.watch.hooks import Hooks
 from torchdebug.training.watch.loaders import LoaderPasses
+from torchdebug.training.watch.loops import Loops
 
 _HEADLINE_FEATURES = (CHECKPOINTING, WATCHING, CHUNKING, MOVING)
 _WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2.16."
@@ -74,8 +76,10 @@ class Run:
         resumer = Resumer(state, checkpointing, lambda: ranks.rank)
         guard = UpdateGuard(state, resumer, lambda: ranks.rank)
         self.loaders = LoaderPasses(state)
-        self.retries = RetryRunner(state, checkpointing, guard, resumer, self.loaders, ranks)
-        self._subscribers.add(self.loaders, state.epochs, checkpointing, resumer, guard, self.retries)
+        loops = Loops(state, self.loaders)
+        self.retries = RetryRunner(state, loops, checkpointing, guard, resumer, ranks)
+        self._subscribers.add(self.loaders, state.epochs, checkpointing, resumer, guard)
+        self._subscribers.add(Membership(ranks, state.models.known), loops, self.retries)
         self._subscribers.add(*observers_for(state, checkpointing, self.loaders))
         if options.check_finite:
             self._subscribers.add(StopIfNotFinite(state.models))

@@ -45,8 +45,6 @@ class Models:
         """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
         self.runs_on_threads = False
         """Whether forward has called modules on other threads, as DataParallel does."""
-        self.surveys = module_table()
-        """What the latest savepoint found in each model, for the next to reuse."""
         self.find_names: Callable[[], Mapping[str, nn.Module]] = dict
         """Searches the user's variables again, for a model that was built after the run began."""
         self._globs = globs

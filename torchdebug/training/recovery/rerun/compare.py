@@ -8,11 +8,13 @@ from torchdebug.reports.run import Trial
 from torchdebug.training.recovery.rerun.execution import UnitExecution
 from torchdebug.training.recovery.rerun.recovery import release
 
-# The attempt before these, in the run's own mode, warms up. A plan takes two steps to settle.
+# The attempt before these, in the run's own mode, warms up. `fit` takes two steps to settle on a plan.
 _MODES = ("off", "fit", "fit", "fit", "all")
 
 
 class Comparison:
+    """Restarts the first step after its backward, once for each mode, and records peak and time."""
+
     def __init__(self, *, is_wanted: bool) -> None:
         self.trials: dict[str, Trial] = {}
         self._pending = list(_MODES) if is_wanted else []
@@ -34,17 +36,20 @@ class Comparison:
         if reason := _why_not_repeatable(execution):
             # Every mode gives the same bits, so this attempt can stand as the real one.
             execution.state.log.note(f"--compare could not take the first step back: {reason}.")
-            self._pending, self._mode, execution.checkpointing.mode = [], None, self._own_mode
+            self._pending = []
+            self._mode = None
+            execution.checkpointing.mode = self._own_mode
             return
-        execution.restart(partial(self._next, execution, []))
+        execution.restart(partial(self._start_next_trial, execution, []))
 
     def on_failure(self, execution: UnitExecution, error: BaseException) -> Callable[[], None] | None:
+        """Record that this mode ran out of memory, and return what prepares the next. None if none can."""
         if self._mode is None or execution.why_not_restorable(error):
             return None
         self.trials[self._mode] = Trial(self._mode, None, None)
-        return partial(self._next, execution, [error])
+        return partial(self._start_next_trial, execution, [error])
 
-    def _next(self, execution: UnitExecution, failed: list[BaseException]) -> None:
+    def _start_next_trial(self, execution: UnitExecution, failed: list[BaseException]) -> None:
         while failed:
             release(failed.pop())
         execution.rewind()

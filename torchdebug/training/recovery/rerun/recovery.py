@@ -12,16 +12,16 @@ from torchdebug._util.text import counted
 from torchdebug.errors.losses import THE_LOSS
 from torchdebug.errors.module_stack import failed_in_loss, failing_module
 from torchdebug.memory.meter import Meter, meters
+from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.decision import Condition, Decision
 from torchdebug.training.options import USUAL_RETRIES
-from torchdebug.training.recovery.rerun.closed_loop import is_in_trainer
-from torchdebug.training.recovery.rerun.execution import UnitExecution
-from torchdebug.training.recovery.rerun.min_limit import MinLimitProbe, fixed_needs
+from torchdebug.training.recovery.optimizer.memory import state_to_come
+from torchdebug.training.recovery.rerun.execution import UnitExecution, is_in_trainer
 from torchdebug.training.recovery.rerun.remedies import Remedies, SplitBatch
-from torchdebug.training.recovery.rerun.unit import UnitRole
 from torchdebug.training.recovery.resume.mode import why_not_resumed
 from torchdebug.training.recovery.resume.room import RESET_IS_ENOUGH
 from torchdebug.training.state import RunState
+from torchdebug.training.state.models import Models, parameters_of
 
 RESTORABLE = "the state can be restored"
 
@@ -29,7 +29,7 @@ RESTORABLE = "the state can be restored"
 def describe_failure(
     state: RunState, rank: int | None, error: BaseException, *conditions: Condition
 ) -> Decision:
-    """Return a decision to give up, for `dataclasses.replace` to make a better one of."""
+    """Return a decision to give up, with the figures of the failure. A retry replaces its action."""
     memory = out_of_memory(error)
     monitor = state.monitor
     meter = _meter_for(state, error)
@@ -55,6 +55,7 @@ class Recovery:
     """Handles the failures of one execution of a unit. It is retried if all of `_conditions` hold.
 
     The handlers return what to do once the `except` block has been left, or None to let the error through.
+    An error is passed on inside a list, so that popping it leaves no reference to its frames.
     """
 
     def __init__(self, execution: UnitExecution, host_room: Callable[[Meter], int]) -> None:
@@ -63,35 +64,33 @@ class Recovery:
         self._ranks = execution.ranks
         self._remedies = Remedies(execution)
         self._host_room = host_room
-        self._reset: Condition | None = None
-        self._later_action = ""
         self._tries = 0
+        self._furthest_step = execution.mark.steps
         self._error: BaseException | None = None
-        self._open: list[Decision] = []
-        self._furthest = execution.mark.steps
-        self._probe: MinLimitProbe | None = None
+        self._open_decisions: list[Decision] = []
+        """Decisions to retry, of this rank and others, whose outcome is not known yet."""
+        self._untested_reset: Condition | None = None
+        """That a cache reset is enough is known only once the retry has succeeded."""
+        self._final_action = ""
 
     def on_failure(self, error: BaseException) -> Callable[[], None] | None:
-        if self._probe is not None:
-            return self._probe.finish
-        if self._open and self._may_split_further(error):
+        if self._open_decisions and self._may_split_further(error):
             return partial(self._split_further, [error])
         self._close("out of memory again")
-        self._error, ranks = error, self._ranks
+        self._error = error
+        ranks = self._ranks
         conditions = self._conditions(error)
-        obstacle = None if ranks.rank is None else ranks.obstacle(self._state.steps.count + 1)
-        if obstacle or (ranks.rank is not None and all(condition.holds for condition in conditions)):
-            reason = obstacle or ranks.agree_to_retry()
-            conditions.append(Condition(not reason, "every rank can roll back", reason or ""))
+        if ranks.rank is not None:
+            obstacle = ranks.obstacle(self._state.steps.count + 1)
+            if obstacle or all(condition.holds for condition in conditions):
+                reason = obstacle or ranks.agree_to_retry()
+                conditions.append(Condition(not reason, "every rank can roll back", reason or ""))
         decision = describe_failure(self._state, ranks.rank, error, *conditions)
         if all(condition.holds for condition in conditions):
             self._tries += 1
             return partial(self._retry, decision, [error])
         ruled_out = [] if self._remedies.any_left() else self._remedies.obstacles()
         self._state.log.decide(replace(decision, conditions=(*decision.conditions, *ruled_out)))
-        if MinLimitProbe.is_wanted(self._execution, error):
-            self._probe = MinLimitProbe(self._execution, self._raise)
-            return self._probe.start
         return None
 
     def on_peer_failure(self, unwinding: BaseException) -> Callable[[], None]:
@@ -107,17 +106,11 @@ class Recovery:
         return self._raise
 
     def on_success(self) -> None:
-        if self._probe is not None:
-            self._probe.finish()
         steps = [
             record for record in self._state.steps.history.records if record.step > self._execution.mark.steps
         ]
         peak = max([self._state.monitor.meter.read().peak, *(record.peak or 0 for record in steps)])
         self._close("succeeded", f", peak {format_size(peak)}")
-
-    def after_backward(self) -> None:
-        if self._probe is not None:
-            self._probe.after_backward()
 
     def abandon(self, reason: str) -> Callable[[], None]:
         self._close(f"abandoned, as {reason}")
@@ -131,9 +124,8 @@ class Recovery:
         if self._tries < retries:
             conditions = [Condition(True, f"attempt {self._tries + 1} of {retries}")]
         else:
-            spent = (
-                f"{counted(retries, 'attempt')} made; --retries allows more" if retries else "--retries is 0"
-            )
+            made = f"{counted(retries, 'attempt')} made; --retries allows more"
+            spent = made if retries else "--retries is 0"
             conditions = [Condition(False, "an attempt is left", spent)]
         conditions.append(self._usable(error))
         if not conditions[-1].holds:
@@ -142,30 +134,30 @@ class Recovery:
             conditions.append(self._restorable(error))
         if too_large := self._weights_do_not_fit(error):
             return [*conditions, too_large]
-        has_progressed = state.steps.count > self._furthest
+        has_progressed = state.steps.count > self._furthest_step
+        self._furthest_step = max(self._furthest_step, state.steps.count)
         has_remedy = self._remedies.any_left()
-        self._furthest = max(self._furthest, state.steps.count)
-        if retries and conditions[-1].holds and (self._execution.spans_steps or not has_remedy):
+        if retries and conditions[-1].holds and (self._execution.iteration.spans_steps or not has_remedy):
             reason = "another remedy is left" if has_remedy else "every remedy has been tried"
-            reason = "progress was made" if has_progressed else reason
+            if has_progressed:
+                reason = "progress was made"
             conditions.append(Condition(has_progressed or has_remedy, "a retry could go differently", reason))
         return conditions
 
     def _conditions_without_retries(self, error: BaseException) -> list[Condition]:
         """No retry was asked for, so one of these fails. It names the option that could have helped."""
-        execution = self._execution
+        iteration = self._execution.iteration
         usable = self._usable(error)
         if not usable.holds:
             return [usable]
         if too_large := self._weights_do_not_fit(error):
             return [usable, too_large]
-        if execution.updates or not execution.is_step:
+        if iteration.updates or not iteration.is_step or is_in_trainer(error):
             return [usable, self._restorable(error)]
-        if execution.unit.role is UnitRole.UNKNOWN and is_in_trainer(error):
-            return [usable, Condition(False, RESTORABLE, "a trainer runs its own loop")]
         was_reset = any(each.statement == RESET_IS_ENOUGH for each in why_not_resumed(error))
         meter = _meter_for(self._state, error)
-        is_oversized = (getattr(out_of_memory(error), "wanted", 0) or 0) > self._state.monitor.ceiling(meter)
+        wanted = getattr(out_of_memory(error), "wanted", None) or 0
+        is_oversized = wanted > self._state.monitor.ceiling(meter)
         if (was_reset or is_oversized) and not self._remedies.usable():
             return [usable, *self._remedies.obstacles()]
         option = f"--retries {USUAL_RETRIES} would roll the step back and run it again"
@@ -179,50 +171,51 @@ class Recovery:
 
     def _weights_do_not_fit(self, error: BaseException) -> Condition | None:
         meter = _meter_for(self._state, error)
-        needs = fixed_needs(self._state.models, meter.device)
-        if needs <= self._state.monitor.ceiling(meter) + self._host_room(meter):
+        needs = _fixed_needs(self._state.models, meter)
+        if needs <= self._state.monitor.ceiling(meter) + moved_bytes() + self._host_room(meter):
             return None
         reason = f"they take {format_size(needs)}; use a smaller model, LoRA or a leaner optimizer"
         return Condition(False, "the weights, gradients and optimizer state fit", reason)
 
     def _restorable(self, error: BaseException) -> Condition:
         execution = self._execution
-        if not (execution.is_step or execution.has_snapshot):
+        iteration = execution.iteration
+        if not (iteration.is_step or execution.has_snapshot):
             return Condition(False, RESTORABLE, "it happened outside the training step")
-        if execution.spans_steps and self._ranks.rank is not None:
+        if iteration.spans_steps and self._ranks.rank is not None:
             return Condition(
                 False, RESTORABLE, "ranks retry single steps only, and an update has been applied"
             )
         reason = execution.why_not_restorable(error)
-        loop = execution.unit.closed_loop
-        is_a_trainers = loop is not None and loop.is_a_trainers
-        if execution.spans_steps and not (is_a_trainers or (reason and execution.has_snapshot)):
+        is_refused_despite_snapshot = reason and execution.has_snapshot
+        if iteration.spans_steps and not is_in_trainer(error) and not is_refused_despite_snapshot:
             return Condition(not reason, "a snapshot of the epoch's start exists", reason or "")
         if reason and self._state.steps.writing is not None and not execution.has_snapshot:
             reason = "the optimizer's update is half applied; --snapshot step keeps a copy to go back to"
-        how = "from the snapshot" if execution.updates else "no update was applied"
-        return Condition(not reason, RESTORABLE, reason or how)
+        how = "from the snapshot" if iteration.updates else "no update was applied"
+        return Condition(not reason, RESTORABLE, reason or f"{how}; prints and file writes repeat")
 
     def _retry(self, decision: Decision | None, failed: list[BaseException]) -> None:
-        """Without a decision, it was another rank that ran out of memory."""
+        """Roll back and apply a remedy. `decision` is None if it was another rank that ran out of memory."""
         state = self._state
         execution = self._execution
         meter = _meter_for(self._state, failed[0])
         release(failed.pop())
-        what = (
-            "the epoch " if execution.spans_steps else "on all ranks " if self._ranks.rank is not None else ""
-        )
+        action = "retry" if self._ranks.rank is None else "retry on all ranks"
+        if execution.iteration.spans_steps:
+            action = "retry the epoch"
         execution.rewind()
         if decision is not None:
             is_last = self._tries == execution.retries
             was_reset = any(each.statement == RESET_IS_ENOUGH for each in decision.conditions)
             reset, remedy = self._remedies.apply_next(decision, meter, was_reset=was_reset, is_last=is_last)
-            # That a reset was enough is known only once the retry has succeeded.
-            self._reset = reset if reset.holds else None
-            conditions = (*decision.conditions, *([] if reset.holds or was_reset else [reset]))
-            decision = replace(decision, conditions=conditions, action=f"retry {what}{remedy}", retried=True)
-        self._open = self._ranks.share(decision)
-        for each in self._open:
+            self._untested_reset = reset if reset.holds else None
+            conditions = decision.conditions
+            if not reset.holds and not was_reset:
+                conditions += (reset,)
+            decision = replace(decision, conditions=conditions, action=f"{action} {remedy}", retried=True)
+        self._open_decisions = self._ranks.share(decision)
+        for each in self._open_decisions:
             state.log.decide(each)
         state.monitor.meter.reset_peak()
         execution.start_split()
@@ -237,22 +230,24 @@ class Recovery:
         """The search for the fewest parts that fit is one attempt, and one decision."""
         release(failed.pop())
         self._execution.rewind()
-        self._later_action = f"retry {SplitBatch(self._execution).apply()}"
+        self._final_action = f"retry {SplitBatch(self._execution).apply()}"
         self._execution.start_split()
 
     def _close(self, outcome: str, own_figures: str = "") -> None:
-        while self._open:
-            decision = self._open.pop(0)
+        """Log the outcome of the open decisions. `own_figures` is added to this rank's only."""
+        while self._open_decisions:
+            decision = self._open_decisions.pop(0)
             closed = replace(decision, outcome=outcome)
             if decision.rank == self._ranks.rank:
-                reset = [replace(self._reset, holds=outcome == "succeeded")] if self._reset else []
-                action = self._later_action or decision.action
-                conditions = (*decision.conditions, *reset)
+                conditions = decision.conditions
+                if self._untested_reset:
+                    conditions += (replace(self._untested_reset, holds=outcome == "succeeded"),)
+                action = self._final_action or decision.action
                 closed = replace(
                     decision, conditions=conditions, action=action, outcome=outcome + own_figures
                 )
             self._state.log.decide(closed, replacing=decision)
-        self._later_action = ""
+        self._final_action = ""
 
     def _raise(self) -> NoReturn:
         assert self._error is not None
@@ -267,7 +262,20 @@ def release(error: BaseException) -> None:
             link.__traceback__ = None
 
 
+def _fixed_needs(models: Models, meter: Meter) -> int:
+    """Return the bytes that no retry can lower: weights, their gradients, and optimizer state."""
+    optimizers = models.optimizers()
+    trained = {id(each): each for optimizer in optimizers for each in parameters_of(optimizer)}
+    weights = {id(each): each for _, each in models.parameters()} | trained
+    with_gradient = [each for each in trained.values() if each.requires_grad]
+    _, _, optimizer_state = models.tensors()
+    tensors = [*weights.values(), *with_gradient, *optimizer_state]
+    held = sum(each.numel() * each.itemsize for each in tensors if each.device == meter.device)
+    return held + sum(sum(state_to_come(each, meter.device, with_gradient=False)) for each in optimizers)
+
+
 def _meter_for(state: RunState, error: BaseException) -> Meter:
+    """Return the meter of the device that ran out of memory."""
     named = getattr(out_of_memory(error), "device", None)
     monitor = state.monitor
     # Before the first step, the run may still be watching the CPU.

@@ -55,17 +55,14 @@ class SplitBatch(Remedy):
             return "--split allows it, at the cost of exact results"
         if execution.ranks.rank is not None:
             return "ranks cannot split their batches by themselves"
-        if execution.unit.backwards > 1 or execution.backwards > 1:
+        if execution.unit.loop.most_backwards > 1 or execution.iteration.backwards > 1:
             return "the step has more than one backward"
-        if not execution.rows:
+        if not execution.batch_rows:
             return "the loop's variables hold no tensors"
         if execution.unit.parts >= self._most_parts():
             return "its parts cannot be smaller"
-        if (
-            execution.savepoint
-            and not execution.has_snapshot
-            and execution.savepoint.gradients.holds_failed_work()
-        ):
+        savepoint = execution.savepoint
+        if savepoint and not savepoint.snapshot and savepoint.gradients.holds_failed_work():
             return "accumulated gradients hold some of it already; --snapshot step keeps a copy"
         return ""
 
@@ -86,7 +83,7 @@ class SplitBatch(Remedy):
 
     def _most_parts(self) -> int:
         least_rows = 2 if self._batch_norms() else 1  # A single row has no variance.
-        return self.execution.rows // least_rows
+        return self.execution.batch_rows // least_rows
 
     def _batch_norms(self) -> list[str]:
         # None is seen to train on a torch whose module calls cannot be watched.
@@ -114,28 +111,32 @@ class Remedies:
         self, decision: Decision, meter: Meter, *, was_reset: bool, is_last: bool
     ) -> tuple[Condition, str]:
         """Return whether the reset should do, and the remedy in words. The last attempt gets them all."""
-        self._has_retried |= was_reset
+        if was_reset:  # Resuming has already tried that.
+            self._has_retried = True
         condition = self._reset(decision, meter)
         self._has_retried = True
         if condition.holds:
             return condition, "after a cache reset"
         usable = self.usable()
-        applied = [remedy.apply() for remedy in (usable if is_last else usable[:1])]
+        chosen = usable if is_last else usable[:1]
+        applied = [remedy.apply() for remedy in chosen]
         return condition, applied[-1] if applied else "as it is, in case memory has been freed"
 
     def usable(self) -> list[Remedy]:
         return [remedy for remedy in self._remedies if not remedy.why_not()]
 
     def obstacles(self) -> list[Condition]:
-        """When none is usable: why each is not, with the option that would allow it."""
+        """Return why each remedy is not usable, with the option that would allow it."""
         return [Condition(False, each.condition, each.why_not()) for each in self._remedies]
 
     def _reset(self, decision: Decision, meter: Meter) -> Condition:
+        """Reset the caches, and judge whether the allocation that failed would fit now."""
         monitor = self._execution.state.monitor
         reset = monitor.reset(decision.step, after_failure=True)
         garbage = max(0, min(self._execution.start_allocated, reset.before.allocated) - reset.after.allocated)
         wanted = decision.in_use // 10 if decision.wanted is None else decision.wanted
-        room = monitor.obtainable(meter) * (1 if reset.device == "cpu" else USABLE_SHARE)
+        share = 1 if reset.device == "cpu" else USABLE_SHARE
+        room = monitor.obtainable(meter) * share
         is_enough = not self._has_retried and decision.in_use - garbage + wanted <= room
         freed = garbage if reset.device == "cpu" else reset.freed
         reason = "it has been tried" if self._has_retried else f"it freed {format_size(freed)}"

@@ -44,11 +44,14 @@ class Split:
         return len(self._results) == len(self._bounds) - 1
 
     def bind_part(self) -> None:
-        start, stop = self._bounds[len(self._results) :][:2]
+        """Give the loop's variables the next part of the batch."""
+        part = len(self._results)
+        start, stop = self._bounds[part : part + 2]
         for name, value in self._batch.items():
             self._namespace[name] = _cut(value, start, stop, self._rows, 0)
 
     def weigh(self, backward: Backward) -> None:
+        """Scale the backward that is about to run by this part's share of the batch."""
         counted = counted_targets(backward.roots)
         if counted is not None and not self._weights:
             leaves = (node.variable for node in walk(roots_of(backward.roots)) if hasattr(node, "variable"))
@@ -56,25 +59,26 @@ class Split:
                 self._earlier = {
                     id(leaf): leaf.grad.to("cpu", copy=True) for leaf in leaves if leaf.grad is not None
                 }
-        self._weights.append(self._size(len(self._weights)) or 1 if counted is None else counted)
+        rows = max(1, self._size(len(self._weights)))
+        self._weights.append(rows if counted is None else counted)
         share = self._weights[-1] / self._expected_total()
         backward.gradients = tuple(gradient * share for gradient in backward.gradients)
         self.return_gradients()
 
     def return_gradients(self) -> None:
+        """Put back the gradients that `end_part` hid from the next part's `zero_grad`."""
         for leaf, gradient in self._gradients:
             leaf.grad = gradient
         self._gradients = []
 
     def end_part(self, leaves: Sequence[Tensor], needed_later: frozenset[str]) -> None:
-        """Call it just after backward, from inside the unit."""
+        """Keep this part's results or, after the last part, join them all. Call it just after backward."""
         variables = _users_variables()
         names = needed_later if variables is self._namespace else ()
-        results = {name: _map(Tensor.detach, variables[name]) for name in names if name in variables}
+        results = {name: _map_tensors(Tensor.detach, variables[name]) for name in names if name in variables}
         losses = {name: value for name, value in variables.items() if _is_loss(value)}
         self._results.append(results | {name: loss.detach().clone() for name, loss in losses.items()})
         if not self.is_done:
-            # Out of reach of the next part's zero_grad.
             self._gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
             for leaf, _ in self._gradients:
                 leaf.grad = None
@@ -99,17 +103,21 @@ class Split:
 
     def _scale_to_total(self, leaves: Sequence[Tensor]) -> None:
         factor = self._expected_total() / (sum(self._weights) or 1)
+        if math.isclose(factor, 1):
+            return
         with torch.no_grad():
-            for leaf in () if math.isclose(factor, 1) else leaves:
+            for leaf in leaves:
                 if leaf.grad is not None:
                     leaf.grad.mul_(factor)
-                    if (earlier := self._earlier.get(id(leaf))) is not None:
+                    earlier = self._earlier.get(id(leaf))
+                    if earlier is not None:  # Earlier batches must keep their scale.
                         leaf.grad.add_(earlier.to(leaf.grad.device), alpha=1 - factor)
 
     def _size(self, part: int) -> int:
         return self._bounds[part + 1] - self._bounds[part]
 
     def _join(self, parts: list[Any]) -> Any:
+        """Return the whole batch's value: rows are joined, scalars averaged, and else the last part wins."""
         last = parts[-1]
         sizes = [self._size(part) for part in range(len(parts))]
         if any(type(part) is not type(last) for part in parts):
@@ -132,7 +140,7 @@ class Split:
 
 
 def _users_variables() -> Mapping[str, Any]:
-    """Those of the innermost frame of the user's, which is the one that called backward."""
+    """Return the variables of the user's innermost frame, which is the one that called backward."""
     frame = sys._getframe()
     while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
@@ -144,39 +152,39 @@ def _is_loss(value: object) -> bool:
 
 
 def _is_rows(value: object) -> bool:
-    """A column of file names or labels, as a DataLoader collates strings."""
+    """Return whether it is a column of file names or labels, as a DataLoader collates them."""
     return type(value) in (tuple, list) and all(isinstance(item, str | int | float) for item in value)  # type: ignore[attr-defined]
 
 
 def _cut(value: Any, start: int, stop: int, rows: int, depth: int) -> Any:
     if (isinstance(value, Tensor) and value.dim()) or _is_rows(value):
         return value[start:stop] if len(value) == rows else value
-    return (
-        _inside(lambda item: _cut(item, start, stop, rows, depth + 1), value) if depth < _DEEPEST else value
-    )
+    if depth >= _DEEPEST:
+        return value
+    return _map_items(lambda item: _cut(item, start, stop, rows, depth + 1), value)
 
 
-def _map(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if depth >= _DEEPEST or not list(tensors_in(value, _DEEPEST - depth)):
         return value
-    return _inside(lambda item: _map(function, item, depth + 1), value)
+    return _map_items(lambda item: _map_tensors(function, item, depth + 1), value)
 
 
-def _inside(function: Callable[[Any], Any], value: Any) -> Any:
+def _map_items(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return _rebuilt(value, {key: function(item) for key, item in value.items()})
     return _rebuilt(value, list(map(function, value))) if isinstance(value, tuple | list) else value
 
 
-def _rebuilt(model: Any, items: Any) -> Any:
-    """A container of the same class as `model`: a tokenizer's output keeps its `.to()`."""
-    if isinstance(model, MutableMapping):
-        rebuilt = copy.copy(model)
+def _rebuilt(original: Any, items: Any) -> Any:
+    """Return `items` in the class of `original`, so that a tokenizer's output keeps its `.to()`."""
+    if isinstance(original, MutableMapping):
+        rebuilt = copy.copy(original)
         for key, item in items.items():
             rebuilt[key] = item
         return rebuilt
-    if isinstance(model, Mapping):
+    if isinstance(original, Mapping):
         return items
-    return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
+    return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)

@@ -1,352 +1,242 @@
-"""Finding the state that a unit can reach through its names, and entering it in a journal."""
+"""Walks all that a step can reach from its variables. Each object is saved, ignored, or refused by name."""
 
-from collections import Counter, deque
-from collections.abc import Mapping, Sized
-from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Mapping, MutableMapping
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
-from torchdebug._introspect.peek import is_a
-from torchdebug._introspect.weak import module_table
+from torchdebug._torch_private.module_calls import registered_in
 from torchdebug._torch_private.training import all_hooks_of
 from torchdebug._util.interpreter import collector_paused
-from torchdebug._util.sizes import KIB, MIB
-from torchdebug.training.recovery.rerun.rollback import containers, kinds
-from torchdebug.training.recovery.rerun.rollback.journal import Journal, Unrestorable, progress_of
-from torchdebug.training.recovery.rerun.rollback.kinds import ATOMS, Kind
-from torchdebug.training.recovery.rerun.rollback.module_survey import ModuleSurvey
-from torchdebug.training.recovery.rerun.rollback.randomness import GENERATORS, restorer_of
-from torchdebug.training.recovery.rerun.rollback.tensors import (
-    Label,
-    is_copyable,
-    is_weight,
-    path_of,
-    put_gradient,
-    spell,
-)
-from torchdebug.training.recovery.rerun.rollback.usage import (
-    LAST_ITEMS,
-    Usage,
-    growth_of,
-    items_of,
-    usage_of_function,
-)
+from torchdebug.training.recovery.rerun.rollback import kinds
+from torchdebug.training.recovery.rerun.rollback.gradients import Gradients
+from torchdebug.training.recovery.rerun.rollback.journal import Journal, builtin_class_of
+from torchdebug.training.recovery.rerun.rollback.kinds import IMMUTABLE
+from torchdebug.training.recovery.rerun.rollback.randomness import GENERATORS, Randomness
+from torchdebug.training.recovery.rerun.rollback.tensors import Label, Tensors, is_weight, spell
+from torchdebug.training.recovery.rerun.usage import Usage, usage_of_function
 
-MOST_OBJECTS = 50_000
-# A longer container is copied only if the code is seen to change it other than by appending.
-_LONGEST_COPIED = 10_000
-# A step's cost must not grow with data of which it changes little. Past these, a change is refused: the items
-# of a container that are walked, those that are copied, and the bytes of an array that is assigned by items.
-_MOST_ITEMS_WALKED = 1000
-_MOST_ITEMS_COPIED = 50_000
-_ASSIGNED = MIB
-_LIBRARY_DEPTH = 6
-# Tensors and arrays are copied up to these sizes, and watched beyond them.
-_SMALL = 4 * KIB
-_ARRAY = 64 * KIB
-_BUFFER = MIB
-_MUTATED = 256 * MIB
-_CONTAINERS = (dict, list, tuple, set, deque, bytearray, np.ndarray)
-_NUMBERS = (int, float, Tensor, np.ndarray)
+# These bound the time that saving takes at each step.
+_MOST_OBJECTS = 50_000
+_MOST_ITEMS = 1_000_000
+_MOST_TENSORS_COPIED = 256  # From one container. Those in a longer one are only watched.
 
-Surveys: TypeAlias = dict[nn.Module, ModuleSurvey]
+_CONTAINERS = (dict, list, set, deque, tuple, frozenset)
+_BUILTIN_MUTABLE = frozenset({dict, OrderedDict, list, set})
+_WRAPPERS = (MethodType, BuiltinFunctionType, MethodWrapperType, staticmethod, classmethod, partial)
+_PROPERTIES = (property, cached_property)
+_WRAPPED_PARTS = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
+# What `abc` and `namedtuple` put in a class.
+_CLASS_PLUMBING = ("_abc_data", "_tuplegetter")
 
 
 class StateCollector:
-    """Walks the objects that a unit's names lead to, and enters each piece of state in a `Journal`.
+    """Holds the saved state. With `snapshot` that includes weights, gradients and optimizer state."""
 
-    Weights, gradients and optimizer state are copied, to the host, only with `snapshot`. `earlier` is the
-    `surveys` of the last step's collector.
-    """
-
-    def __init__(self, usage: Usage, *, snapshot: bool = False, earlier: Surveys | None = None) -> None:
-        self.surveys: Surveys = module_table()
-        self._earlier = earlier or module_table()
-        self.journal = Journal()
+    def __init__(self, *, snapshot: bool) -> None:
         self.snapshot = snapshot
-        self.generators: list[object] = []
-        self.models: dict[str, nn.Module] = {}
-        self.trainers: dict[int, Label] = {}
-        self.unopened: list[tuple[Label, Any]] = []
-        """Containers that were too long to look into."""
-        self.copied: set[int] = set()
-        """The ids of the arrays among those that are restored all the same."""
+        self.journal = Journal()
+        self.tensors = Tensors(snapshot=snapshot)
+        self.gradients = Gradients()
+        self.randomness = Randomness()
+        self.refusals: list[str] = []
+        """A reason for each thing that was reached and cannot be restored."""
         self.seen: dict[int, object] = {}
-        self.count = 0
-        self.usages = [usage]
-        """Of the unit, and of each function that it can reach."""
-        self._mutated = set(usage.mutated)
-        self._pending: deque[tuple[Label, str, Any, int]] = deque()
-        self._sized: list[tuple[Label, str, Any, int]] = []
+        """The objects reached, by id. Holding them keeps the ids from being used again."""
+        self.models: dict[str, nn.Module] = {}
+        self.loaders: list[tuple[Label, DataLoader[Any]]] = []
+        """These are not looked into until `add_loaders` is called."""
+        self.cudnn_dropouts: list[Label] = []
+        """Recurrent layers that keep their dropout's state in cuDNN, where nothing can restore it."""
+        self._classes: set[type] = set()
+        self._pending: deque[tuple[Label, Any]] = deque()
 
-    def add(self, values: Mapping[str, object]) -> None:
-        with collector_paused():  # The journal is no garbage, and would set off collection after collection.
-            self._add(values)
+    def add_variables(self, namespace: MutableMapping[str, Any], usage: Usage) -> None:
+        """Save the variables that some code reads, and all that they lead to."""
+        self._variables(namespace, usage)
+        self._walk()
 
-    def _add(self, values: Mapping[str, object]) -> None:
-        for name, value in values.items():
-            self._later(name, name, value)
-        self._drain()
-        # Only now is it known what all the reachable code changes in place.
-        for label, name, value, _ in self._sized:  # It may grow meanwhile.
-            if isinstance(value, dict | list | deque) and self._changes(items_of(path_of(label, name))):
-                self._changed_items(label, name, value)
-                self._drain()
-        self._save_sized()
+    def add(self, name: str, value: object) -> None:
+        self._reach(name, value)
+        self._walk()
 
-    def _changed_items(self, label: Label, name: str, value: Any) -> None:
-        path = path_of(label, name)
-        if not isinstance(value, dict) and not any(path in usage.indexed for usage in self.usages):
-            for back in range(-LAST_ITEMS, 0):
-                self._later((label, [back]), name, value[back])
-        elif len(value) <= _MOST_ITEMS_WALKED or self.snapshot:
-            self._items(label, name, value, 0)
-        else:
-            self._give_up_on(label, name, value)
+    def add_loaders(self) -> None:
+        """Save the samplers and datasets of the DataLoaders that have been reached."""
+        while self.loaders:
+            self._attributes(*self.loaders.pop())
+            self._walk()
 
-    def _give_up_on(self, label: Label, name: str, value: object) -> None:
-        self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, None, is_too_large=True)
+    def _walk(self) -> None:
+        with collector_paused():  # The copies are no garbage, and would set off collection after collection.
+            while self._pending and len(self.seen) <= _MOST_OBJECTS:
+                self._visit(*self._pending.popleft())
+        if self._pending:
+            self.refusals.append(f"the step can reach more than {_MOST_OBJECTS:,} objects")
+            self._pending.clear()
+        self.tensors.save_added()
 
-    def _running_usages(self) -> list[Usage]:
-        """Leave out methods that no code mentions, such as the `add` of a buffer that is only sampled."""
-        mentioned = frozenset[str]().union(*(usage.mentioned for usage in self.usages))
-        return [usage for usage in self.usages if not usage.method or usage.method in mentioned]
-
-    def _save_sized(self) -> None:
-        totals: Counter[str] = Counter()  # A running average of the weights is as large as the model.
-        for label, name, value, _ in () if self.snapshot else self._sized:
-            totals[path_of(label, name)] += value.nbytes if isinstance(value, Tensor) else 0
-        for label, name, value, most in self._sized:
-            is_changed = (path := path_of(label, name)) in self._mutated
-            is_too_much = isinstance(value, Tensor) and totals[path] > _MUTATED
-            if is_changed and not is_too_much:
-                most = self._most_copied(label, name, value, most)
-            self._save(label, name, value, most)
-        self._sized.clear()
-
-    def _most_copied(self, label: Label, name: str, value: Any, usual: int) -> int:
-        """For a value that some code changes in place. It is given up on if that needs too large a copy."""
-        is_array = isinstance(value, Tensor | np.ndarray)
-        path = path_of(label, name)
-        if self.snapshot or (value.nbytes <= _ASSIGNED if is_array else len(value) <= _LONGEST_COPIED):
-            return _MUTATED
-        usages = self._running_usages()
-        is_rewritten = any(path in usage.rewritten for usage in usages)
-        if not is_rewritten and not any(path in usage.indexed for usage in usages):
-            return usual
-        if is_rewritten if is_array else len(value) <= _MOST_ITEMS_COPIED:
-            return _MUTATED
-        if not isinstance(value, Tensor):  # A tensor's version tells whether it was changed.
-            self._give_up_on(label, name, value)
-        return usual
-
-    def _changes(self, path: str) -> bool:
-        return path in self._mutated or growth_of(path) in self._mutated
-
-    def _drain(self) -> None:
-        while self._pending and self.count <= MOST_OBJECTS:
-            self._visit(*self._pending.popleft())
-
-    def _later(self, label: Label, name: str, value: object, depth: int = 0) -> None:
-        """`name` is the last name on the way to `value`; `depth` counts libraries' objects on that way."""
-        if type(value) not in ATOMS and id(value) not in self.seen:
-            self.seen[id(value)] = value
-            self._pending.append((label, name, value, depth))
-
-    def _visit(self, label: Label, name: str, value: Any, depth: int) -> None:
+    def _reach(self, label: Label, value: object) -> None:
         kind = type(value)
-        self.count += 1
+        if kind in _BUILTIN_MUTABLE and not value:
+            self.journal.empty_containers.append(value)
+        elif kind not in IMMUTABLE and id(value) not in self.seen:
+            self.seen[id(value)] = value
+            self._pending.append((label, value))
+
+    def _reach_all(self, label: Label, attributes: Mapping[str, object]) -> None:
+        for name, value in attributes.items():
+            if type(value) not in IMMUTABLE:
+                self._reach((label, name), value)
+
+    def _visit(self, label: Label, value: Any) -> None:
+        kind = type(value)  # `isinstance` would ask a proxy for its class, and so run the user's code.
         if issubclass(kind, Tensor):
-            self._tensor(label, name, value, _SMALL)
+            self._tensor(label, value)
         elif issubclass(kind, nn.Module):
             self.models[spell(label)] = value
             self._module(label, value)
         elif issubclass(kind, _CONTAINERS):
-            self._container(label, name, value, depth)
+            self._container(label, value)
+        elif issubclass(kind, Optimizer):
+            self._optimizer(label, value)
         elif issubclass(kind, GENERATORS):
-            self.generators.append(value)
-            self.journal.undo.append((name, restorer_of(value)))
+            self.randomness.add(value)
+        elif issubclass(kind, DataLoader):
+            self.loaders.append((label, value))
         elif kind is FunctionType:
-            self._function(label, name, value)
-        elif kind in (MethodType, staticmethod, classmethod, partial, property):
-            for part in ("__self__", "__func__", "func", "args", "keywords", "fget", "fset"):
-                self._later(label, name, getattr(value, part, None), depth)
+            self._function(label, value)
+        elif kind in _WRAPPERS or kind in _PROPERTIES:
+            for part in _WRAPPED_PARTS:
+                self._reach(label, getattr(value, part, None))
+        elif kind is weakref.ref:
+            self._reach(label, value())
         elif issubclass(kind, type):
             self._class(value)
-        elif not issubclass(kind, ModuleType):
-            self._instance(label, name, value, depth)
-        elif kinds.is_users_module(value.__name__) and value.__name__ != "__main__":
-            self._table(vars(value))
-            self._attributes(label, kinds.without_specials(vars(value)))
-
-    def _tensor(self, label: Label, name: str, tensor: Tensor, most: int) -> None:
-        if is_trained := is_weight(tensor):
-            self.journal.tensors.keep_settings(tensor)
-            for hooks in filter(None, all_hooks_of(tensor)):
-                self._later((label, "hooks"), "hooks", tuple(hooks.values()))
-            if not self.snapshot and tensor.is_leaf:
-                self.journal.gradients.watch(tensor)
-        if self.snapshot and is_trained:
-            self.journal.tensors.copy(label, tensor, to_host=True)
-            self.journal.undo.append(("", put_gradient(tensor)))
-        elif is_trained or not is_copyable(tensor):
-            self.journal.tensors.watch(label, tensor)
+            if kinds.is_users_module(value.__module__):  # The step may make an instance.
+                self._reach(label, value.__init__)
+        elif issubclass(kind, ModuleType):
+            if kinds.is_users_module(value.__name__):
+                self.journal.save_container(vars(value))
+                self._reach_all(label, {key: item for key, item in vars(value).items() if key[:2] != "__"})
+        elif kinds.is_ignored(value):
+            if kind.__module__.startswith("tqdm.") and "n" in vars(value):
+                self.journal.save_variable(vars(value), "n")  # So that the bar counts the step once.
+        elif kinds.is_plain(kind):
+            self._attributes(label, value)
         else:
-            self._sized.append((label, name, tensor, most))
+            self.refusals.append(f"the step can reach {spell(label)}, and cannot restore its {kind.__name__}")
 
-    def _save(self, label: Label, name: str, value: Any, most: int) -> None:
-        journal = self.journal
-        if isinstance(value, Tensor):
-            if value.nbytes <= most:
-                journal.tensors.copy(label, value, to_host=self.snapshot)
-            else:
-                journal.tensors.watch(label, value)
-        elif isinstance(value, np.ndarray):
-            if value.nbytes <= most and value.flags.writeable:
-                self.copied.add(id(value))
-                journal.undo.append((name, containers.contents(value)))
-            elif most == _MUTATED:
-                self._give_up_on(label, name, value)
-        elif most == _MUTATED or len(value) <= (
-            _MOST_ITEMS_COPIED if _is_bounded(value) else _LONGEST_COPIED
-        ):
-            journal.undo.append((name, containers.contents(value)))
-        else:
-            journal.undo.append((name, containers.length(value)))
-            journal.logs.append((label, value, len(value), containers.ends(value)))
+    def _variables(self, namespace: MutableMapping[str, Any], usage: Usage) -> None:
+        for name in sorted(usage.read):
+            self.journal.save_variable(namespace, name)
+            self._reach(name, namespace.get(name))
+            if name in ("globals", "exec", "eval") and name not in namespace:
+                self.refusals.append(f"the step uses {name}(), which can reach anything")
+        if not usage.attributes.isdisjoint(("numpy", "asarray")):
+            self.tensors.may_meet_numpy = True
 
-    def _module(self, label: Label, module: nn.Module) -> None:
-        survey = self._earlier.get(module)
-        if survey is None or survey.label != label or not survey.is_current():
-            survey = ModuleSurvey(label, module)
-        self.surveys[module] = survey
-        self.seen.update(survey.descendants)
-        self.journal.tables += survey.tables
-        self.journal.undo += survey.undo
-        self.journal.cudnn_dropouts += survey.dropouts
-        for found, most in ((survey.parameters, 0), (survey.buffers, _MUTATED if self.snapshot else _BUFFER)):
-            for place, name, tensor in found:
-                if id(tensor) not in self.seen:
-                    self.seen[id(tensor)] = tensor
-                    self._tensor(place, name, tensor, most)
-        for place, name, value in survey.others:
-            self._later(place, name, value)
-
-    def _container(self, label: Label, name: str, value: Any, depth: int) -> None:
-        is_changeable = not isinstance(value, tuple)
-        if depth and is_changeable and getattr(value, "nbytes", 0) <= _ARRAY:
-            self.journal.watched.append((label, name, containers.watcher(value)))
-        if isinstance(value, np.ndarray) or len(value) > containers.LONGEST_OPENED:
-            if is_changeable and not depth:
-                self._sized.append((label, name, value, _ARRAY))
-            if isinstance(value, dict | list | tuple | deque | np.ndarray):
-                self.unopened.append((label, value))
-            return
-        if is_changeable and not depth:
-            self.journal.undo.append((name, containers.contents(value)))
-        self._items(label, name, value, depth)
-
-    def _items(self, label: Label, name: str, value: Any, depth: int) -> None:
-        for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
-            if type(item) not in ATOMS:
-                self._later((label, [key]), name, item, depth)
-
-    def _table(self, table: dict[str, Any]) -> None:
-        self.journal.tables.append((table, dict(table) if table else {}))
-
-    def _attributes(self, label: Label, attributes: Mapping[str, object], depth: int = 0) -> None:
-        for name, value in attributes.items():
-            if type(value) not in ATOMS:
-                self._later((label, name), name, value, depth)
-
-    def _function(self, label: Label, own_name: str, function: FunctionType) -> None:
-        self._later(label, own_name, getattr(function, "__wrapped__", None))
-        if not kinds.is_users_module(function.__globals__.get("__name__", "__main__")):
-            return
-        usage = usage_of_function(function.__code__)
-        namespace = function.__globals__
-        undo = self.journal.undo
-        self._mutated |= usage.mutated
-        self.usages.append(usage)
-        for name in usage.read:
-            if name in namespace or name in usage.assigned:
-                undo.append((name, containers.binding(namespace, name)))
-                self._later(name, name, namespace.get(name))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if cell != CellType():  # Not empty.
-                undo.append((name, partial(setattr, cell, "cell_contents", cell.cell_contents)))
-                self._later(name, name, cell.cell_contents)
-        names = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
-        self._attributes(label, dict(zip(names, reversed(function.__defaults__ or ()), strict=False)))
-        self._attributes(label, function.__kwdefaults__ or {})
-        self._table(vars(function))
+    def _attributes(self, label: Label, value: object) -> None:
+        kind = type(value)
+        if kind.__dictoffset__:
+            attributes = object.__getattribute__(value, "__dict__")
+            self.journal.save_container(attributes)
+            self._reach_all(label, attributes)
+        if getattr(kind, "__slots__", None) or not kind.__dictoffset__:
+            self._reach_all(label, self.journal.save_attributes(value))
+        self._class(kind)
 
     def _class(self, kind: type) -> None:
-        for base in kinds.users_classes(kind):
-            members = kinds.without_specials(vars(base))
-            self._attributes(base.__name__, members)
-            self._settable(members, partial(containers.reset_member, base), (*ATOMS, Tensor, *_CONTAINERS))
+        """Save the class attributes and reach the methods, as far as the user wrote them."""
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
+        for base in kind.__mro__:
+            if kinds.is_users_module(base.__module__):
+                for name, member in self.journal.save_attributes(base).items():
+                    is_special = name.startswith("__") or type(member).__name__ in _CLASS_PLUMBING
+                    if not is_special or (type(member) is FunctionType and name != "__init__"):
+                        self._reach((base.__name__, name), member)
 
-    def _instance(self, label: Label, name: str, value: Any, depth: int) -> None:
-        kind = kinds.kind_of(value)
-        attributes = kinds.attributes_of(value)
-        if kinds.is_trainer(value):
-            self.trainers[id(value)] = label
-        if isinstance(value, Optimizer) and "param_groups" in attributes:
-            self._optimizer(label, value)
-        elif kind is Kind.OWNED:
-            if hasattr(type(value), "__slots__") and not type(value).__dictoffset__:
-                self._settable(attributes, partial(object.__setattr__, value), (object,))
+    def _function(self, label: Label, function: FunctionType) -> None:
+        module_name = function.__globals__.get("__name__", "__main__")
+        if kinds.is_users_module(module_name):
+            self._variables(function.__globals__, usage_of_function(function.__code__))
+            self._reach(label, vars(function))
+            self._reach((label, "__defaults__"), function.__defaults__)
+            self._reach((label, "__kwdefaults__"), function.__kwdefaults__)
+        elif "__wrapped__" in vars(function) or module_name.startswith("torchdebug."):
+            self._reach(label, vars(function).get("__wrapped__"))  # The rest is a decorator's own business.
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._reach(name, self.journal.save_attributes(cell).get("cell_contents"))
+
+    def _container(self, label: Label, container: Any) -> None:
+        kind = builtin_class_of(container)
+        size = kind.__len__(container)
+        if size > _MOST_ITEMS:
+            self.refusals.append(f"{spell(label)} has more than {_MOST_ITEMS:,} items")
+            return
+        if type(container) is not kind:
+            self._attributes(label, container)
+        if kind in (tuple, frozenset):
+            contents = list(kind.__iter__(container))
+        else:
+            contents = self.journal.save_container(container)
+        if IMMUTABLE.issuperset(map(type, contents)):
+            return
+        if size > _MOST_OBJECTS:
+            self.refusals.append(f"{spell(label)} holds more than {_MOST_OBJECTS:,} objects")
+            return
+        items = kind.items(container) if isinstance(container, dict) else enumerate(contents)
+        for key, item in items:
+            self._reach(label, key)
+            if size > _MOST_TENSORS_COPIED and type(item) is Tensor and not item.requires_grad:
+                self.tensors.watch((label, [key]), item)
             else:
-                self._table(attributes)
-            self._attributes(label, attributes)
-            self._later(label, "", type(value))
-        elif kinds.is_progress_bar(value):
-            self._settable(attributes, attributes.__setitem__, _NUMBERS)
-        elif kinds.is_consumable(value, depth) or (
-            not depth and self._changes(path_of(label, name)) and isinstance(value, Sized)
-        ):
-            self.journal.unrestorable[id(value)] = Unrestorable(label, name, value, progress_of(value))
-            if depth:  # A loader's persistent workers may be as far into the next epoch.
-                self.journal.watched.append((label, name, containers.attribute_watcher(attributes, ())))
-        elif kind is Kind.LIBRARY and depth < _LIBRARY_DEPTH:
-            numbers = {key: item for key, item in attributes.items() if not depth and is_a(item, *_NUMBERS)}
-            self._settable(numbers, attributes.__setitem__, _NUMBERS)
-            self.journal.watched.append(
-                (label, name, containers.attribute_watcher(attributes, numbers.keys()))
-            )
-            self._attributes(label, attributes, depth + 1)
+                self._reach((label, [key]), item)
 
-    def _settable(self, attributes: Mapping[str, object], put: Any, types: tuple[type, ...]) -> None:
-        items = ((name, item) for name, item in attributes.items() if issubclass(type(item), types))
-        self.journal.undo += [(name, partial(put, name, item)) for name, item in items]
+    def _module(self, label: Label, module: nn.Module) -> None:
+        """Its children and tensors come first, so that they are named `model.head.weight`."""
+        for name, member in registered_in(module).items():
+            if member is not None and id(member) not in self.seen:
+                self.seen[id(member)] = member
+                if isinstance(member, nn.Module):
+                    self._module((label, name), member)
+                else:
+                    self._tensor((label, name), member, is_buffer=True)
+        self._attributes(label, module)
+        if isinstance(module, nn.RNNBase) and _has_cudnn_dropout(module):
+            self.cudnn_dropouts.append(label)
+
+    def _tensor(self, label: Label, tensor: Tensor, *, is_buffer: bool = False) -> None:
+        self.tensors.add(label, tensor, is_buffer=is_buffer)
+        self._reach(label, vars(tensor))
+        if is_weight(tensor):
+            for hooks in all_hooks_of(tensor):
+                self._reach((label, "hooks"), hooks)
+            if tensor.is_leaf and not self.snapshot:
+                self.gradients.watch(tensor)
 
     def _optimizer(self, label: Label, optimizer: Optimizer) -> None:
-        self.seen[id(optimizer.state)] = self.seen[id(optimizer.param_groups)] = optimizer
-        self.journal.undo += [
-            ("", containers.contents(each)) for each in (optimizer.param_groups, optimizer.state)
-        ]
-        self._table(vars(optimizer))
-        self._attributes(label, vars(optimizer))
-        for group in optimizer.param_groups:
-            self._table(group)
-            self._attributes(label, {key: item for key, item in group.items() if key != "params"})
-            for parameter in group["params"]:
-                self._later((label, "param_groups"), "", parameter)
-        if self.snapshot:
-            for entry in optimizer.state.values():
-                self._table(entry)
-                for key, item in entry.items():
-                    if isinstance(item, Tensor):
-                        self.journal.tensors.copy((label, key), item, to_host=True)
-                    else:
-                        self._later((label, key), key, item)
+        """Its state changes only in an update, after which there is no going back without a snapshot."""
+        state = vars(optimizer).get("state")
+        if isinstance(state, dict):
+            self.seen[id(state)] = state
+            self.journal.save_container(state)
+            if self.snapshot:
+                for entry in state.values():
+                    self._reach((label, "state"), entry)
+                    self.tensors.copy_all((label, "state"), entry)
+        self._attributes(label, optimizer)
 
 
-def _is_bounded(container: object) -> bool:
-    """Appending to it may drop its first item, which its old length would not bring back."""
-    return isinstance(container, deque) and container.maxlen is not None
+def _has_cudnn_dropout(rnn: nn.RNNBase) -> bool:
+    has_dropout = rnn.training and rnn.dropout > 0 and rnn.num_layers > 1
+    return has_dropout and cudnn.enabled and any(each.is_cuda for each in rnn.parameters())

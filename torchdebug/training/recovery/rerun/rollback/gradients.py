@@ -5,8 +5,7 @@ failed attempt taken out, so it keeps it, and the retry discards as many of its 
 exact only while backward alone writes to the gradient. Any other write is detected, and then refused unless
 it left zeros, as `zero_grad` does.
 
-Gradients that the unit reads before it clears them are not brought back, nor are accumulated ones as they
-were before the failed attempt.
+So a step that reads gradients before its own backward may see other values in a retry than it did at first.
 """
 
 import weakref
@@ -44,9 +43,11 @@ class _Carried:
     gradient: "weakref.ref[Tensor]"
     version: int
     to_discard: int = 0
+    """The number of accumulations that failed attempts have made, and that the retry must skip."""
     armed_at: int | None = None
     """The gradient's version when its write detector was armed, if it is."""
     is_spoiled: bool = False
+    """Whether something other than backward has written to it."""
     awaits_retry: bool = False
 
 
@@ -59,7 +60,7 @@ class Gradients:
         self.can_date_nodes = True
         """False if forward ran on other threads, each of which numbers its nodes by itself."""
         self._at_start: list[tuple[Tensor, weakref.ref[Tensor] | None, int]] = []
-        self._exposed: set[int] = set()
+        self._data_was_taken: set[int] = set()
         self._carried: dict[int, _Carried] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._first_node = next_number()
@@ -67,9 +68,11 @@ class Gradients:
 
     @contextmanager
     def around(self, backward: Backward, *, is_nested: bool) -> Iterator[None]:
+        """Note what this backward will write to, and whether it frees a graph from before the step."""
         with ExitStack() as hooks:
             for node in walk(roots_of(backward.roots)):
-                if (number := number_of(node)) is None:
+                number = number_of(node)
+                if number is None:
                     if backward.accumulates and hasattr(node, "variable"):
                         self._before_accumulation(node, hooks)
                 elif number < self._first_node and not is_nested and not backward.keeps_graph:
@@ -88,7 +91,7 @@ class Gradients:
             self._at_start.append((weight, weakref.ref(gradient), version(gradient)))
 
     def data_taken(self, tensor: Tensor) -> None:
-        self._exposed.add(id(tensor))
+        self._data_was_taken.add(id(tensor))
 
     def unscaled(self) -> None:
         """Call this when a GradScaler unscales: on CUDA no version or write detector shows that."""
@@ -96,7 +99,7 @@ class Gradients:
             carried.is_spoiled = True
 
     def copy(self, weights: Iterable[Tensor]) -> None:
-        """For gradients that DDP overwrites with the ranks' mean, which no count can undo."""
+        """Copy gradients to the host that DDP will overwrite with the ranks' mean."""
         for weight in weights:
             if id(weight) not in self.leaves:
                 self.leaves[id(weight)] = weight
@@ -120,7 +123,7 @@ class Gradients:
         return bool(self._carried)
 
     def holds_failed_work(self) -> bool:
-        return any(self._absorbed(key, carried) for key, carried in self._carried.items())
+        return any(self._accumulations_since_start(key, carried) for key, carried in self._carried.items())
 
     def roll_back(self) -> None:
         for weight, before, _ in self._at_start:
@@ -130,17 +133,19 @@ class Gradients:
             if key in self._copies:  # Into the same tensor, which may be a view of a bucket.
                 with unobserved():
                     leaf.grad = self._copies[key][0].copy_(self._copies[key][1])
-            elif (carried := self._carried.get(key)) is None:
+            elif key not in self._carried:
                 leaf.grad = None
             else:
-                carried.to_discard = self._absorbed(key, carried)
+                carried = self._carried[key]
+                carried.to_discard = self._accumulations_since_start(key, carried)
                 carried.awaits_retry = True
 
     def arm_write_detector(self) -> None:
         """Watch for writes until the next backward. Unscaling and `.data` bump no version."""
         with NoDispatch(), torch.no_grad():
             for key, carried in self._carried.items():
-                if carried.armed_at is not None or (gradient := self.leaves[key].grad) is None:
+                gradient = self.leaves[key].grad
+                if carried.armed_at is not None or gradient is None:
                     continue
                 is_own = gradient.layout is torch.strided and base_of(gradient) is gradient
                 if is_own and type(gradient) is Tensor and can_detect_writes(gradient):
@@ -151,14 +156,16 @@ class Gradients:
 
     def disarm_write_detector(self) -> None:
         for key, carried in self._carried.items():
-            if carried.armed_at is not None and (gradient := self.leaves[key].grad) is not None:
+            gradient = self.leaves[key].grad
+            if carried.armed_at is not None and gradient is not None:
                 carried.is_spoiled = self._is_lost(key, carried)
                 carried.armed_at = None
                 disarm_write_detector(gradient.untyped_storage())
 
     def _before_accumulation(self, node: Any, hooks: ExitStack) -> None:
         leaf = node.variable
-        carried = self._carried.get(key := id(leaf))
+        key = id(leaf)
+        carried = self._carried.get(key)
         if carried is not None and carried.awaits_retry:
             carried.awaits_retry = False
             # The values tell of a zero_grad before backward, which on CUDA leaves no other trace.
@@ -178,9 +185,14 @@ class Gradients:
                 hooks.enter_context(node.register_prehook(lambda _: _discard(carried)))
 
     def _was_assigned(self, weight: Tensor, before: "weakref.ref[Tensor] | None", old_version: int) -> bool:
-        if before is None or (gradient := weight.grad) is None or id(weight) in self.leaves:
+        gradient = weight.grad
+        if before is None or gradient is None or id(weight) in self.leaves:
             return False
-        if gradient is before() and version(gradient) == old_version and id(gradient) not in self._exposed:
+        if (
+            gradient is before()
+            and version(gradient) == old_version
+            and id(gradient) not in self._data_was_taken
+        ):
             return False
         return _has_nonzero(gradient)
 
@@ -193,7 +205,7 @@ class Gradients:
         # CUDA's foreach kernels write past the detector.
         return version(gradient) != carried.armed_at or not is_unwritten(gradient)
 
-    def _absorbed(self, key: int, carried: _Carried) -> int:
+    def _accumulations_since_start(self, key: int, carried: _Carried) -> int:
         gradient = self.leaves[key].grad
         return 0 if gradient is None else version(gradient) - carried.version
 

@@ -1,88 +1,115 @@
-"""How to undo each change that a unit may make. A `StateCollector` fills it in beforehand."""
+"""Shallow copies of Python's mutable things (containers, variables and attributes), and putting them back."""
 
 import operator
-import pickle
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import MutableMapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from types import CellType
+from typing import Any
 
-import torch
+from torchdebug.training.recovery.rerun.rollback.kinds import slots_of
 
-from torchdebug._torch_private.training import batches_yielded
-from torchdebug.training.recovery.rerun.rollback.containers import Undo, has_only_grown, refill_dict
-from torchdebug.training.recovery.rerun.rollback.gradients import Gradients
-from torchdebug.training.recovery.rerun.rollback.injected_faults import Triggers
-from torchdebug.training.recovery.rerun.rollback.randomness import Randomness
-from torchdebug.training.recovery.rerun.rollback.tensors import Label, Tensors, spell
-
-# The contents of a larger table would take too long to compare at each step.
-_MOST_CELLS = 10_000
-
-
-class Unrestorable(NamedTuple):
-    """An iterator, a queue or the like."""
-
-    label: Label
-    name: str
-    value: object
-    progress: int | None
-    is_too_large: bool = False
-    """It is data that the code changes in place, and that would take too long to copy at each step."""
+MISSING: Any = object()
+"""The value of a variable that is not bound."""
 
 
 class Journal:
-    """Each piece of state that a unit can reach, with a way to restore it or to tell that it has changed."""
-
     def __init__(self) -> None:
-        self.tensors = Tensors()
-        self.gradients = Gradients()
-        self.randomness = Randomness()
-        self._is_grad_enabled = torch.is_grad_enabled()
-        self.undo: list[tuple[str, Undo]] = []
-        """Each with the last name on the way to what it restores."""
-        self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        """Attribute dicts, each with its copy."""
-        self.logs: list[tuple[Label, Any, int, tuple[int, ...]]] = []
-        """Long containers that were not copied, each with its length and its ends."""
-        self.unrestorable: dict[int, Unrestorable] = {}
-        self.cudnn_dropouts: list[Label] = []
-        """Recurrent layers that keep their dropout's state in cuDNN, where nothing can restore it."""
-        self.watched: list[tuple[Label, str, Callable[[], bool]]] = []
-        """State inside libraries' objects, each with its last name and a test for a change."""
+        self.empty_containers: list[Any] = []
+        """These need no copy. A module has a dozen of them, so that saves most of the time."""
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._variables: list[tuple[MutableMapping[str, Any], str, object]] = []
+        self._attributes: list[tuple[object, dict[str, Any]]] = []
 
-    def why_not_restorable(self, exempt: Triggers) -> Iterator[str]:
-        for label, name, value, before, is_too_large in self.unrestorable.values():
-            if name not in exempt.names and is_too_large:
-                yield f"{spell(label)} may have changed, and is too large to copy at each step"
-            elif name not in exempt.names and (before is None or progress_of(value) != before):
-                verb = "may have" if before is None else "has"
-                yield f"{spell(label)} {verb} moved on, and cannot be rewound"
-        for label, name, has_changed in self.watched:
-            if name not in exempt.names and has_changed():
-                yield f"{spell(label)} has changed, and a library's state cannot be rewound"
-        for label, container, size, ends in self.logs:
-            if not has_only_grown(container, size, ends):
-                yield f"{spell(label)} is too long to have been copied, and was changed under another name"
-        yield from self.tensors.why_not_restorable()
+    def save_container(self, container: Any) -> list[Any]:
+        """Save a dict, list, set or deque, and return what it holds."""
+        contents = _contents_of(container)
+        self._containers.append((container, contents))
+        return contents
 
-    def restore(self, exempt: Triggers) -> None:
-        torch.set_grad_enabled(self._is_grad_enabled)
-        self.randomness.restore()
-        for table, saved in reversed(self.tables):
-            kept = exempt.names if id(table) in exempt.tables else ()
-            refill_dict(table, saved | {name: table[name] for name in kept if name in table})
-        for name, undo in reversed(self.undo):
-            if name not in exempt.names:
-                undo()
-        self.tensors.restore()
+    def save_variable(self, namespace: MutableMapping[str, Any], name: str) -> None:
+        self._variables.append((namespace, name, namespace.get(name, MISSING)))
+
+    def save_attributes(self, owner: object) -> dict[str, Any]:
+        """Save and return attributes that are in no ordinary dict: a class's, a closure cell's, or slots."""
+        attributes = _attributes_of(owner)
+        self._attributes.append((owner, attributes))
+        return attributes
+
+    def restore(self) -> None:
+        """Newest first, so that the oldest copy wins where something was saved twice."""
+        for container, contents in reversed(self._containers):
+            if not are_identical(_contents_of(container), contents):
+                _refill(container, contents)
+        for container in filter(None, self.empty_containers):
+            container.clear()
+        for namespace, name, value in reversed(self._variables):
+            if value is MISSING:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = value
+        for owner, saved in reversed(self._attributes):
+            _reset_attributes(owner, saved)
+
+    def current_values(self) -> list[object]:
+        """Return every object that `restore` would replace if it were called now."""
+        values = [namespace.get(name, MISSING) for namespace, name, _ in self._variables]
+        for container in (*self.empty_containers, *(container for container, _ in self._containers)):
+            values += _contents_of(container)
+        for owner, _ in self._attributes:
+            values += _attributes_of(owner).values()
+        return values
 
 
-def progress_of(value: Any) -> int | None:
-    """A number that changes when `value` moves on, if there is one."""
-    if (yielded := batches_yielded(value)) is not None:
-        return yielded
-    if hasattr(type(value), "to_numpy"):  # A pandas table.
-        with suppress(Exception):
-            if value.size <= _MOST_CELLS:
-                return hash(pickle.dumps(value.to_numpy()))
-    return None if (left := operator.length_hint(value, -1)) < 0 else left
+def are_identical(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def builtin_class_of(container: object) -> Any:
+    """A subclass's own methods may forbid a change, or run the user's code, so we call those of this one."""
+    if type(container) is dict:
+        return dict
+    kinds = (OrderedDict, dict, list, set, deque, tuple, frozenset)
+    return next(kind for kind in kinds if isinstance(container, kind))
+
+
+def _contents_of(container: Any) -> list[Any]:
+    """Return the items, or for a dict all its keys followed by all its values."""
+    kind = builtin_class_of(container)
+    if isinstance(container, dict):
+        return [*kind.keys(container), *kind.values(container)]
+    return list(kind.__iter__(container))
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    kind = builtin_class_of(container)
+    kind.clear(container)
+    if isinstance(container, dict):
+        size = len(contents) // 2
+        for key, value in zip(contents[:size], contents[size:], strict=True):
+            kind.__setitem__(container, key, value)
+    elif kind is set:
+        kind.update(container, contents)
+    else:
+        kind.extend(container, contents)
+
+
+def _attributes_of(owner: object) -> dict[str, Any]:
+    if isinstance(owner, type):
+        return dict(vars(owner))
+    names = ["cell_contents"] if type(owner) is CellType else list(slots_of(type(owner)))
+    attributes = {}
+    for name in names:
+        with suppress(AttributeError, ValueError):  # The slot or the cell is empty.
+            attributes[name] = object.__getattribute__(owner, name)
+    return attributes
+
+
+def _reset_attributes(owner: object, saved: dict[str, Any]) -> None:
+    base: Any = type if isinstance(owner, type) else object  # To get past a frozen class's own methods.
+    current = _attributes_of(owner)
+    for name in current.keys() - saved.keys():
+        base.__delattr__(owner, name)
+    for name, value in saved.items():
+        if current.get(name, MISSING) is not value:
+            base.__setattr__(owner, name, value)

@@ -1,65 +1,76 @@
-"""How far a rollback may go with an object of a given class."""
+"""Sorts objects by what a rollback can do with them: ignore them, restore their attributes, or neither."""
 
-import argparse
 import io
-import queue
+import struct
 import sys
 import types
-from collections import UserDict, UserList
-from collections.abc import Mapping
-from dataclasses import is_dataclass
-from enum import Enum, auto
+from enum import Enum
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
-from torchdebug._torch_private.training import batches_yielded
+import numpy as np
+import torch
+
 from torchdebug._util.libraries import is_library_file
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-
-_DATA_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
-# Their attributes are plain training state: schedulers, GradScaler, and accelerate's wrappers of them.
-_TRAINING_STATE = (
-    "torch.optim.",
-    "torch.amp.",
-    "torch.cuda.amp.",
-    "accelerate.optimizer.",
-    "accelerate.scheduler.",
-    "accelerate.state.",
-)
-# The special methods through which a step does work. What `__init__` changes, it changed long ago.
-_PROTOCOLS = frozenset(
-    f"__{name}__" for name in ("call", "getitem", "setitem", "iter", "next", "enter", "exit", "iadd")
-)
-_OUTPUT = frozenset(
-    {"torchdebug", "IPython", "ipykernel", "ipywidgets", "matplotlib", "rich"}
-    | {"wandb", "tensorboard", "tensorboardX"}
+IMMUTABLE = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType}
+    | {types.UnionType, types.GenericAlias, types.WrapperDescriptorType}
+    | {types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType}
+    | {
+        types.WrapperDescriptorType,
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+        torch.finfo,
+        torch.iinfo,
+    }
+    | {np.ufunc, type(np.mean), *np.sctypeDict.values()} - {np.void, types.FunctionType}
 )
 
+# The objects of these modules are not looked into. What a step sends to the first group is sent again.
+_OUTPUT = "logging tqdm rich IPython ipykernel ipywidgets matplotlib wandb torch.utils.tensorboard"
+_VALUES = "datetime decimal numpy.dtypes pathlib re tokenizers typing torch._ops torch.cuda.streams"
+# These hold caches and connections. `Ranks` rewinds DDP's own state.
+_PLUMBING = "torchdebug torch._dynamo torch.distributed torch._C._distributed_c10d"
+_IGNORED_MODULES = tuple(f"{name}." for name in f"{_OUTPUT} {_VALUES} {_PLUMBING}".split())
 
-class Kind(Enum):
-    OWNED = auto()
-    """The user's, or known to be plain data: all attributes are restored."""
-    LIBRARY = auto()
-    """It may stand for a file or a thread: its numbers are restored, and any other change is refused."""
-    IGNORED = auto()
-
-
-def kind_of(value: object) -> Kind:
-    return _classify(cast(Any, type(value)))[0]
+_POINTER_SIZE = struct.calcsize("P")
 
 
-def is_trainer(value: object) -> bool:
-    """Whether a library gives it a `fit` or `train` loop."""
-    return _classify(cast(Any, type(value)))[1]
+class _Empty:
+    """Its instances have the size of any whose class is written wholly in Python."""
 
 
-def users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if is_users_module(base.__module__)]
+def is_ignored(value: object) -> bool:
+    """Return whether the object is a constant, or only a place to send output to."""
+    kind = type(value)
+    if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
+        return value.closed or not value.readable()
+    if any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__):
+        return True  # Hugging Face's. Encoding changes nothing in it, and its vocabulary is slow to walk.
+    return issubclass(kind, Enum) or f"{kind.__module__}.".startswith(_IGNORED_MODULES)
+
+
+def is_plain(kind: type) -> bool:
+    """Return whether instances keep all their state in attributes, and none in C."""
+    if kind is object or issubclass(kind, types.SimpleNamespace):
+        return True
+    if not kind.__dictoffset__ and not hasattr(kind, "__slots__"):
+        return False
+    return kind.__basicsize__ <= _Empty.__basicsize__ + _POINTER_SIZE * len(slots_of(kind))
+
+
+def slots_of(kind: type) -> dict[str, Any]:
+    """Return the descriptors that `__slots__` has made in the class and its bases, by name."""
+    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
 
 
 @lru_cache(maxsize=2048)
 def is_users_module(module_name: object) -> bool:
+    """Return whether the module is the notebook or the user's own file, and not an installed library."""
     if not isinstance(module_name, str):
         return False
     package = module_name.partition(".")[0]
@@ -67,51 +78,3 @@ def is_users_module(module_name: object) -> bool:
         return False
     filename = getattr(sys.modules.get(module_name) or sys.modules.get(package), "__file__", None)
     return module_name == "__main__" or not isinstance(filename, str) or not is_library_file(filename)
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """Past any `__getattr__` or property."""
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        members = (pair for base in users_classes(type(value)) for pair in vars(base).items())
-        slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-        return {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return attributes
-
-
-def without_specials(members: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in members.items() if name in _PROTOCOLS or name[:2] != "__"}
-
-
-def is_consumable(value: Any, depth: int) -> bool:
-    if hasattr(type(value), "step") and hasattr(type(value), "reset"):
-        return True  # An environment, whose state may well be in C.
-    if depth:  # Of what libraries keep inside, only a loader's persistent workers feed training.
-        return batches_yielded(value) is not None
-    if isinstance(value, io.IOBase):
-        return not value.closed and value.readable() and not value.writable()
-    return hasattr(type(value), "__next__") or isinstance(value, queue.Queue | queue.SimpleQueue)
-
-
-def is_progress_bar(value: object) -> bool:
-    return type(value).__module__.startswith("tqdm.")
-
-
-@lru_cache(maxsize=2048)
-def _classify(kind: Any) -> tuple[Kind, bool]:
-    foreign = [base for base in kind.__mro__ if not is_users_module(base.__module__)]
-    has_loop = any(callable(vars(base).get(name)) for base in foreign for name in ("fit", "train"))
-    home = f"{kind.__module__}."
-    package = home.partition(".")[0]
-    if package in _OUTPUT or (".loggers." in home and kind in foreign) or issubclass(kind, io.IOBase | Enum):
-        return Kind.IGNORED, False
-    if (
-        is_users_module(kind.__module__)
-        or issubclass(kind, _DATA_HOLDERS)
-        or home.startswith(_TRAINING_STATE)
-    ):
-        return Kind.OWNED, has_loop
-    if package in sys.stdlib_module_names:
-        return Kind.IGNORED, False
-    return Kind.OWNED if is_dataclass(kind) else Kind.LIBRARY, has_loop

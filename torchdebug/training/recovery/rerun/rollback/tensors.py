@@ -1,128 +1,174 @@
-"""The tensors that a unit can reach. Each is copied, or else watched so that a change is refused by name."""
+"""The tensors that a step can reach. Each is copied, or else watched so that a change is refused by name."""
 
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.sharing import DATA, version
 from torchdebug._torch_private.training import hooks_of
-from torchdebug.training.recovery.rerun.rollback.containers import refill_dict
-from torchdebug.training.recovery.rerun.rollback.usage import items_of
+from torchdebug._util.sizes import KIB, MIB
 
-# A name, or a parent's label with an attribute (a string) or a key (in a list). Spelt out only when needed.
 Label: TypeAlias = "str | tuple[Label, Any]"
+"""The way to an object: a variable, or a label with an attribute (a string) or a key (in a list)."""
+
+_LARGEST_COPIED = 4 * KIB
+_LARGEST_BUFFER_COPIED = MIB
 
 
 def spell(label: Label) -> str:
+    """Return the label as Python code. Few are ever needed, so none is built during the walk."""
     if isinstance(label, str):
         return label
     parent, step = label
     return f"{spell(parent)}.{step}" if isinstance(step, str) else f"{spell(parent)}[{step[0]!r}]"
 
 
-def path_of(label: Label, name: str) -> str:
-    """As `Usage.mutated` spells it. Changing a container is no reason to copy the tensors in it."""
-    return items_of(path_of(label[0], name)) if isinstance(label, tuple) and type(label[1]) is list else name
-
-
 class Tensors:
-    def __init__(self) -> None:
-        self._watched: dict[int, tuple[Label, Tensor, int]] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self._graphs: list[tuple[Label, Tensor, object]] = []
-        self._unbuilt: list[tuple[Label, Tensor]] = []
-        self._aliases: dict[int, Tensor] = {}
-        self._written: set[int] = set()
-        self._settings: list[tuple[Tensor, bool, dict[int, Any]]] = []
+    """Copies small tensors. With `snapshot` it also copies weights, gradients and buffers, to the host."""
 
-    def keep_settings(self, weight: Tensor) -> None:
-        """A step may freeze a weight or give it a hook, and fail before it has undone that."""
-        if type(weight) is torch.nn.Parameter or not is_lazy(weight):
-            self._settings.append((weight, weight.requires_grad, dict(hooks_of(weight))))
+    def __init__(self, *, snapshot: bool) -> None:
+        self.may_meet_numpy = False
+        """Whether the step's code turns tensors into arrays. A write through one bumps no version."""
+        self._snapshot = snapshot
+        self._added: list[tuple[Label, Tensor, bool]] = []
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._watched: dict[int, tuple[Label, Tensor, int]] = {}
+        self._graphs: list[tuple[Label, Tensor, object]] = []
+        """Each copied tensor with its `grad_fn`, which a copy of its values cannot bring back."""
+        self._lazy: list[tuple[Label, Tensor]] = []
+        self._weights: list[tuple[Tensor, bool, bool]] = []
+        """Each with whether it required a gradient, and whether it had hooks."""
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._data_aliases: dict[int, Tensor] = {}
+        self._written_through_data: set[int] = set()
+
+    def add(self, label: Label, tensor: Tensor, *, is_buffer: bool) -> None:
+        """Save a weight now. Any other tensor waits for `save_added`."""
+        if type(tensor) is not torch.nn.Parameter and is_lazy(tensor):
+            self._lazy.append((label, tensor))
+        elif not is_weight(tensor):
+            self._added.append((label, tensor, is_buffer))
+        else:
+            self._weights.append((tensor, tensor.requires_grad, bool(hooks_of(tensor))))
+            if self._snapshot:
+                self._copy(label, tensor)
+                with unobserved():
+                    gradient = None if tensor.grad is None else tensor.grad.to("cpu", copy=True)
+                self._gradients.append((tensor, gradient))
+            else:
+                self.watch(label, tensor)
+
+    def save_added(self) -> None:
+        """Call this after the walk. A snapshot takes in tensors shaped like a weight, such as an EMA's."""
+        shapes = {weight.shape for weight, _ in self._gradients}
+        for label, tensor, is_buffer in self._added:
+            largest = _LARGEST_BUFFER_COPIED if is_buffer else _LARGEST_COPIED
+            is_small = tensor.numel() * tensor.itemsize <= largest
+            is_model_state = is_buffer or (not tensor.is_nested and tensor.shape in shapes)
+            if is_small or (self._snapshot and is_model_state):
+                self._copy(label, tensor)
+            else:
+                self.watch(label, tensor)
+        self._added.clear()
+
+    def copy_all(self, label: Label, container: object) -> None:
+        for tensor in tensors_in(container, 2):
+            self._copy(label, tensor)
 
     def watch(self, label: Label, tensor: Tensor) -> None:
-        if type(tensor) is not torch.nn.Parameter and is_lazy(tensor):
-            self._unbuilt.append((label, tensor))
-        elif not tensor.is_inference():
-            self._watched[id(tensor)] = label, tensor, version(tensor)
-
-    def copy(self, label: Label, tensor: Tensor, *, to_host: bool = False) -> None:
-        if not is_copyable(tensor):
-            self.watch(label, tensor)
-            return
-        with unobserved():  # Our copies are not the user's memory, and must not count against a limit.
-            self._copies.append((tensor, tensor.to("cpu", copy=True) if to_host else tensor.clone()))
-        if not isinstance(tensor, torch.nn.Parameter):
-            self._graphs.append((label, tensor, tensor.grad_fn))
+        if not tensor.is_inference() and id(tensor) not in self._copies:
+            self._watched[id(tensor)] = (label, tensor, version(tensor))
 
     def data_taken(self, tensor: Tensor, data: Tensor) -> None:
         """`tensor.data` has a version counter of its own, which starts at 0."""
-        if (key := id(tensor)) in self._watched:
-            if key in self._aliases and version(self._aliases[key]):
-                self._written.add(key)
-            self._aliases[key] = data
+        if id(tensor) in self._watched:
+            if self._is_written_through_data(tensor):
+                self._written_through_data.add(id(tensor))
+            self._data_aliases[id(tensor)] = data
 
     def data_replaced(self, tensor: Tensor, data: Tensor) -> None:
         is_moved = data is tensor or data.device != tensor.device
         if id(tensor) in self._watched and not is_moved:
-            self._written.add(id(tensor))
+            self._written_through_data.add(id(tensor))
 
     def why_not_restorable(self) -> Iterator[str]:
-        for key, (label, tensor, before) in self._watched.items():
-            through_data = key in self._written or (key in self._aliases and version(self._aliases[key]))
-            if through_data or version(tensor) != before:
-                hint = "; --snapshot step keeps a copy" if is_weight(tensor) else ""
-                yield f"{spell(label)} was overwritten in place{hint}"
+        for label, tensor, old_version in self._watched.values():
+            if version(tensor) != old_version or self._is_written_through_data(tensor):
+                way_out = "--snapshot step keeps a copy" if is_weight(tensor) else "change a copy of it"
+                yield f"{spell(label)} was overwritten in place; {way_out}"
+            elif self.may_meet_numpy and _is_shared_with_numpy(tensor):
+                yield f"{spell(label)} shares its memory with NumPy, which may have changed it"
         for label, tensor, node in self._graphs:
-            if tensor.grad_fn not in (node, None):  # The retry detaches it again, to no effect.
+            if tensor.grad_fn not in (node, None):  # If it was detached, the retry detaches it again.
                 yield f"{spell(label)} was joined to the step's graph in place; add .item() to it"
-        for label, tensor in self._unbuilt:
+        for label, tensor in self._lazy:
             if not is_lazy(tensor):
                 yield f"the lazy parameter {spell(label)} was initialised; call the model once first"
 
-    def forget_graph(self, tensor: Tensor) -> None:
-        """For a tensor that the caller restores by putting another in its place."""
-        self._graphs = [entry for entry in self._graphs if entry[1] is not tensor]
-
     def restore(self) -> None:
-        for weight, requires_grad, hooks in self._settings:
+        for weight, requires_grad, had_hooks in self._weights:
             if weight.requires_grad != requires_grad and weight.is_leaf:
                 weight.requires_grad = requires_grad
-            refill_dict(hooks_of(weight), hooks)
+            if not had_hooks:
+                hooks_of(weight).clear()
         with unobserved():
-            for tensor, copy in reversed(self._copies):
+            for tensor, copy in reversed(self._copies.values()):
                 data = DATA.__get__(tensor)
                 if data.shape == copy.shape and data.dtype == copy.dtype:
                     data.copy_(copy)
                 else:
                     DATA.__set__(tensor, copy.to(tensor.device, copy=True))
+            for weight, gradient in self._gradients:
+                if gradient is None:
+                    weight.grad = None
+                elif weight.grad is None or gradient.is_sparse:
+                    weight.grad = gradient.to(weight.device, copy=True)
+                else:
+                    weight.grad.detach().copy_(gradient)  # In place, as it may be a view of DDP's bucket.
 
+    def checksums(self) -> list[object]:
+        """Return figures that change when anything does that `restore` would overwrite."""
+        figures: list[object] = []
+        for weight, _, _ in self._weights:
+            gradient = weight.grad
+            figures += [weight.requires_grad, None if gradient is None else (id(gradient), version(gradient))]
+        for tensor, _ in self._copies.values():  # By value, as BatchNorm's kernels bump no version.
+            on_host = tensor.detach().cpu().resolve_conj().contiguous()
+            figures.append(zlib.crc32(on_host.flatten().view(torch.uint8).numpy(force=True).data))
+        return figures
 
-def put_gradient(weight: Tensor) -> Callable[[], None]:
-    """Copy the weight's gradient to the host, and return how to put it back."""
-    with unobserved():
-        saved = None if weight.grad is None else weight.grad.to("cpu", copy=True)
+    def _copy(self, label: Label, tensor: Tensor) -> None:
+        if not _is_copyable(tensor):
+            self.watch(label, tensor)
+        elif id(tensor) not in self._copies:
+            with unobserved():  # Our copies are not the user's memory, and must not count against a limit.
+                copy = tensor.to("cpu", copy=True) if self._snapshot else tensor.clone()
+            self._copies[id(tensor)] = (tensor, copy)
+            self._graphs.append((label, tensor, tensor.grad_fn))
 
-    def put() -> None:
-        if saved is not None and weight.grad is not None and not saved.is_sparse:
-            weight.grad.detach().copy_(saved)  # It may be a view of one of DDP's buckets.
-        else:
-            weight.grad = None if saved is None else saved.to(weight.device, copy=True)
-
-    return put
+    def _is_written_through_data(self, tensor: Tensor) -> bool:
+        alias = self._data_aliases.get(id(tensor))
+        return id(tensor) in self._written_through_data or (alias is not None and version(alias) > 0)
 
 
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
-def is_copyable(tensor: Tensor) -> bool:
-    if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+def _is_copyable(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride():
         return False
     return tensor.untyped_storage().nbytes() >= tensor.nbytes  # FSDP frees the storage under its weights.
+
+
+def _is_shared_with_numpy(tensor: Tensor) -> bool:
+    """Torch forbids resizing a storage once an array uses it."""
+    return tensor.is_cpu and _is_copyable(tensor) and not tensor.untyped_storage().resizable()
