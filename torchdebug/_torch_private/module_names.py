@@ -1,4 +1,4 @@
-"""The private modules of torch whose frames a traceback is read by. Needs no torch."""
+"""The private modules of torch that we recognise by name, as in a traceback. Needs no torch."""
 
 OPERATORS = "torch._ops"
 COMPILER = "torch._dynamo"

@@ -20,13 +20,12 @@ from torchdebug.training.recovery.rerun.rollback.gradients import Gradients
 from torchdebug.training.recovery.rerun.rollback.journal import Journal, builtin_class_of
 from torchdebug.training.recovery.rerun.rollback.kinds import IMMUTABLE
 from torchdebug.training.recovery.rerun.rollback.randomness import GENERATORS, Randomness
-from torchdebug.training.recovery.rerun.rollback.tensors import Label, Tensors, is_weight, spell
+from torchdebug.training.recovery.rerun.rollback.tensors import MOST_COPIED, Label, Tensors, is_weight, spell
 from torchdebug.training.recovery.rerun.usage import Usage, usage_of_function
 
 # These bound the time that saving takes at each step.
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 1_000_000
-_MOST_TENSORS_COPIED = 256  # From one container. Those in a longer one are only watched.
 
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _BUILTIN_MUTABLE = frozenset({dict, OrderedDict, list, set})
@@ -197,8 +196,8 @@ class StateCollector:
         items = kind.items(container) if isinstance(container, dict) else enumerate(contents)
         for key, item in items:
             self._reach(label, key)
-            if size > _MOST_TENSORS_COPIED and type(item) is Tensor and not item.requires_grad:
-                self.tensors.watch((label, [key]), item)
+            if size > MOST_COPIED and type(item) is Tensor and not item.requires_grad:
+                self.tensors.watch((label, [key]), item)  # The quick way, for a long list of losses.
             else:
                 self._reach((label, [key]), item)
 

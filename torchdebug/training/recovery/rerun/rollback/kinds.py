@@ -11,29 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdebug._torch_private.module_names import COMPILER, OPERATORS
 from torchdebug._util.libraries import is_library_file
 
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType}
     | {types.UnionType, types.GenericAlias, types.WrapperDescriptorType}
     | {types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType}
-    | {
-        types.WrapperDescriptorType,
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-        torch.finfo,
-        torch.iinfo,
-    }
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo}
     | {np.ufunc, type(np.mean), *np.sctypeDict.values()} - {np.void, types.FunctionType}
 )
 
 # The objects of these modules are not looked into. What a step sends to the first group is sent again.
 _OUTPUT = "logging tqdm rich IPython ipykernel ipywidgets matplotlib wandb torch.utils.tensorboard"
-_VALUES = "datetime decimal numpy.dtypes pathlib re tokenizers typing torch._ops torch.cuda.streams"
+_VALUES = f"datetime decimal numpy.dtypes pathlib re tokenizers typing {OPERATORS} torch.cuda.streams"
 # These hold caches and connections. `Ranks` rewinds DDP's own state.
-_PLUMBING = "torchdebug torch._dynamo torch.distributed torch._C._distributed_c10d"
+_PLUMBING = f"torchdebug torch.distributed {COMPILER}"
+if torch.distributed.is_available():
+    _PLUMBING += f" {torch.distributed.Reducer.__module__}"  # Where its classes in C++ are.
 _IGNORED_MODULES = tuple(f"{name}." for name in f"{_OUTPUT} {_VALUES} {_PLUMBING}".split())
 
 _POINTER_SIZE = struct.calcsize("P")

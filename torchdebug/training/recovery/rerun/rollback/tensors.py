@@ -19,6 +19,8 @@ Label: TypeAlias = "str | tuple[Label, Any]"
 
 _LARGEST_COPIED = 4 * KIB
 _LARGEST_BUFFER_COPIED = MIB
+MOST_COPIED = 256
+"""Apart from buffers. A dataset may have thousands of small tensors, and each step would copy them all."""
 
 
 def spell(label: Label) -> str:
@@ -67,9 +69,14 @@ class Tensors:
     def save_added(self) -> None:
         """Call this after the walk. A snapshot takes in tensors shaped like a weight, such as an EMA's."""
         shapes = {weight.shape for weight, _ in self._gradients}
-        for label, tensor, is_buffer in self._added:
-            largest = _LARGEST_BUFFER_COPIED if is_buffer else _LARGEST_COPIED
-            is_small = tensor.numel() * tensor.itemsize <= largest
+        others = 0
+        for label, tensor, is_buffer in self._added:  # Those nearest to the step's variables come first.
+            size = tensor.numel() * tensor.itemsize
+            if is_buffer:
+                is_small = size <= _LARGEST_BUFFER_COPIED
+            else:
+                others += 1
+                is_small = size <= _LARGEST_COPIED and others <= MOST_COPIED
             is_model_state = is_buffer or (not tensor.is_nested and tensor.shape in shapes)
             if is_small or (self._snapshot and is_model_state):
                 self._copy(label, tensor)
