@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchdebug import TrainingRun, _torch_private, explain, gradient_checkpoint_scope
-from torchdebug._torch_private.sequence import ORDER
+from torchdebug._torch_private.graph import ORDER
 from torchdebug._util.exceptions import UnavailableError
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.errors.trace import Tracer

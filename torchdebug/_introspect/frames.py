@@ -7,8 +7,7 @@ from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 
 from torchdebug._torch_private.module_names import OPERATORS
-from torchdebug._util.interpreter import locals_of, short_name
-from torchdebug._util.libraries import PACKAGE, is_library_file
+from torchdebug._util.interpreter import PACKAGE, is_library_file, locals_of, short_name
 
 _RUNNERS = ("IPython", "runpy")
 # What torchdebug goes through to run an operator that it watches, or to enter a block of its own.

@@ -4,13 +4,16 @@ import ast
 import inspect
 import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FunctionType
+from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.peek import attribute, entries, is_a, peek, scope_of
@@ -183,3 +186,13 @@ def _unregistered(module: nn.Module) -> Iterator[tuple[Route, nn.Module]]:
 
     for name, value in plain_attributes_of(module).items():
         yield from inside(name, value, depth=2)
+
+
+class _ModuleReference(WeakIdRef):
+    # Torch's own looks for an attribute of tensors, which would run a module's `__getattr__`.
+    __call__ = weakref.ref.__call__
+
+
+def module_table() -> dict[nn.Module, Any]:
+    """Return an empty table that goes by identity, as the hash of a torchmetrics module changes."""
+    return cast(dict[nn.Module, Any], WeakIdKeyDictionary(ref_type=_ModuleReference))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.values import SCALAR_TYPE_IDS, brief, items_of
-from torchdebug._util.libraries import is_library_file
+from torchdebug._util.interpreter import is_library_file
 
 Wanted = TypeVar("Wanted")
 

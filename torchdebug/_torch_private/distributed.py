@@ -1,4 +1,4 @@
-"""Seeing each collective before it starts, and taking DistributedDataParallel back to the start of a step."""
+"""Seeing each collective, reaching the other ranks without one, and resetting DistributedDataParallel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchdebug._torch_private import patches, private, private_fields, unavailable
+from torchdebug._torch_private import goes_without, patches, private, private_fields, unavailable
 from torchdebug._torch_private.compiler import never_compiled
 
 RETRYING_TOGETHER = "Retrying under torch.distributed"
@@ -39,6 +39,13 @@ private("torch.distributed:Reducer._rebuild_buckets", RETRYING_TOGETHER)
 
 Before = Callable[[str, bool, Any], None]
 """Is given the operation's name, whether all ranks take part, and its first argument."""
+# How gloo and NCCL word a rank's exit to the others.
+LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+_MEETING = "Agreeing between ranks on a failure or a debug shell"
+_COUNTING = "Counting collectives"
+
+_get_default_store = private("torch.distributed.distributed_c10d:_get_default_store", _MEETING)
 
 
 def watching_collectives(before: Before, launched: Callable[[Any], None]) -> AbstractContextManager[None]:
@@ -117,3 +124,19 @@ def allows_uneven_inputs(model: DistributedDataParallel) -> bool:
 def has_stateful_hook(model: DistributedDataParallel) -> bool:
     states = (state for _, state in getattr(model, "_comm_hooks", ()))
     return any(state is not None and not isinstance(state, dist.ProcessGroup) for state in states)
+
+
+def default_store() -> Any:
+    """The store through which the ranks met, or None if this torch does not give it out."""
+    return None if goes_without(_MEETING, "Each rank is on its own.") else _get_default_store()
+
+
+def collectives_so_far() -> int:
+    """The same on all ranks at the same point of a program; 0 where the backend does not count."""
+    count = private("torch.distributed:ProcessGroup._get_sequence_number_for_group", _COUNTING)
+    if dist.group.WORLD is None or goes_without(_COUNTING, "Ranks may not agree on a debug shell."):
+        return 0
+    try:
+        return int(count(dist.group.WORLD))
+    except RuntimeError:
+        return 0

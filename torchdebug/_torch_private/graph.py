@@ -1,4 +1,4 @@
-"""Reading an autograd graph without running or allocating anything."""
+"""Reading an autograd graph, and the order of its nodes, without running or allocating anything."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -23,6 +23,11 @@ private("torch._C:_functions.NllLossBackward0._saved_total_weight", _SAVED)
 _MEAN = 1
 
 _NO_RECOMPUTING = "torchdebug is only reading the graph"
+ORDER = "Dating autograd graphs"
+_get_sequence_nr = private("torch.autograd:_get_sequence_nr", ORDER)
+private("torch._C:_functions.AddBackward0._sequence_nr", ORDER)
+_running_node = private("torch._C:_current_autograd_node", ORDER)
+_OF_A_LEAF = 2**64 - 1
 
 
 class Packed:
@@ -192,3 +197,20 @@ def shape_before_view(node: Node) -> list[int] | None:
     is_view = node.name().startswith(("ViewBackward", "UnsafeViewBackward", "ReshapeAliasBackward"))
     sizes = getattr(node, "_saved_self_sym_sizes", None) if is_view else None
     return None if sizes is None else list(sizes)
+
+
+def next_number() -> int:
+    """The number that this thread's next node will get."""
+    return 0 if unavailable(ORDER) else int(_get_sequence_nr())
+
+
+def number_of(node: Node) -> int | None:
+    """Return a node's sequence number, or None for the node of a leaf, which belongs to no step."""
+    number: int = _OF_A_LEAF if unavailable(ORDER) else node._sequence_nr()
+    return None if number == _OF_A_LEAF else number
+
+
+def running_node() -> Node | None:
+    """The node that backward is running on this thread."""
+    node: Node | None = None if unavailable(ORDER) else _running_node()
+    return node

@@ -1,7 +1,7 @@
-"""The places where a run watches torch: module calls, backward and `.data`."""
+"""The places where a run watches torch: module calls, backward, `.data` and a DataLoader's batches."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +26,8 @@ private_fields(nn.Module(), ROLLBACK, *TABLES)
 private("torch:Tensor._backward_hooks", ROLLBACK)
 private("torch:Tensor._post_accumulate_grad_hooks", ROLLBACK)
 _BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
+_LOADERS = "Watching data loaders"
+private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
 
 
 class CallWatcher(Protocol):
@@ -149,3 +151,31 @@ def is_batch_norm(module: nn.Module) -> bool:
     if goes_without(_NORMS, "Only torch's own layers are known."):
         return isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm)
     return isinstance(module, _BatchNorm)
+
+
+def watching_batches(around: Callable[[Any], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    """Enter `around(iterator)` each time that a batch is asked for."""
+
+    @never_compiled
+    def draw(original: Callable[[Any], Any], iterator: Any) -> Any:
+        with around(iterator):
+            return original(iterator)
+
+    if goes_without(_LOADERS, "Epochs inside a function or a trainer are not seen."):
+        return nullcontext()
+    return patches.NEXT_BATCH.wrapped(draw)
+
+
+def dataset_of(iterator: object) -> object:
+    return getattr(iterator, "_dataset", None)
+
+
+def length_of(iterator: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # An iterable data set.
+        return len(iterator)
+    return None
+
+
+def batch_size_of(iterator: object) -> int | None:
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None

@@ -1,9 +1,12 @@
 """Looking at a running program without changing what it keeps alive. Needs no torch."""
 
 import gc
+import os
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
@@ -11,6 +14,10 @@ from typing import Any
 LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
 
 _REFERENCES_TO_AN_UNUSED_COPY = 3  # The frame's, our variable's, and the argument of getrefcount.
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_ROOTS = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
 def is_function(code: CodeType) -> bool:
@@ -60,3 +67,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@lru_cache(maxsize=4096)
+def is_library_file(path: str) -> bool:
+    return path.startswith(_ROOTS) or not _INSTALLED.isdisjoint(path.split(os.sep))

@@ -29,9 +29,8 @@ from torchdebug._introspect.module_paths import (
 from torchdebug._introspect.peek import attribute, is_a
 from torchdebug._torch_private.dispatch import without_overrides
 from torchdebug._torch_private.frames import backward_in, checkpointed_function
-from torchdebug._torch_private.graph import SavedValue, saved_values, walk
+from torchdebug._torch_private.graph import SavedValue, number_of, saved_values, walk
 from torchdebug._torch_private.module_calls import children_of
-from torchdebug._torch_private.sequence import number_of
 from torchdebug._torch_private.storages import field_of
 from torchdebug._util.describe import is_tensor
 from torchdebug._util.oom import is_sticky, out_of_memory

@@ -23,7 +23,7 @@ from torchdebug._introspect.peek import is_a
 from torchdebug._introspect.scripted import is_scripted, scripted_path
 from torchdebug._introspect.source import is_raising
 from torchdebug._torch_private import module_calls as torch_calls
-from torchdebug._torch_private.compiled_calls import is_graph, traced_call, uncompiled
+from torchdebug._torch_private.frames import is_graph, traced_call, uncompiled
 from torchdebug._torch_private.module_calls import children_of, is_module
 from torchdebug._torch_private.module_names import COMPILER
 from torchdebug._util.text import plain_message

@@ -29,9 +29,8 @@ from torchdebug._torch_private.dispatch import (
     OperationMode,
     last_failure,
 )
-from torchdebug._torch_private.graph import walk
+from torchdebug._torch_private.graph import ORDER, next_number, walk
 from torchdebug._torch_private.operators import Operator
-from torchdebug._torch_private.sequence import ORDER, next_number
 from torchdebug._torch_private.training import BACKWARD, Backward, watching_backward
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug._util.exceptions import UnavailableError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.graph import number_of
 from torchdebug._torch_private.storages import (
     field_of,
     gradient_of,

@@ -17,9 +17,8 @@ from torch import nn
 from torchdebug._introspect.layer_names import as_expression
 from torchdebug._introspect.peek import is_a, peek
 from torchdebug._introspect.source import source_of
-from torchdebug._torch_private.sequence import next_number
-from torchdebug._util.interpreter import read_locals
-from torchdebug._util.libraries import is_library_file
+from torchdebug._torch_private.graph import next_number
+from torchdebug._util.interpreter import is_library_file, read_locals
 from torchdebug._util.oom import out_of_memory
 from torchdebug._util.sizes import KIB
 from torchdebug.memory.census import Deadline

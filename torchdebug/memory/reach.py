@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy
 import torch
 
-from torchdebug._util.libraries import is_library_file
+from torchdebug._util.interpreter import is_library_file
 from torchdebug.memory.census import Deadline, among, family
 from torchdebug.memory.scopes import RootSet
 

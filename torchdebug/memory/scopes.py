@@ -7,8 +7,7 @@ from enum import IntEnum
 from types import FrameType, MethodType
 from typing import Any
 
-from torchdebug._util.interpreter import is_function, read_locals
-from torchdebug._util.libraries import is_library_file
+from torchdebug._util.interpreter import is_function, is_library_file, read_locals
 
 
 class Tier(IntEnum):

@@ -19,7 +19,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from torchdebug._torch_private.process_group import LOST_PEER, collectives_so_far, default_store
+from torchdebug._torch_private.distributed import LOST_PEER, collectives_so_far, default_store
 from torchdebug._util.exceptions import PeerFailedError
 from torchdebug._util.oom import chain
 from torchdebug._util.text import plain_message

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchdebug._introspect.module_paths import module_table
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.compiler import is_compiled, transparent
 from torchdebug._torch_private.distributed import is_sharded
 from torchdebug._torch_private.patches import NUMPY

@@ -10,8 +10,8 @@ from torch import nn
 from torchdebug._introspect.module_paths import class_name, weights_in
 from torchdebug._introspect.peek import attribute, entries, is_a, peek
 from torchdebug._introspect.source import called_name
+from torchdebug._torch_private.frames import is_creating_state, is_updating, parameter_in
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of
-from torchdebug._torch_private.optimizer_frames import is_creating_state, is_updating, parameter_in
 from torchdebug._util.describe import describe_tensor, is_tensor
 from torchdebug.errors.failure import Failure
 

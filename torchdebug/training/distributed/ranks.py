@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchdebug._torch_private import distributed as fence
 from torchdebug._torch_private import unavailable
-from torchdebug._torch_private.process_group import LOST_PEER, default_store
+from torchdebug._torch_private.distributed import LOST_PEER, default_store
 from torchdebug._util.exceptions import PeerFailedError
 from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision

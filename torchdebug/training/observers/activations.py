@@ -10,8 +10,7 @@ from torch import nn
 
 from torchdebug._torch_private.autograd import top_hooks
 from torchdebug._torch_private.compiler import is_compiled
-from torchdebug._torch_private.graph import SavedValue, roots_of, saved_values, walk
-from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.graph import SavedValue, number_of, roots_of, saved_values, walk
 from torchdebug._torch_private.training import Backward
 from torchdebug.recompute.hooks import why_unavailable
 from torchdebug.recompute.saved import lies_in_parameter, plain_storage, unpack

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from torchdebug._torch_private.sequence import next_number
+from torchdebug._torch_private.graph import next_number
 
 _Owner = TypeVar("_Owner")
 

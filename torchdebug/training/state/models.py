@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.layer_names import find_models, layer_name
-from torchdebug._introspect.module_paths import ROOT, join_path, modules_in
+from torchdebug._introspect.module_paths import ROOT, join_path, module_table, modules_in
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.graph import roots_of, walk
 from torchdebug._torch_private.module_calls import tensors_of
 from torchdebug._torch_private.storages import gradient_of

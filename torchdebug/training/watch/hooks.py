@@ -32,7 +32,7 @@ from torchdebug._torch_private.dispatch import (
 )
 from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
 from torchdebug._torch_private.gradients import SHAPES, watching_clipping
-from torchdebug._torch_private.sequence import ORDER
+from torchdebug._torch_private.graph import ORDER
 from torchdebug._torch_private.storages import SPARSE
 from torchdebug._torch_private.transforms import aside_from_tracing, is_transformed
 from torchdebug.training.events import Call, Subscriber, Subscribers

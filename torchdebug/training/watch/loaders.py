@@ -7,8 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torchdebug._torch_private.loaders import batch_size_of, dataset_of, length_of, watching_batches
-from torchdebug._torch_private.training import Backward, batches_yielded
+from torchdebug._torch_private.training import (
+    Backward,
+    batch_size_of,
+    batches_yielded,
+    dataset_of,
+    length_of,
+    watching_batches,
+)
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.events import Actor, Around
 from torchdebug.training.state import RunState

@@ -15,8 +15,7 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.dispatch import unobserved
-from torchdebug._torch_private.graph import roots_of
-from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.graph import number_of, roots_of
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord

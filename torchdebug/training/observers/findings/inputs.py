@@ -6,7 +6,7 @@ from torch import nn
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.gradients import shape_of
-from torchdebug._torch_private.sequence import number_of
+from torchdebug._torch_private.graph import number_of
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check, SampledBackward
 from torchdebug.training.observers.readback import is_readable

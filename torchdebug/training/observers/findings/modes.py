@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.frames import Frame
+from torchdebug._introspect.module_paths import module_table
 from torchdebug._introspect.source import Function, place_of
-from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private.training import is_batch_norm
 from torchdebug._util.text import listed
 from torchdebug.training.events import Call

@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.autograd import backward_id
 from torchdebug._torch_private.dispatch import OperationMode, has_own_dispatch
+from torchdebug._torch_private.graph import number_of, running_node
 from torchdebug._torch_private.operators import Operator
-from torchdebug._torch_private.sequence import number_of, running_node
 
 NEVER = 2**62
 MOST_OPERATORS = 200_000

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, UntypedStorage, nn
 
 from torchdebug._introspect.tensors import rows_in
-from torchdebug._torch_private.sequence import next_number
+from torchdebug._torch_private.graph import next_number
 from torchdebug.memory.moved import MOVED, moved_bytes
 from torchdebug.reports.timeline import OTHER, STATE, WEIGHTS
 from torchdebug.training.observers.profile.allocations import AllocationLog, Tag, bytes_on, storages_on

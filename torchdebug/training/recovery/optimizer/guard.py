@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.optimizer_frames import group_in
+from torchdebug._torch_private.frames import group_in
 from torchdebug._util.sizes import MIB
 from torchdebug.memory.meter import USABLE_SHARE, Meter
 from torchdebug.memory.moved import MOVED

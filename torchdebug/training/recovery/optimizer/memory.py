@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.optimizer_frames import has_step_hooks
+from torchdebug._torch_private.frames import has_step_hooks
 from torchdebug._torch_private.training import prefers_foreach
 
 

@@ -9,12 +9,12 @@ from weakref import WeakSet
 import torch
 from torch.optim import Optimizer
 
+from torchdebug._introspect.module_paths import module_table
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._introspect.weak import module_table
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.dispatch import WATCHING, constructors_seen_by_modes
+from torchdebug._torch_private.graph import running_node
 from torchdebug._torch_private.pointers import watching_exports
-from torchdebug._torch_private.sequence import running_node
 from torchdebug._util.sizes import format_size
 from torchdebug.memory import moved
 from torchdebug.memory.meter import Meter

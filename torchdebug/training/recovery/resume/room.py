@@ -11,8 +11,8 @@ from torch import UntypedStorage
 from torchdebug._introspect.frames import traceback_of
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.cuda import has_captured_graphs
+from torchdebug._torch_private.graph import running_node
 from torchdebug._torch_private.pointers import MOVING
-from torchdebug._torch_private.sequence import running_node
 from torchdebug._util.oom import OutOfMemory
 from torchdebug._util.sizes import MIB, format_size
 from torchdebug._util.text import listed

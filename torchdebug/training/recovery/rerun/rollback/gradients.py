@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from torchdebug._torch_private.dispatch import unobserved
-from torchdebug._torch_private.graph import roots_of, saves_tensors, walk
-from torchdebug._torch_private.sequence import next_number, number_of
+from torchdebug._torch_private.graph import next_number, number_of, roots_of, saves_tensors, walk
 from torchdebug._torch_private.sharing import (
     NoDispatch,
     arm_write_detector,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchdebug._torch_private.module_names import COMPILER, OPERATORS
-from torchdebug._util.libraries import is_library_file
+from torchdebug._util.interpreter import is_library_file
 
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType}
