@@ -1,6 +1,7 @@
 """Reading an autograd graph, and the order of its nodes, without running or allocating anything."""
 
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -86,11 +87,11 @@ def yield_to_reader(packed: Packed) -> None:
 
 
 def walk(roots: Iterable[Node | None], seen: set[Node] | None = None) -> Iterator[Node]:
-    """Every node behind `roots` that is not in `seen`, which grows."""
+    """Yield each node behind `roots` that is not in `seen`, nearest first, and add it to `seen`."""
     seen = set() if seen is None else seen
-    pending = list(roots)
+    pending = deque(roots)
     while pending:
-        node = pending.pop()
+        node = pending.popleft()
         if node is not None and node not in seen:
             seen.add(node)
             yield node

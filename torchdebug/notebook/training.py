@@ -1,7 +1,8 @@
 """What `%%train_step` does once its line has been read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +11,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdebug._util.exceptions import OptionError
-from torchdebug.notebook.cell import Cell
+from torchdebug._util.patching import wrapped
+from torchdebug.notebook.cell import SIGNALS, Cell
 from torchdebug.notebook.live import LiveListener, without_last_failure
 from torchdebug.notebook.release import release_last_error
 from torchdebug.notebook.replay import offer_replay
-from torchdebug.notebook.run_magic import watching_scripts
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import TextListener
 from torchdebug.training.run import Run
+from torchdebug.training.state.steps import Stop
 
 _NOTHING_TRAINED = "%%train_step: the cell trained nothing: it completed no backward or optimizer step."
+_SCRIPT_RUNNERS = InteractiveShell.safe_execfile.__code__, InteractiveShell.safe_run_module.__code__
 
 
 def train(shell: InteractiveShell, line: str, body: str, parsed: dict[str, Any]) -> object:
@@ -79,3 +82,23 @@ class _Printed(TextListener):
         super().ended()
         if self.run.progress().steps:  # The decisions and findings have been printed as they were made.
             print(replace(without_last_failure(self.run.report()), decisions=(), findings=()))
+
+
+def watching_scripts(shell: InteractiveShell, run: Run) -> AbstractContextManager[None]:
+    """Tell the run how a script ended. Errors are not raised again, as its variables would then be lost."""
+
+    def showtraceback(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        error = sys.exception()
+        if error is not None and _is_from_script(error):
+            if isinstance(error, Stop):
+                return
+            if isinstance(error, SIGNALS):
+                raise error
+            run.error_caught(error)
+        original(*args, **kwargs)
+
+    return wrapped(shell, "showtraceback", showtraceback)
+
+
+def _is_from_script(error: BaseException) -> bool:
+    return error.__traceback__ is not None and error.__traceback__.tb_frame.f_code in _SCRIPT_RUNNERS

@@ -20,8 +20,7 @@ from torchdebug.reports.run import Ending, RunReport
 from torchdebug.reports.run_summary import memory_at_failure
 from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
-from torchdebug.training.distributed.membership import Membership
-from torchdebug.training.distributed.ranks import Ranks
+from torchdebug.training.distributed.ranks import Membership, Ranks
 from torchdebug.training.events import Subscribers
 from torchdebug.training.finite import StopIfNotFinite
 from torchdebug.training.observers import observers_for

@@ -6,7 +6,8 @@ used. That matters only for a parameter that no later batch uses.
 
 import logging
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +23,7 @@ from torchdebug.errors.module_stack import failing_module
 from torchdebug.reports.decision import Decision
 from torchdebug.training.distributed.rank_store import RankStore
 from torchdebug.training.distributed.votes import END_OF_RUN, OUT_OF_MEMORY, READY_TO_RETRY, Votes
+from torchdebug.training.events import Actor
 
 # A failed rank waits this long for the others to raise too, since torchrun ends them all once one exits.
 _PARTING_SECONDS = 5
@@ -258,3 +260,30 @@ class Ranks:
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class Membership(Actor):
+    def __init__(self, ranks: Ranks, known_models: Callable[[], list[nn.Module]]) -> None:
+        self._ranks = ranks
+        self._known_models = known_models
+        self._is_running = False
+
+    @contextmanager
+    def around_run(self) -> Iterator[None]:
+        try:
+            self._start()
+            yield
+        finally:
+            self._is_running = False
+            self._ranks.stop()
+
+    def model_found(self, model: nn.Module) -> None:
+        if self._is_running:
+            self._ranks.meet(model)
+
+    def _start(self) -> None:
+        """This is apart from `around_run`, whose variables would keep a model alive for the whole run."""
+        self._is_running = True
+        self._ranks.start()
+        for model in self._known_models():
+            self._ranks.meet(model)

@@ -15,12 +15,12 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.dispatch import unobserved
-from torchdebug._torch_private.graph import number_of, roots_of
+from torchdebug._torch_private.graph import number_of, roots_of, walk
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Call
-from torchdebug.training.observers.findings.graph import behind, weights_in
+from torchdebug.training.observers.findings.graph import weights_in
 from torchdebug.training.observers.findings.names import Names
 from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback, is_readable
@@ -35,7 +35,7 @@ class SampledBackward:
         self.losses = backward.losses
         self.owners = owners
         self.hooks = ExitStack()
-        self.nodes = list(behind(roots_of(backward.roots)))
+        self.nodes = list(walk(roots_of(backward.roots)))
         """Those nearest to the loss come first, here and in `weights`."""
         self.weights = list(weights_in(self.nodes))
         self.blocked: set[Node] = set()

@@ -6,10 +6,10 @@ from itertools import islice
 
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.graph import roots_of
+from torchdebug._torch_private.graph import roots_of, walk
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.observers.findings.check import Check, WeightRef, fingerprint, has_nonzero_gradient
-from torchdebug.training.observers.findings.graph import behind, weights_in
+from torchdebug.training.observers.findings.graph import weights_in
 from torchdebug.training.state.models import parameters_of
 
 _UPDATES = 3
@@ -102,7 +102,7 @@ class ClearedGradients(Check):
 
     def after_backward(self, backward: Backward) -> None:
         self.is_done = self.steps.count > _STEPS_FOR_CLEARED or self.steps.backwards > _BACKWARDS_FOR_CLEARED
-        nearest = islice(weights_in(behind(roots_of(backward.roots))), _NEAREST_WEIGHTS)
+        nearest = islice(weights_in(walk(roots_of(backward.roots))), _NEAREST_WEIGHTS)
         self._filled = {id(each) for each in nearest if has_nonzero_gradient(each)}
 
     def before_update(self, optimizer: Optimizer) -> None:

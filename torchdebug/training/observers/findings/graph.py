@@ -12,18 +12,6 @@ _REARRANGING = frozenset(
 )
 
 
-def behind(roots: Iterable[Node | None]) -> Iterator[Node]:
-    """Yield the nodes of a graph, breadth first."""
-    nodes = [root for root in dict.fromkeys(roots) if root is not None]
-    seen = set(nodes)
-    for node in nodes:
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-
-
 def weights_in(nodes: Iterable[Any]) -> Iterator[Tensor]:
     return (node.variable for node in nodes if type(node).__name__ == "AccumulateGrad")
 

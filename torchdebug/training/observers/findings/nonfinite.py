@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from torchdebug._introspect.tensors import tensors_in
-from torchdebug._torch_private.graph import roots_of, saved_values
+from torchdebug._torch_private.graph import roots_of, saved_values, walk
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.cross_entropy import IgnoredLabels
-from torchdebug.training.observers.findings.graph import behind, operation
+from torchdebug.training.observers.findings.graph import operation
 from torchdebug.training.observers.readback import is_readable
 
 _MOST_TENSORS = 4
@@ -48,7 +48,7 @@ class NonfiniteLoss(Check):
             self._probe("the model's input", inputs[1:], allows_infinity=True)  # Masks hold infinities.
 
     def before_backward(self, backward: Backward) -> None:
-        for node in islice(behind(roots_of(backward.roots)), _NEAREST_NODES):
+        for node in islice(walk(roots_of(backward.roots)), _NEAREST_NODES):
             if operation(node) in _WITH_TARGETS:
                 for value in saved_values(node):
                     if value.name == "target":

@@ -6,8 +6,9 @@ loss that is satisfied does go through a ReLU, but that one is not fed by a laye
 
 from torch.autograd.graph import Node
 
+from torchdebug._torch_private.graph import walk
 from torchdebug.training.observers.findings.check import Check, SampledBackward, has_nonzero_gradient
-from torchdebug.training.observers.findings.graph import behind, operation, source_of, weights_in
+from torchdebug.training.observers.findings.graph import operation, source_of, weights_in
 
 _BACKWARDS = 6
 _NEAREST = 8
@@ -59,7 +60,7 @@ class ZeroGradients(Check):
 
 
 def _has_no_gradient_behind(node: Node) -> bool:
-    return not any(map(has_nonzero_gradient, weights_in(behind([node]))))
+    return not any(map(has_nonzero_gradient, weights_in(walk([node]))))
 
 
 def _may_block(node: Node) -> bool:

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader
 from torchdebug._torch_private.module_calls import registered_in
 from torchdebug._torch_private.training import all_hooks_of
 from torchdebug._util.interpreter import collector_paused
+from torchdebug._util.randomness import GENERATORS, Randomness
 from torchdebug.training.recovery.rerun.rollback import kinds
 from torchdebug.training.recovery.rerun.rollback.gradients import Gradients
 from torchdebug.training.recovery.rerun.rollback.journal import Journal, builtin_class_of
 from torchdebug.training.recovery.rerun.rollback.kinds import IMMUTABLE
-from torchdebug.training.recovery.rerun.rollback.randomness import GENERATORS, Randomness
 from torchdebug.training.recovery.rerun.rollback.tensors import MOST_COPIED, Label, Tensors, is_weight, spell
 from torchdebug.training.recovery.rerun.usage import Usage, usage_of_function
 
