@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torchdebug.shell.debug_shell import debug_shell
     from torchdebug.shell.namespace import Namespace
     from torchdebug.shell.post_mortem import post_mortem
+    from torchdebug.training.pausing.paused import paused
 
 __all__ = [
     "Namespace",
@@ -32,6 +33,7 @@ __all__ = [
     "gradient_checkpoint_scope",
     "install",
     "memory_report",
+    "paused",
     "post_mortem",
     "reset_caches",
     "snapshots",
@@ -47,6 +49,7 @@ _HOMES = {
     "gradient_checkpoint_scope": "recompute.scope",
     "install": "errors.uncaught",
     "memory_report": "memory.report",
+    "paused": "training.pausing.paused",
     "post_mortem": "shell.post_mortem",
     "reset_caches": "memory.reset",
     "uninstall": "errors.uncaught",

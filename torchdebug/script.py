@@ -17,8 +17,10 @@ from torch.optim import Optimizer
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import as_keywords
 from torchdebug.reports.run import RunReport
+from torchdebug.shell.break_prompt import BreakPrompt
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import TextListener
+from torchdebug.training.pausing.paused import Paused
 from torchdebug.training.recovery.rerun.unit import RetryUnit
 from torchdebug.training.recovery.rerun.usage import Usage
 from torchdebug.training.run import Run
@@ -66,6 +68,7 @@ class TrainingRun:
         compare: bool = False,
         shell: bool = False,
         log: bool = False,
+        breaks: int | str | Sequence[int | str] = (),
     ) -> None:
         self._options = Options(
             repeat=repeat,
@@ -84,6 +87,7 @@ class TrainingRun:
             trace=trace,
             compare=compare,
             log=log,
+            breaks=(breaks,) if isinstance(breaks, int | str) else tuple(breaks),
         )
         # Weakly, so that the user's `del` frees them.
         self._models = WeakValueDictionary(_named("model", model, nn.Module))
@@ -100,10 +104,13 @@ class TrainingRun:
 
     def __enter__(self) -> "TrainingRun":
         caller = sys._getframe(1)
-        run = Run(self._options, caller.f_globals, _Logged())
+        host = BreakPrompt() if self._options.breaks else None
+        run = Run(self._options, caller.f_globals, _Logged(), host=host)
         run.state.models.register(self._models)
         if self._models:
             run.state.models.check_globs()
+        if Paused.current is not None:
+            Paused.current.stop()
         if self._opens_shell:
             from torchdebug.shell.debug_shell import debug_shell  # It imports IPython.
 

@@ -1,8 +1,10 @@
 """Finds the tensors in a nested value, such as a batch or the arguments of a call."""
 
+import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +25,29 @@ def tensors_in(value: object, depth: int) -> Iterator[Tensor]:
         items = value.values() if isinstance(value, Mapping) else value
         for item in items:
             yield from tensors_in(item, depth - 1)
+
+
+def map_tensors(function: Callable[[Tensor], object], value: Any, depth: int = _DEEPEST_BATCH) -> Any:
+    """Return `value` with `function` applied to each tensor in its tuples, lists and mappings.
+
+    A container keeps its class. It is copied only if something in it is replaced.
+    """
+    if isinstance(value, Tensor):
+        return function(value)
+    if not depth or not isinstance(value, MutableMapping | tuple | list):
+        return value
+    old = dict(value.items() if isinstance(value, MutableMapping) else enumerate(value))
+    new = {key: map_tensors(function, item, depth - 1) for key, item in old.items()}
+    replaced = [key for key in old if new[key] is not old[key]]
+    if not replaced:
+        return value
+    if isinstance(value, tuple):
+        is_named = hasattr(value, "_fields") and hasattr(value, "_make")
+        return type(value)(*new.values()) if is_named else type(value)(new.values())
+    copied = copy.copy(value)
+    for key in replaced:
+        copied[key] = new[key]
+    return copied
 
 
 def tensors_by_path(

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,9 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 
 class Randomness:
-    """Starts with the global generators of torch, NumPy and Python."""
+    """The state of the global generators of torch, NumPy and Python, and of any `others`."""
 
-    def __init__(self) -> None:
+    def __init__(self, others: Iterable[Any] = ()) -> None:
         self._saved: list[tuple[Callable[[], Any], Callable[[Any], object], Any]] = []
         """For each generator: its getter, its setter and its state."""
         self._started_devices: set[str] = set()
@@ -25,6 +25,8 @@ class Randomness:
         self._save(partial(np.random.get_state, legacy=False), np.random.set_state)
         self._save(random.getstate, random.setstate)
         self.add_started_devices()
+        for generator in others:
+            self.add(generator)
 
     def add(self, generator: Any) -> None:
         is_on_cuda = isinstance(generator, torch.Generator) and generator.device.type == "cuda"

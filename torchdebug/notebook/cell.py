@@ -89,6 +89,11 @@ class Cell:
         once.body = body
         return Cell(self.shell, [once], self.filename, is_quiet=True)
 
+    @property
+    def assigned(self) -> frozenset[str]:
+        """The names of the variables that the cell assigns."""
+        return self._rewritten.units[0].usage.assigned
+
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""
         namespace = self.shell.user_ns

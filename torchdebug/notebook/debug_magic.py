@@ -10,18 +10,19 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._util.patching import wrapped
 from torchdebug.notebook.magics import LineParser, register
+from torchdebug.notebook.pause_magic import paused_cells
 from torchdebug.shell.last_error import SavedLastError, forget, last_error
 
 if TYPE_CHECKING:
     from torchdebug.notebook.inspector import Inspector
     from torchdebug.shell.scope import Scope
-    from torchdebug.shell.session import Session
+    from torchdebug.shell.session import Remembered, Session
 
-_LINE = """Show the frames of the last error, and the variables of one of them by type.
+_LINE = """Show the frames of the paused run or of the last error, and the variables of one of them by type.
 
 In a notebook this does not block: click through the frames, or run cells in one with %%debug_shell.
 In a terminal it opens a prompt, where up, down and frame move between them."""
-_CELL = """Run this cell in a frame of the last error.
+_CELL = """Run this cell in a frame of the paused run or of the last error.
 
 The cell sees the frame's variables, and the notebook's behind them. What it assigns is kept for the next
 such cell in the same frame, and never reaches the notebook. Helpers are under the name debug."""
@@ -156,14 +157,25 @@ class _PostMortems:
         from torchdebug.shell.session import Session
 
         self._close_if_stale()
-        error = last_error()
-        if self._session is None and error is not None:
-            self._session = Session(error, self._shell.user_ns)
+        subject = self._subject()
+        if self._session is not None or subject is None:
+            return self._session
+        cell = paused_cells.get(self._shell)
+        if cell is None:
+            self._session = Session(subject, self._shell.user_ns)
+        else:
+            self._session = Session(subject, self._shell.user_ns, batch=cell.batch)
+            cell.on_going_on.append(self.close)
         return self._session
 
+    def _subject(self) -> "BaseException | Remembered | None":
+        """A paused run's frames come before any error of the cells that have run since."""
+        cell = paused_cells.get(self._shell)
+        return last_error() if cell is None else cell.frames
+
     def _close_if_stale(self) -> None:
-        error = last_error()
-        if self._session is not None and not self._session.is_about(error):
+        subject = self._subject()
+        if self._session is not None and not self._session.is_about(subject):
             self.close()
 
 

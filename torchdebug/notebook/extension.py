@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchdebug.notebook import debug_magic, memory_magic, release, tracebacks, train_magic
+from torchdebug.notebook import debug_magic, memory_magic, pause_magic, release, tracebacks, train_magic
 from torchdebug.notebook.settings import TorchDebug
 
 _loaded: dict[InteractiveShell, ExitStack] = {}
@@ -23,7 +23,8 @@ def load(shell: InteractiveShell) -> None:
         stack.callback(configurables.remove, settings)
         tracebacks.install(shell, settings, stack)
         release.install(shell, settings, stack)
-        for magic in (train_magic, memory_magic, debug_magic):
+        train_magic.install(shell, settings, stack)
+        for magic in (memory_magic, debug_magic, pause_magic):
             magic.install(shell, stack)
         # Left to the collector at exit, the features would clean up after their modules have gone.
         leave = atexit.register(partial(unload, shell))

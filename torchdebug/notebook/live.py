@@ -2,8 +2,8 @@
 
 import base64
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -51,19 +51,32 @@ class LiveListener(Listener):
         self._undo = ExitStack()
         self._plot = DisplayHandle()
         self._text = DisplayHandle()
-        self._painter = Painter(self._show)
+        self._is_in_place = False
         self._was_cleared = False
         self._plot_due = time.monotonic() + _FIRST_PLOT_SECONDS
         self._text_due = 0.0
 
     def started(self, run: RunView) -> None:
         super().started(run)
+        self._painter = Painter(self._show)
         self._undo.callback(self._painter.close)
         # Colab's output.clear() sends its message past IPython's display machinery.
         if (session := getattr(self._shell.display_pub, "session", None)) is not None:
             self._undo.enter_context(wrapped(session, "send", self._note_clearing))
         # Now, since an output that came later would cut a progress bar of the user's in two.
-        self._reserve_places()
+        if not self._is_in_place:
+            self._reserve_places()
+
+    def paused(self) -> None:
+        self.ended()
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        try:
+            self._is_in_place = True
+            yield
+        finally:
+            self._is_in_place = False
 
     def step_ended(self, record: StepRecord) -> None:
         if time.monotonic() >= self._text_due:
@@ -92,8 +105,6 @@ class LiveListener(Listener):
             # The old outputs are still there if it was only a widget that was cleared.
             self._plot.update(_BLANK, raw=True)
             self._text.update(_BLANK, raw=True)
-            self._plot = DisplayHandle()
-            self._text = DisplayHandle()
             self._reserve_places()
         summary = without_last_failure(report)
         self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
@@ -120,6 +131,9 @@ class LiveListener(Listener):
         self._text_due = now + _TEXT_SECONDS
 
     def _reserve_places(self) -> None:
+        self._was_cleared = False
+        self._plot = DisplayHandle()
+        self._text = DisplayHandle()
         for handle in (self._plot, self._text):
             handle.display(_BLANK, raw=True)
 

@@ -4,7 +4,7 @@ import argparse
 import difflib
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal, NoReturn
 
@@ -21,6 +21,7 @@ _VARIABLE = re.compile(rf"{_BRACES.pattern}|\$[^\W\d]\w*(?:\.\w+)*")
 # A quoted text, a variable or one character. A backslash escapes nothing: it is part of a Windows path.
 _PIECE = re.compile(rf"""(["'])((?:{_BRACES.pattern}|(?!\1).)*+)\1|{_VARIABLE.pattern}|\S""")
 _WORD = re.compile(rf"(?:{_PIECE.pattern})+")
+_THOUSANDS = re.compile(r",(?=\d{3}\b)")
 
 
 def register(
@@ -127,3 +128,12 @@ def _value_of(variables: dict[str, Any], variable: re.Match[str]) -> str:
         return str(eval(variable[0].strip("${}"), dict(variables)))
     except Exception as error:
         raise OptionError(f"{variable[0]} could not be filled in ({type(error).__name__}: {error})") from None
+
+
+def whole_number(text: str) -> int:
+    with suppress(ValueError):
+        number = float(_THOUSANDS.sub("", text))
+        if number.is_integer():
+            return int(number)
+    hint = f"; for a variable's value write {{{text}}}" if text.isidentifier() and text != "None" else ""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number{hint}")

@@ -12,6 +12,7 @@ from IPython.display import Image, display
 from torchdebug._util.exceptions import OptionError, UnavailableError
 from torchdebug._util.text import printable
 from torchdebug.notebook.magics import LineParser, register
+from torchdebug.notebook.pause_magic import stop_paused_run
 from torchdebug.notebook.release import release_now
 from torchdebug.reports.memory import DeviceMemory, MemoryReport
 
@@ -26,7 +27,8 @@ def _parser() -> LineParser:
     add(
         "--release",
         action="store_true",
-        help="let go of the last error's frames, and of tensors that only the output cache holds",
+        help="end a paused run; let go of the last error's frames, and of tensors that only the "
+        "output cache holds",
     )
     add("--reset", action="store_true", help="collect garbage and empty the caches; show before and after")
     add(
@@ -62,6 +64,7 @@ def install(shell: InteractiveShell, undo: ExitStack) -> None:
 
 def _run(shell: InteractiveShell, options: argparse.Namespace, at_unload: ExitStack) -> None:
     if options.release:
+        stop_paused_run(shell)
         print(release_now(shell))
     if options.reset:
         _reset(shell)

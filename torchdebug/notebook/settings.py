@@ -11,6 +11,9 @@ class TorchDebug(Configurable):
     fold_frames = Bool(
         True, help="Fold library frames in explained errors. Turn it off and run %tb to see them all."
     ).tag(config=True)
+    pause_on_interrupt = Bool(
+        True, help="Let the stop button pause a %%train_step cell. A second press interrupts it."
+    ).tag(config=True)
     release_frames = Bool(
         True,
         help="After running out of memory or an interrupted training cell, release the failed frames "

@@ -4,7 +4,7 @@ import argparse
 import ast
 import keyword
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import NoReturn
 
 from IPython.core.error import UsageError
@@ -12,7 +12,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
 from torchdebug._util.exceptions import OptionError
-from torchdebug.notebook.magics import LineParser, register
+from torchdebug.notebook.magics import LineParser, register, whole_number
+from torchdebug.notebook.settings import TorchDebug
 
 _DESCRIPTION = """\
     %%train_step --checkpoint fit -o report
@@ -23,11 +24,10 @@ _DESCRIPTION = """\
 
 Run a training cell in less memory, go on if memory runs out, and show where it went. The loop may
 also be in a function or a trainer. The cell gives the same weights, bit for bit, as it does without
-this line, and no option is needed."""
+this line, and no option is needed. The stop button pauses the run, and %resume goes on."""
 
 _EPILOG = "Write {name} or $name for the value of a variable."
 
-_THOUSANDS = re.compile(r",(?=\d{3}\b)")
 _LIMIT_WITHOUT_UNIT = re.compile(r"(^| )--(?:host-)?limit[ =][\d.]+$")
 
 _REPLAY = LineParser(
@@ -43,10 +43,12 @@ class _Parser(LineParser):
         return f"Example:\n\n{super().format_help()}"
 
     def regroup(self, words: list[str]) -> list[str]:
-        """Join a size to its unit, so that `--limit 2 GB` needs no quotes."""
+        """Join words so that `--limit 2 GB` and `--break head > 100` need no quotes."""
         grouped: list[str] = []
         for word in words:
-            if _LIMIT_WITHOUT_UNIT.search(" ".join(grouped[-2:])) and not word.startswith("-"):
+            lacks_unit = _LIMIT_WITHOUT_UNIT.search(" ".join(grouped[-2:]))
+            is_in_bound = grouped[-2:-1] == ["--break"] and (word[:1] == ">" or grouped[-1].endswith(">"))
+            if (lacks_unit or is_in_bound) and not word.startswith("-"):
                 grouped[-1] += f" {word}"
             else:
                 grouped.append(word)
@@ -55,15 +57,6 @@ class _Parser(LineParser):
 
 def _reset_interval(text: str) -> str | int:
     return int(text) if text.isdecimal() else text.lower()
-
-
-def _count(text: str) -> int:
-    with suppress(ValueError):
-        number = float(_THOUSANDS.sub("", text))
-        if number.is_integer():
-            return int(number)
-    hint = f"; for a variable's value write {{{text}}}" if text.isidentifier() and text != "None" else ""
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number{hint}")
 
 
 def _variable(text: str) -> str:
@@ -114,7 +107,7 @@ _add(
 _add = PARSER.add_argument_group("when memory runs out").add_argument
 _add(
     "--retries",
-    type=_count,
+    type=whole_number,
     metavar="N",
     help="where freeing memory is not enough, roll the step back and run it again, up to N times. Its prints "
     "and writes repeat. 0: do not free memory either",
@@ -155,16 +148,25 @@ _add(
     action="store_true",
     help="slower: remember each operation's module and line, for errors in backward and NaNs",
 )
+_add(
+    "--break",
+    action="append",
+    default=[],
+    dest="breaks",
+    metavar="WHEN",
+    help="pause before an update: that of a step, as in --break 20, or of one in which a module's output "
+    "is NaN or passes a bound, as in --break 'encoder.*.mlp > 1e4'; repeatable",
+)
 _add("--shell", action="store_true", help="open debug_shell before the first step")
 
 _add = PARSER.add_argument_group("length and output").add_argument
-_add("-n", "--repeat", type=_count, default=1, metavar="N", help="run the cell's body N times")
-_add("--max-steps", type=_count, metavar="N", help="stop cleanly after N steps")
+_add("-n", "--repeat", type=whole_number, default=1, metavar="N", help="run the cell's body N times")
+_add("--max-steps", type=whole_number, metavar="N", help="stop cleanly after N steps")
 _add("--log", action="store_true", help="print a memory line per step")
 _add("-o", type=_variable, dest="output", metavar="NAME", help="bind the run's report to NAME")
 
 
-def install(shell: InteractiveShell, undo: ExitStack) -> None:
+def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> None:
     @no_var_expand
     def train_step(line: str, cell: str) -> object:
         if below := _MAGIC_BELOW.match(cell):  # It would hide the cell's loop from us, so it goes outside.
@@ -177,7 +179,7 @@ def install(shell: InteractiveShell, undo: ExitStack) -> None:
         from torchdebug.notebook.training import train
 
         try:
-            return train(shell, line, cell, options)
+            return train(shell, line, cell, options, pauses_on_interrupt=settings.pause_on_interrupt)
         except OptionError as error:
             raise UsageError(f"%%train_step: {error}") from None
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1
 
-Ending = Literal["running", "finished", "stopped", "interrupted", "failed"]
+Ending = Literal["running", "paused", "finished", "stopped", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)

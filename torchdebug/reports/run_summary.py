@@ -11,7 +11,12 @@ from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, in_words
 
 _DECISIONS_SHOWN = 6
 _LARGEST_SCALE = 1000
-_ENDINGS = {"stopped": " (stopped by --max-steps)", "interrupted": " (interrupted)", "failed": " (failed)"}
+_ENDINGS = {
+    "paused": " (paused)",
+    "stopped": " (stopped by --max-steps)",
+    "interrupted": " (interrupted)",
+    "failed": " (failed)",
+}
 # Smaller differences are within an estimate's error, and smaller kinds are not worth a mention.
 _SAME = 1.03
 _LEAST_SHARE = 0.03
@@ -22,7 +27,7 @@ def summary(report: RunReport) -> list[Part]:
     if report.leak:
         parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(headline(report)))
-    if report.ending != "running":
+    if report.ending not in ("running", "paused"):
         lines = [*_where(report), *_cost(report), *_what_fits(report), *_other_peaks(report)]
         parts += [*map(Text, lines), *_tables(report)]
     if hidden := len(report.decisions[:-_DECISIONS_SHOWN]):

@@ -1,7 +1,8 @@
 """A prompt on the variables of a running program."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -11,8 +12,9 @@ from torchdebug._util.interpreter import is_function, own_variables, short_name
 from torchdebug.reports.parts import Heading, Part, Text
 from torchdebug.shell.namespace import Namespace
 from torchdebug.shell.opening import open_prompt
-from torchdebug.shell.prompt import Conversation
+from torchdebug.shell.prompt import Conversation, show
 from torchdebug.shell.scope import Scope
+from torchdebug.watched.baseline import Baseline
 
 _ONLY_A_COPY = (
     "The function does not see this assignment, because locals() is only a copy. "
@@ -31,6 +33,15 @@ class _RunningConversation(Conversation):
     """A prompt in a running program, which the command `stop` ends."""
 
     is_stopped = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Afterwards put back what looking changes, and say what else has changed."""
+        baseline = Baseline({name: value for name, value in self.scope.names.items() if name[:1] != "_"})
+        yield
+        changes = baseline.restore()
+        if changes:
+            show(Text(changes))
 
     def banner(self) -> list[Part]:
         stop = "%stop" if "stop" in self.scope.names else "stop"

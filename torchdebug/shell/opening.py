@@ -20,7 +20,7 @@ def open_prompt(conversation: Conversation, opening: list[Part], error: BaseExce
     turn = nullcontext(is_attended) if job is None else ranks.turn(job, can_prompt=is_attended, error=error)
     with turn as has_prompt:
         if has_prompt:
-            with outside_any_run():
+            with outside_any_run(), conversation.held():
                 _converse(conversation, opening)
 
 

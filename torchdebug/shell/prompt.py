@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TextIO
 
@@ -27,6 +28,10 @@ class Conversation:
         self.scope = scope
         self.is_over = False
         self._being_handled = id(sys.exception())
+
+    def held(self) -> AbstractContextManager[None]:
+        """Return the context in which the whole conversation takes place."""
+        return nullcontext()
 
     def banner(self) -> list[Part]:
         name = self.scope.helpers_name

@@ -52,7 +52,9 @@ class Session:
     the frames have been cleared to free memory, only their labels and tables of variables remain.
     """
 
-    def __init__(self, error: BaseException | Remembered, notebook: Mapping[str, object]) -> None:
+    def __init__(
+        self, error: BaseException | Remembered, notebook: Mapping[str, object], *, batch: object = None
+    ) -> None:
         if isinstance(error, BaseException):
             error = remembered_for(error) or error
         self.error: BaseException | None = None
@@ -63,7 +65,7 @@ class Session:
             self.stack = error.stack
         else:
             self.error = error
-            self.stack, self._frames = read_stack(error)
+            self.stack, self._frames = read_stack(error, batch)
         self.is_closed = False
         self.on_letting_go: list[Callable[[], None]] = []
         self._notebook = notebook

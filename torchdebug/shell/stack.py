@@ -9,8 +9,9 @@ from types import FrameType
 
 from torchdebug._introspect.frames import Frame, frames_of
 from torchdebug._introspect.module_paths import ROOT
+from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._introspect.values import type_name
-from torchdebug._util.interpreter import short_name
+from torchdebug._util.interpreter import is_function, locals_of, short_name
 from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.host import current_host
@@ -21,6 +22,8 @@ _LINES_BEFORE = 6
 _LINES_AFTER = 2
 _LONGEST_MESSAGE = 200
 _MOST_ERRORS = 50
+_MOST_ITEMS = 1000
+_BATCH_NAMES = ("batch", "inputs")
 
 
 class NoSuchFrame(LookupError):
@@ -36,7 +39,7 @@ class Stack:
 
     frames: tuple[FrameInfo, ...]
     start: int
-    """The innermost frame of the user's own code or of a module call."""
+    """The frame that a post-mortem opens on."""
     root_name: str = ""
     """What the error's report calls the outermost module."""
 
@@ -67,8 +70,8 @@ class Stack:
         return None
 
 
-def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
-    """The stack, and the live frame for each of its entries."""
+def read_stack(error: BaseException, batch: object = None) -> tuple[Stack, list[FrameType]]:
+    """Return the stack, and the live frame for each of its entries. It starts where `batch` is, if given."""
     infos: list[FrameInfo] = []
     live: list[FrameType] = []
     for title, frames, paths in _sections(error):
@@ -77,11 +80,44 @@ def read_stack(error: BaseException) -> tuple[Stack, list[FrameType]]:
             where = _location(frame), frame.line, _source(frame)
             infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
             live.append(frame.live)
-    of_interest = [info for info in infos if info.is_users or info.module_path] or infos
-    start = [info.number for info in of_interest if info.error == of_interest[0].error]
     failure = Failure(error)
     root_name = failure.layer_at("").name if failure.calls else ""
-    return Stack(tuple(infos), max(start, default=0), root_name), live
+    return Stack(tuple(infos), _start(infos, live, batch), root_name), live
+
+
+def _start(infos: list[FrameInfo], live: list[FrameType], batch: object) -> int:
+    """Choose the innermost frame of the user's code or of a module call, unless another has the batch.
+
+    Under a trainer the only frame of the user's is the cell, and a library's frame holds the batch.
+    """
+    of_interest = [info for info in infos if info.is_users or info.module_path] or infos
+    if not of_interest:
+        return 0
+    error = of_interest[0].error
+    innermost = max(info.number for info in of_interest if info.error == error)
+    inner_first = [info for info in reversed(infos) if info.error == error]
+    for info in inner_first:
+        if info.is_users and _holds(live[info.number], batch):
+            return info.number
+    if not is_function(live[innermost].f_code):
+        for info in inner_first:
+            if info.number > innermost and _names_a_batch(live[info.number]):
+                return info.number
+    return innermost
+
+
+def _holds(frame: FrameType, batch: object) -> bool:
+    wanted, _ = tensors_by_path(batch, _MOST_ITEMS)
+    if not wanted:
+        return False
+    held, _ = tensors_by_path(dict(locals_of(frame)), _MOST_ITEMS, depth=2)
+    identities = {id(tensor) for _, tensor in held}
+    return any(id(tensor) in identities for _, tensor in wanted)
+
+
+def _names_a_batch(frame: FrameType) -> bool:
+    variables = locals_of(frame)
+    return any(tensors_by_path(variables.get(name), _MOST_ITEMS)[0] for name in _BATCH_NAMES)
 
 
 def _sections(error: BaseException) -> Iterator[tuple[str, list[Frame], dict[FrameType, tuple[str, str]]]]:

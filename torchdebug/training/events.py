@@ -135,6 +135,9 @@ class Actor(Subscriber):
     def update_started(self, optimizer: Optimizer) -> None:
         """From here on the weights may have changed. This must not raise."""
 
+    def update_skipped(self, optimizer: Optimizer) -> None:
+        """A GradScaler has found gradients that are not finite, and has not called the optimizer."""
+
     def update_abandoned(self, optimizer: Optimizer) -> None:
         """The update began and never ended."""
 

@@ -1,5 +1,6 @@
 """The options of a run, checked before any of the user's code runs."""
 
+import math
 import os
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,6 +11,14 @@ from torchdebug._util.exceptions import OptionError
 from torchdebug._util.sizes import parse_size
 
 USUAL_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class OutputBound:
+    """A breakpoint on the modules that match `glob`: an output is NaN, or above `bound` in magnitude."""
+
+    glob: str
+    bound: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Options:
     trace: bool = False
     compare: bool = False
     log: bool = False
+    breaks: tuple[int | str, ...] = ()
 
     def __post_init__(self) -> None:
         _at_least("repeat", self.repeat, 1)
@@ -50,6 +60,16 @@ class Options:
             parse_size(self.limit)
         if self.host_limit is not None:
             parse_size(self.host_limit, may_be_zero=True)
+        for typed in self.breaks:
+            _parse_breakpoint(typed)
+
+    @property
+    def break_steps(self) -> list[int]:
+        return [each for each in map(_parse_breakpoint, self.breaks) if isinstance(each, int)]
+
+    @property
+    def output_bounds(self) -> list[OutputBound]:
+        return [each for each in map(_parse_breakpoint, self.breaks) if isinstance(each, OutputBound)]
 
     @property
     def folder(self) -> Path | None:
@@ -70,6 +90,24 @@ class Options:
             return self.retries
         is_asked = is_run_step or self.split or self.snapshot is not None or self.snapshot_dir is not None
         return USUAL_RETRIES if is_asked else 0
+
+
+def _parse_breakpoint(typed: object) -> int | OutputBound:
+    """Read `20` or `'transformer.h.*.mlp > 1e4'`."""
+    text = str(typed).strip()
+    digits = text.replace(",", "").replace("_", "")
+    if digits.isdecimal() and int(digits) >= 1:
+        return int(digits)
+    glob, _, number = text.partition(">")
+    try:
+        bound = float(number)
+    except ValueError:
+        bound = math.nan
+    if glob.strip() and bound >= 0:
+        return OutputBound(glob.strip(), bound)
+    raise OptionError(
+        f"--break takes a step from 1 up, or a module and a bound such as 'encoder.*.mlp > 1e4', not {text!r}"
+    )
 
 
 def _at_least(name: str, value: object, least: int) -> None:

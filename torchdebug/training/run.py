@@ -1,7 +1,7 @@
 """A run: wiring its parts together, starting it, and ending it however it ends."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -24,18 +24,23 @@ from torchdebug.training.distributed.ranks import Membership, Ranks
 from torchdebug.training.events import Subscribers
 from torchdebug.training.finite import StopIfNotFinite
 from torchdebug.training.observers import observers_for
+from torchdebug.training.observers.readback import Readback
+from torchdebug.training.observers.records import StepFigures
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import Listener, Progress, StepLog
 from torchdebug.training.output.snapshot_writer import EpochSnapshots
+from torchdebug.training.pausing.pauser import Host, Pauser
 from torchdebug.training.recovery.optimizer.guard import UpdateGuard
 from torchdebug.training.recovery.rerun.runner import RetryRunner
 from torchdebug.training.recovery.resume.resumer import Resumer
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of
 from torchdebug.training.state.steps import Stop
+from torchdebug.training.watch.calls import StepCalls
 from torchdebug.training.watch.hooks import Hooks
 from torchdebug.training.watch.loaders import LoaderPasses
 from torchdebug.training.watch.loops import Loops
+from torchdebug.watched.kept_call import with_usual_switches
 
 _HEADLINE_FEATURES = (CHECKPOINTING, WATCHING, CHUNKING, MOVING)
 _WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2.16."
@@ -44,7 +49,8 @@ _WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2
 class Run:
     """One `%%train_step` cell or `TrainingRun` block. Entering it patches torch, and leaving it undoes that.
 
-    `release_tracebacks` lets go of an earlier error's frames, when memory runs out.
+    `release_tracebacks` lets go of an earlier error's frames, when memory runs out. Without a `host` to give
+    the user control, the run never pauses.
     """
 
     def __init__(
@@ -53,21 +59,23 @@ class Run:
         namespace: Mapping[str, Any],
         listener: Listener,
         release_tracebacks: Callable[[], object] | None = None,
+        host: Host | None = None,
     ) -> None:
         self._subscribers = Subscribers()
         self.state = RunState(options, namespace, self._subscribers)
         self.state.monitor.release_tracebacks = release_tracebacks
         self._ranks = Ranks(retries=options.recovers)
         self._hooks = Hooks(self.state, self._subscribers)
-        self._listener = listener
-        self._subscribe()
+        self.listener = listener
+        self.pauser: Pauser | None = None
+        self._subscribe(host)
         self._ending: Ending = "running"
         self._seconds: float | None = None
         self._undo = ExitStack()
         self._caught: BaseException | None = None
         self._activity_when_caught = 0
 
-    def _subscribe(self) -> None:
+    def _subscribe(self, host: Host | None) -> None:
         state = self.state
         options = state.options
         ranks = self._ranks
@@ -79,14 +87,20 @@ class Run:
         self.retries = RetryRunner(state, loops, checkpointing, guard, resumer, ranks)
         self._subscribers.add(self.loaders, state.epochs, checkpointing, resumer, guard)
         self._subscribers.add(Membership(ranks, state.models.known), loops, self.retries)
-        self._subscribers.add(*observers_for(state, checkpointing, self.loaders))
+        readback = Readback()
+        figures = StepFigures(state, readback)
+        self._subscribers.add(figures, *observers_for(state, checkpointing, self.loaders, readback))
+        calls = StepCalls(options)
+        if host is not None:
+            self.pauser = Pauser(state, calls, figures, host, self._paused)
+            self._subscribers.add(calls, self.pauser)
         if options.check_finite:
             self._subscribers.add(StopIfNotFinite(state.models))
         if options.folder:
             self._subscribers.add(EpochSnapshots(options.folder, state, lambda: ranks.rank))
         if options.log:
-            self._subscribers.add(StepLog(self._listener))
-        self._subscribers.add(self._listener)
+            self._subscribers.add(StepLog(self.listener))
+        self._subscribers.add(self.listener)
 
     def __enter__(self) -> "Run":
         if Hooks.active is not None:
@@ -103,7 +117,7 @@ class Run:
                 context = each.around_run()
                 if context is not None:
                     stack.enter_context(context)
-            self._listener.started(self)
+            self.listener.started(self)
             self._say_what_is_off()
             self._undo = stack.pop_all()
         state.steps.start_clock()
@@ -117,7 +131,7 @@ class Run:
         finally:
             self._caught = None
             self._undo.__exit__(kind, error, traceback)
-            self._listener.ended()
+            self.listener.ended()
         return is_stop
 
     def error_caught(self, error: BaseException) -> None:
@@ -128,6 +142,17 @@ class Run:
     def suspended(self) -> AbstractContextManager[None]:
         """Inside the block torch is as it is without us, and the run sees and times nothing."""
         return self._hooks.suspended()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self.suspended(), with_usual_switches():
+            try:
+                self._ending = "paused"
+                self.listener.paused()
+                yield
+            finally:
+                self._ending = "running"
+            self.listener.started(self)
 
     def before_first_step(self, action: Callable[[], object]) -> None:
         """Have `action` called, with the run suspended, when training is about to begin."""
@@ -175,7 +200,7 @@ class Run:
             phases=steps.phases,
             evaluations=tuple(steps.evaluations),
             times=tuple(steps.clock.seconds.items()),
-            is_scripts=self._listener.is_scripts,
+            is_scripts=self.listener.is_scripts,
             is_peak_sampled=monitor.meter.is_peak_sampled(),
             reset_history=tuple(monitor.resets),
             decisions=tuple(state.log.decisions),
@@ -188,7 +213,7 @@ class Run:
         """Name the main features that this torch lacks. The report would come too late."""
         reasons = list(filter(None, map(unavailable, _HEADLINE_FEATURES)))
         if reasons:
-            self._listener.logged(" ".join([*reasons, _WHAT_TO_INSTALL]))
+            self.listener.logged(" ".join([*reasons, _WHAT_TO_INSTALL]))
 
     def _subscribers_fields(self) -> dict[str, Any]:
         return {name: value for each in self._subscribers for name, value in each.report_fields().items()}

@@ -11,19 +11,18 @@ from torchdebug.training.observers.findings.runner import CheckRunner
 from torchdebug.training.observers.leaks import LeakCheck
 from torchdebug.training.observers.profile.profiler import Profiler
 from torchdebug.training.observers.readback import Readback
-from torchdebug.training.observers.records import StepFigures
 from torchdebug.training.observers.tracing import Tracing
 from torchdebug.training.state import RunState
 from torchdebug.training.watch.loaders import LoaderPasses
 
 
-def observers_for(state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses) -> list[Observer]:
+def observers_for(
+    state: RunState, checkpointing: Checkpointing, loaders: LoaderPasses, readback: Readback
+) -> list[Observer]:
     """Return the observers that the run's options ask for."""
-    readback = Readback()
     observers = [
         ActivationSurvey(state.models),
         LeakCheck(state),
-        StepFigures(state, readback),
         Profiler(state, checkpointing, loaders),
     ]
     if state.options.checks:

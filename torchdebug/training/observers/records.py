@@ -84,6 +84,15 @@ class StepFigures(Observer):
     def before_update(self, optimizer: Optimizer) -> None:
         self._safely(self._read_update, optimizer)
 
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._safely(self._read_rate, optimizer)
+
+    def so_far(self) -> tuple[float | None, float | None]:
+        """Return the loss and the gradient norm of the step under way. This waits for the device."""
+        self._safely(self._readback.finish)
+        loss, _, norm = self._figures.totals()
+        return loss, norm
+
     def step_ended(self, record: StepRecord) -> None:
         figures = self._figures
         self._figures = _Figures()
@@ -112,12 +121,15 @@ class StepFigures(Observer):
             self._clipped.append((set(map(id, gradients)), values))
             self._request([norm], values.extend)
 
-    def _read_update(self, optimizer: Optimizer) -> None:
+    def _read_rate(self, optimizer: Optimizer) -> None:
         figures = self._figures
         if isinstance(rate := optimizer.param_groups[0].get("lr"), Real):
             self._request([], lambda _: figures.rates.append(float(rate)))
         elif is_readable(rate):
             self._request([rate], figures.rates.extend)
+
+    def _read_update(self, optimizer: Optimizer) -> None:
+        figures = self._figures
         self._request([], lambda _: figures.set_norm(None, []))  # The loop has an optimizer after all.
         # A fused optimizer is handed the scale, and unscales the gradients itself.
         self._read_norm(id(optimizer), parameters_of(optimizer), getattr(optimizer, "grad_scale", None))

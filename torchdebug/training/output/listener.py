@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torchdebug._util.sizes import format_size
@@ -54,11 +55,18 @@ class Listener(Observer):
     """Whether its user gives options as keywords, and not as the flags of a magic."""
 
     def started(self, run: RunView) -> None:
-        """Called before any of the user's code runs. `ended` is sure to follow."""
+        """Called before any of the user's code runs, and after each pause. `ended` is sure to follow."""
         self.run = run
 
     def logged(self, line: str) -> None:
         """Show a line at once, such as one of `--log`."""
+
+    def paused(self) -> None:
+        """Called when the run pauses. Other code may use the output from now on."""
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """If the run goes on inside the block, keep showing it where it was shown last."""
+        return nullcontext()
 
     def ended(self) -> None:
         """Called last, however the run ended, once torch has been unpatched."""
@@ -122,9 +130,16 @@ class TextListener(Listener):
     def logged(self, line: str) -> None:
         self._print(self._say, line)
 
+    def paused(self) -> None:
+        self._close_line()
+
     def ended(self) -> None:
+        self._close_line()
+
+    def _close_line(self) -> None:
         if self._line is not None:
             self._line.close()
+            self._line = None
 
     def _print(self, write: Callable[[str], object], text: str) -> None:
         if self.run.progress().rank:

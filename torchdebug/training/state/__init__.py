@@ -21,6 +21,6 @@ class RunState:
         """The user's global variables."""
         self.log = DecisionLog(subscribers)
         self.monitor = Monitor(options.limit)
-        self.models = Models(options.modules, subscribers)
+        self.models = Models(options, subscribers)
         self.steps = Steps(options, self.monitor, self.models, subscribers)
         self.epochs = Epochs(options, self.steps, self.monitor, self.log, subscribers)

@@ -3,7 +3,7 @@
 import difflib
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -23,6 +23,7 @@ from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import listed, printable
 from torchdebug.memory.census import among, family
 from torchdebug.training.events import Subscribers
+from torchdebug.training.options import Options
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,15 @@ class ModulePath:
 class Models:
     """Owns what is being trained. It keeps no model or optimizer alive: a cell may build and delete many."""
 
-    def __init__(self, globs: Sequence[str], subscribers: Subscribers) -> None:
+    def __init__(self, options: Options, subscribers: Subscribers) -> None:
         self.expects_updates: bool | None = None
         """Whether a step ends with an optimizer's update, and not with backward. None until it is known."""
         self.runs_on_threads = False
         """Whether forward has called modules on other threads, as DataParallel does."""
         self.find_names: Callable[[], Mapping[str, nn.Module]] = dict
         """Searches the user's variables again, for a model that was built after the run began."""
-        self._globs = globs
+        self._globs = options.modules
+        self._break_globs = [each.glob for each in options.output_bounds]
         self._subscribers = subscribers
         self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._first_leaves: set[int] = set()
@@ -69,8 +71,7 @@ class Models:
         selected: set[str] = set()
         for path, module in modules_in(model):
             self._models_by_path[path].add(name)
-            spellings = (path or name, join_path(name, path))
-            matching = {glob for glob in self._globs if any(fnmatchcase(each, glob) for each in spellings)}
+            matching = {glob for glob in self._globs if _matches(name, path, glob)}
             self._matched |= matching
             # A ModuleList is never called, so what is inside a match is selected too.
             if matching or (path and path.rpartition(".")[0] in selected):
@@ -173,21 +174,35 @@ class Models:
             self.expects_updates = bool(self.optimizers())
         return self.expects_updates
 
+    def matches(self, module: nn.Module, glob: str) -> bool:
+        place = self._places.get(module)
+        return place is not None and _matches(place.model, "" if place.path == ROOT else place.path, glob)
+
     def check_globs(self) -> None:
-        """Raise `OptionError` if a glob of `--modules` has matched no module."""
-        glob = next((glob for glob in self._globs if glob not in self._matched), None)
-        if glob is None:
-            return
+        """Raise `OptionError` if a glob of `--modules` or `--break` has matched no module."""
+        for glob in self._globs:
+            if glob not in self._matched:
+                raise self._no_match("--modules", glob)
+        for glob in self._break_globs:
+            if not any(self.matches(module, glob) for module in self._places):
+                raise self._no_match("--break", glob)
+
+    def _no_match(self, option: str, glob: str) -> OptionError:
         paths = [place.path for place in self._places.values() if place.path != ROOT]
         shallowest = sorted(paths, key=lambda path: path.count("."))
         close = difflib.get_close_matches(glob, paths, n=3, cutoff=0.5) or shallowest
         like = printable(listed(close[:3]))
         hint = f"paths look like {like}" if close else "the cell calls no module with children"
-        raise OptionError(f"--modules {glob!r} matches no module; {hint} (see model.named_modules())")
+        return OptionError(f"{option} {glob!r} matches no module; {hint} (see model.named_modules())")
 
     def _publish(self, model: nn.Module) -> None:
         for each in self._subscribers:
             each.model_found(model)
+
+
+def _matches(model: str, path: str, glob: str) -> bool:
+    """A glob may be written with or without the model's variable in front."""
+    return fnmatchcase(path or model, glob) or fnmatchcase(join_path(model, path), glob)
 
 
 def devices_of(module: nn.Module) -> list[torch.device]:

@@ -314,7 +314,12 @@ class Hooks:
             return step(scaler, *args, **kwargs)
         for each in self._subscribers:
             each.before_scaled_step(scaler)
+        activity = self._steps.activity
         result = step(scaler, *args, **kwargs)
+        if self._steps.activity == activity:
+            optimizer = args[0] if args else kwargs["optimizer"]
+            for actor in self._subscribers.actors:
+                actor.update_skipped(optimizer)
         self._steps.update_ended()
         return result
 

@@ -5,21 +5,18 @@ batch. One that could only end the training does not count.
 """
 
 import ast
-import builtins
 import re
 import sys
 import threading
-from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from types import CodeType, FrameType
 
 import torch
 
 from torchdebug._introspect.frames import Frame, library_of
-from torchdebug._introspect.peek import peek, scope_of
-from torchdebug._introspect.source import called_name, place_of
+from torchdebug._introspect.handlers import catches, handlers_around, nodes_in_scope
+from torchdebug._introspect.source import called_name
 
 # Trainers catch everything in order to clean up. A batch-size finder is told from them by its words.
 _ABOUT_MEMORY = re.compile(r"(?<![a-z])oom|out.?of.?memory|reduce_batch_size", re.IGNORECASE)
@@ -87,19 +84,17 @@ class Handlers:
         return self._known[key]
 
     def _read(self, frame: Frame) -> _Place:
-        position = place_of(frame)
         first_line = self._line if id(frame.live) == self._start else 0
-        in_scope = position.nodes[position.nodes.index(position.scope) :] if position.scope else ()
-        nodes = [node for node in in_scope if getattr(node, "lineno", 0) > first_line]
+        nodes = [node for node in nodes_in_scope(frame) if getattr(node, "lineno", 0) > first_line]
         is_in_loop = any(isinstance(node, _LOOPS) for node in nodes)
         keeper = None
-        for block, handler in _handlers_around(nodes):
+        for block, handler in handlers_around(nodes):
             is_about_memory = bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
             if frame.library is not None:
                 if is_about_memory and not _only_cleans_up(handler):
                     words = f"{frame.library}'s {frame.code.co_name}() is"
                     return _Place(is_in_loop, words, wants_error=True)
-            elif _catches(handler, frame):
+            elif catches(handler, frame, torch.OutOfMemoryError):
                 words = f"your `except` on line {handler.lineno} is; remove or narrow it to resume"
                 swallows = not _only_cleans_up(handler)
                 if is_about_memory or (swallows and _goes_on(handler, block, nodes)):
@@ -107,22 +102,6 @@ class Handlers:
                 if swallows:
                     keeper = keeper or words
         return _Place(is_in_loop, keeper)
-
-
-def _handlers_around(nodes: Sequence[ast.AST]) -> Iterator[tuple[ast.Try, ast.ExceptHandler]]:
-    """Yield the handlers of each `try` whose body contains the last of these nested nodes, inner first."""
-    for block, inner in reversed(list(pairwise(nodes))):
-        if isinstance(block, ast.Try) and inner in block.body:
-            for handler in block.handlers:
-                yield block, handler
-
-
-def _catches(handler: ast.ExceptHandler, frame: Frame) -> bool:
-    if handler.type is None:
-        return True
-    named = peek(handler.type, ChainMap(scope_of(frame), vars(builtins)))  # type: ignore[arg-type]
-    kinds = named if isinstance(named, tuple) else (named,)
-    return any(isinstance(kind, type) and issubclass(torch.OutOfMemoryError, kind) for kind in kinds)
 
 
 def _goes_on(handler: ast.ExceptHandler, block: ast.Try, nodes: Sequence[ast.AST]) -> bool:

@@ -1,0 +1,104 @@
+"""Turning the stop button into a request to pause, wherever that is safe."""
+
+import ast
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
+from types import FrameType
+
+from torchdebug._introspect.frames import Frame, is_users
+from torchdebug._introspect.handlers import catches, handlers_around, nodes_in_scope
+from torchdebug.training.run import Run
+from torchdebug.training.watch.hooks import Hooks
+
+_PAUSING = "Pausing before the next update. Interrupt again to stop the run."
+
+
+class Interrupts:
+    """The handler of SIGINT while a cell trains. The first one asks for a pause, and the second interrupts.
+
+    A notebook sends the signal to every process of the kernel's group. Workers that are forked during the run
+    inherit this handler and ignore it. Any others die, and the run cannot go on without them.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._process = os.getpid()
+        self._is_active = False
+        self._older_workers = {worker.pid for worker in _workers()}
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Handle the signal inside the block, unless the user has a handler of their own."""
+        if signal.getsignal(signal.SIGINT) not in (signal.default_int_handler, self):
+            yield
+            return
+        try:
+            self._is_active = True
+            signal.signal(signal.SIGINT, self)
+            yield
+        finally:
+            # A trainer may put this handler back later, so from now on it acts as the default one.
+            self._is_active = False
+            if signal.getsignal(signal.SIGINT) is self:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if os.getpid() != self._process:
+            return
+        pauser = self._run.pauser
+        assert pauser is not None
+        if pauser.is_requested or not self._may_pause(frame):
+            pauser.is_requested = False
+            raise KeyboardInterrupt
+        if self._has_lost_workers():
+            _say("Not pausing: the interrupt has also ended this run's worker processes.")
+            raise KeyboardInterrupt
+        pauser.request()
+        _say(_PAUSING)
+
+    def _may_pause(self, frame: FrameType | None) -> bool:
+        """Before any training, as during a download, there is nothing to lose by interrupting."""
+        steps = self._run.state.steps
+        is_training = steps.activity > 0 and not steps.is_stopped
+        is_alone = self._run.progress().rank is None
+        is_at_prompt = Hooks.active is None
+        return self._is_active and not is_at_prompt and is_training and is_alone and not _is_awaited(frame)
+
+    def _has_lost_workers(self) -> bool:
+        """Those that the signal has killed may not have exited yet, so go by how they were started."""
+        return any(each.pid in self._older_workers or not _was_forked(each) for each in _workers())
+
+
+def _workers() -> list[BaseProcess]:
+    """Return the children that multiprocessing has started. A manager ignores the signal by itself."""
+    children = multiprocessing.active_children()
+    return [each for each in children if "Manager" not in each.name]
+
+
+def _was_forked(worker: BaseProcess) -> bool:
+    if type(worker) is multiprocessing.Process:
+        return multiprocessing.get_start_method() == "fork"
+    return type(worker).__name__ == "ForkProcess"
+
+
+def _is_awaited(frame: FrameType | None) -> bool:
+    """Return whether an `except` in the user's own code would catch an interrupt that was raised here."""
+    while frame is not None:
+        if is_users(frame) and frame.f_code.co_exceptiontable:
+            place = Frame(frame, frame.f_lineno, frame.f_lasti)
+            handlers: list[ast.ExceptHandler] = [each for _, each in handlers_around(nodes_in_scope(place))]
+            if any(catches(handler, place, KeyboardInterrupt) for handler in handlers):
+                return True
+        frame = frame.f_back
+    return False
+
+
+def _say(sentence: str) -> None:
+    with suppress(RuntimeError):  # The signal came in the middle of another write to a terminal.
+        print(f"\n{sentence}", file=sys.stderr, flush=True)
