@@ -12,6 +12,7 @@ import torchdebug
 from tests.findings.programs import FAULTY, LOSS, SCALED, SCALER, SETUP, loop
 from tests.support import run_in_kernel, text_of
 from tests.training.faults import FailAt
+from torchdebug.reports.finding import Finding
 from torchdebug.training.observers.findings.clearing import UnclearedGradients
 
 MAGIC = "%%train_step -o report --reset never"
@@ -109,6 +110,26 @@ def test_a_second_check_is_not_confused_by_ignored_labels(notebook):
     loss = "F.cross_entropy(model(x), y * 0 - 100, reduction='sum') + 1"
     cell = notebook.run(f"{MAGIC}\n{loop(loss)}")
     assert "was dropped" not in cell.text
+
+
+@pytest.mark.parametrize(
+    ("option", "cell", "is_said"),
+    [
+        ("", loop(), True),
+        ("--no-checks", loop(), False),
+        ("", UNCLEARED, False),
+        ("", f"{loop()}\n1 / 0", False),
+    ],
+    ids=["healthy", "unchecked", "faulty", "failed"],
+)
+def test_the_summary_says_when_checks_found_nothing(notebook, option, cell, is_said):
+    notebook.run(SETUP)
+    notebook.attempt(f"{MAGIC} {option}\n{cell}")
+    assert ("No findings." in str(notebook["report"])) == is_said
+
+
+def test_a_finding_shows_escape_codes_as_text():
+    assert str(Finding("raw_images", 1, "`a\x1b[2J` gets")) == "Finding, step 1: `a\\x1b[2J` gets"
 
 
 def test_a_module_whose_hash_changes_is_remembered_once():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchdebug._util.sizes import format_size
+from torchdebug._util.text import printable
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Finding:
     """What happens, and the fix."""
 
     def __str__(self) -> str:
-        return f"Finding, step {self.step:,}: {self.message}"
+        return f"Finding, step {self.step:,}: {printable(self.message)}"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Leak:
         about = "about " if self.kind == "nodes" else ""
         return (
             f"Leak: memory on {self.device} grows by {about}{format_size(self.rate)} per step, and its "
-            f"{format_size(self.capacity)} would be full at step {self.full_at_step:,}. {self._cause()}"
+            f"{format_size(self.capacity)} would be full at step {self.full_at_step:,}. "
+            f"{printable(self._cause())}"
         )
 
     def _cause(self) -> str:

@@ -121,6 +121,8 @@ class RunReport(Report):
     moved: int = 0
     """The most bytes that had been moved to the host at once."""
     findings: tuple[Finding, ...] = ()
+    is_checked: bool = False
+    """Whether the checks that make findings were on, and saw a backward."""
     leak: Leak | None = None
     notes: tuple[str, ...] = ()
     resuming: Resuming | None = None

@@ -26,7 +26,7 @@ def summary(report: RunReport) -> list[Part]:
     parts: list[Part] = [Text(str(finding), "warning") for finding in report.findings]
     if report.leak:
         parts.append(Text(str(report.leak), "warning"))
-    parts.append(Text(headline(report)))
+    parts.append(Text(f"{headline(report)} No findings." if _found_nothing(report) else headline(report)))
     if report.ending not in ("running", "paused"):
         lines = [*_where(report), *_cost(report), *_what_fits(report), *_other_peaks(report)]
         parts += [*map(Text, lines), *_tables(report)]
@@ -40,6 +40,12 @@ def summary(report: RunReport) -> list[Part]:
         replace(part, text=as_keywords(part.text)) if isinstance(part, Text | Preformatted) else part
         for part in parts
     ]
+
+
+def _found_nothing(report: RunReport) -> bool:
+    """Return whether the checks saw the run to its end, and there is no fault of any kind to show."""
+    has_ended = report.ending in ("finished", "stopped", "interrupted")
+    return report.is_checked and has_ended and not (report.findings or report.leak)
 
 
 def headline(report: RunReport) -> str:

@@ -130,7 +130,7 @@ class CheckRunner(Observer):
         self._tell("run_ended", error)
 
     def report_fields(self) -> dict[str, Any]:
-        return {"findings": tuple(self._log.findings)}
+        return {"findings": tuple(self._log.findings), "is_checked": self._steps.backwards > 0}
 
     @contextmanager
     def _releasing_graph_on_failure(self) -> Iterator[None]:
