@@ -50,6 +50,11 @@ class Backward:
         self.losses: list[Tensor] = [root for root in roots if isinstance(root, Tensor)]
         """The roots as they were before a GradScaler multiplied them."""
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a GradScaler has multiplied the loss, and so the gradients."""
+        return bool(self.losses) and not any(self.losses[0] is root for root in self.roots)
+
 
 @contextmanager
 def watching_calls(watcher: CallWatcher) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Describing any tensor without running a user's code or making a large allocation."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
@@ -48,11 +49,13 @@ def chunks(tensor: torch.Tensor, size: int = _CHUNK) -> Iterator[torch.Tensor]:
 
 def sample_of(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """A view of at most `most` elements, spread evenly over a strided tensor."""
-    while tensor.numel() > most:
-        longest = max(range(tensor.dim()), key=tensor.size)
-        whole_dimensions = (slice(None),) * longest
-        tensor = tensor[*whole_dimensions, ::2]
-    return tensor
+    sizes = list(tensor.shape)
+    strides = [1] * len(sizes)
+    while math.prod(sizes) > most:
+        longest = sizes.index(max(sizes))
+        sizes[longest] = (sizes[longest] + 1) // 2
+        strides[longest] *= 2
+    return tensor[tuple(slice(None, None, stride) for stride in strides)]
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -150,6 +150,8 @@ class RunReport(Report):
     """Whether it is from `TrainingRun`, so that advice names keywords and not the magic's flags."""
     is_peak_sampled: bool = False
     """Whether the true peak may be higher, as on a device that keeps none."""
+    layers: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    """One dict for each layer and sampled step, with the statistics of its output, gradient and update."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -168,6 +170,7 @@ class RunReport(Report):
         path = Path(path).expanduser()
         if path.suffix.lower() == ".json":
             fields = asdict(self, dict_factory=_for_json)
+            fields["layers"] = [_for_json(list(row.items())) for row in self.layers]
             text = json.dumps({"format": "torchdebug-run", "version": JSON_VERSION, **fields}, indent=1)
         elif path.suffix.lower() in (".html", ".htm"):
             from torchdebug.reports.figures import to_png

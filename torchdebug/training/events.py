@@ -56,6 +56,9 @@ class Subscriber:
         """A module is being called from outside any other, or inside one if `wants_submodules` is set."""
         return None
 
+    def layer_returned(self, call: Call, result: object) -> None:
+        """A training call, or any call inside one, has returned this. It needs `wants_submodules`."""
+
     def call_returned(self, result: object) -> None:
         """An outermost call has returned this. Do not keep it."""
 

@@ -8,6 +8,7 @@ from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.events import Observer
 from torchdebug.training.observers.activations import ActivationSurvey
 from torchdebug.training.observers.findings.runner import CheckRunner
+from torchdebug.training.observers.layers.sampler import LayerSampler
 from torchdebug.training.observers.leaks import LeakCheck
 from torchdebug.training.observers.profile.profiler import Profiler
 from torchdebug.training.observers.readback import Readback
@@ -26,6 +27,7 @@ def observers_for(
         Profiler(state, checkpointing, loaders),
     ]
     if state.options.checks:
+        observers.append(LayerSampler(state, readback))
         observers.append(CheckRunner(state, readback))
     if state.options.trace:
         observers.append(Tracing())

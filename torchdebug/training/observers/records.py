@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.distributed import is_sharded
-from torchdebug._torch_private.gradients import partial_norms
+from torchdebug._torch_private.gradients import partial_norms, scale_of
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Observer
@@ -57,6 +57,8 @@ class StepFigures(Observer):
         self._figures = _Figures()
         self._clipped: list[tuple[set[int], list[float]]] = []
         """The ids of the gradients that were clipped together since the last backward, and their norm."""
+        self._scaled_norms: list[list[float]] = []
+        """Those of the norms that still include a GradScaler's factor."""
         self._is_working = True
         self._is_sharded = False
         self._is_scaled = False
@@ -67,7 +69,8 @@ class StepFigures(Observer):
     def before_backward(self, backward: Backward) -> None:
         if backward.accumulates:
             self._clipped = []
-            self._is_scaled = _is_scaled(backward)
+            self._scaled_norms = []
+            self._is_scaled = backward.is_scaled
             self._safely(self._read_loss, backward.losses)
 
     def after_backward(self, backward: Backward) -> None:
@@ -76,10 +79,14 @@ class StepFigures(Observer):
 
     def gradients_unscaled(self, scaler: GradScaler) -> None:
         self._is_scaled = False
+        self.before_scaled_step(scaler)
+
+    def before_scaled_step(self, scaler: GradScaler) -> None:
+        if self._scaled_norms:
+            self._safely(self._unscale_norms, scaler)
 
     def gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
-        if not self._is_scaled:
-            self._safely(self._read_clipped, gradients, norm)
+        self._safely(self._read_clipped, gradients, norm)
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._safely(self._read_update, optimizer)
@@ -120,6 +127,19 @@ class StepFigures(Observer):
             values: list[float] = []
             self._clipped.append((set(map(id, gradients)), values))
             self._request([norm], values.extend)
+            if self._is_scaled:
+                self._scaled_norms.append(values)
+
+    def _unscale_norms(self, scaler: GradScaler) -> None:
+        norms = self._scaled_norms
+        self._scaled_norms = []
+
+        def divide(scales: list[float]) -> None:
+            for values in norms:
+                values[:] = [value / scale for value in values for scale in scales if scale]
+
+        scale = scale_of(scaler)
+        self._request([] if scale is None else [scale], divide)
 
     def _read_rate(self, optimizer: Optimizer) -> None:
         figures = self._figures
@@ -157,7 +177,3 @@ class StepFigures(Observer):
 def _is_dense(gradient: Tensor) -> bool:
     """The part of `is_readable` that can differ within a model. The whole is too slow for each gradient."""
     return type(gradient) is Tensor and gradient.layout is strided and gradient.untyped_storage().nbytes() > 0
-
-
-def _is_scaled(backward: Backward) -> bool:
-    return bool(backward.losses) and not any(backward.losses[0] is root for root in backward.roots)

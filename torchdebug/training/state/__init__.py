@@ -7,6 +7,7 @@ from torchdebug.training.events import Subscribers
 from torchdebug.training.options import Options
 from torchdebug.training.state.decisions import DecisionLog
 from torchdebug.training.state.epochs import Epochs
+from torchdebug.training.state.layers import LayerHistory
 from torchdebug.training.state.models import Models
 from torchdebug.training.state.monitor import Monitor
 from torchdebug.training.state.steps import Steps
@@ -23,4 +24,5 @@ class RunState:
         self.monitor = Monitor(options.limit)
         self.models = Models(options, subscribers)
         self.steps = Steps(options, self.monitor, self.models, subscribers)
+        self.layers = LayerHistory()
         self.epochs = Epochs(options, self.steps, self.monitor, self.log, subscribers)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -132,9 +132,9 @@ class Hooks:
         if not self._in_call:
             # After --max-steps the rest of the cell may evaluate. A backward would end it.
             return None if self._steps.is_stopped else self._outermost(module, args, kwargs)
-        if not torch.is_grad_enabled():
-            return None
-        return _entered(self._of_submodules, Call(module, args, kwargs, is_outermost=False, is_training=True))
+        return self._inner(
+            Call(module, args, kwargs, is_outermost=False, is_training=torch.is_grad_enabled())
+        )
 
     def forked(self) -> None:
         """Stop watching in a forked child, such as a DataLoader's worker."""
@@ -164,19 +164,31 @@ class Hooks:
         try:
             self._in_call = True
             self.wants_calls = False
-            with _entered(self._subscribers, Call(module, args, kwargs, True, is_training)):
+            call = Call(module, args, kwargs, is_outermost=True, is_training=is_training)
+            with _entered(self._subscribers, call):
                 self._of_submodules = [
                     each for each in self._subscribers if is_training and each.wants_submodules
                 ]
                 self.wants_calls = bool(self._of_submodules)
-                yield self._returned
+                yield partial(self._returned, call)
         except RuntimeError as error:
             restore_message(error, last_failure())
             raise
         finally:
             self._in_call, self.wants_calls = False, self._is_ours()
 
-    def _returned(self, result: Any) -> Any:
+    @contextmanager
+    def _inner(self, call: Call) -> Iterator[_Returned]:
+        with _entered(self._of_submodules if call.is_training else (), call):
+            yield partial(self._layer_returned, call)
+
+    def _layer_returned(self, call: Call, result: Any) -> Any:
+        for each in self._of_submodules:
+            each.layer_returned(call, result)
+        return result
+
+    def _returned(self, call: Call, result: Any) -> Any:
+        self._layer_returned(call, result)
         for each in self._subscribers:
             each.call_returned(result)
         return result
@@ -409,13 +421,13 @@ def _is_training(module: nn.Module, inputs: object) -> bool:
 
 
 @contextmanager
-def _entered(subscribers: Iterable[Subscriber], call: Call) -> Iterator[_Returned]:
+def _entered(subscribers: Iterable[Subscriber], call: Call) -> Iterator[None]:
     with ExitStack() as stack:
         for each in subscribers:
             context = each.around_call(call)
             if context is not None:
                 stack.enter_context(context)
-        yield lambda result: result
+        yield
 
 
 def outside_any_run() -> AbstractContextManager[None]:
