@@ -143,7 +143,7 @@ class TrainingRun:
         fixed: dict[str, Any] = {**self._models, **self._optimizers, "the step function": function}
         batch: dict[str, Any] = {**dict(zip(names, args, strict=True)), **kwargs}
         unit = self._unit(function)
-        unit.usage = Usage(read=frozenset(fixed | batch), assigned=frozenset(batch))
+        unit.usage = Usage(frozenset(fixed | batch), assigned=frozenset(batch), lookups=tuple(fixed))
         unit.batch = tuple(batch)
         try:
             for _ in range(self._options.repeat):

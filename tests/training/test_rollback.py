@@ -63,9 +63,27 @@ UNDONE = {
     ),
     "assigned gradient": (
         "w = critic[0].bias",
-        "w.grad = w.detach() + (0 if w.grad is None else w.grad)",
+        "critic[2].bias.backward()\n    w.grad = w.detach() + (0 if w.grad is None else w.grad)",
         "critic_opt.step(); critic_opt.zero_grad()",
     ),
+    "gradients read after backward": (
+        "def norm(): return sum(p.grad.norm().item() for p in model.parameters())",
+        "torch.autograd.grad(critic(x[:, :3]).sum(), critic[0].bias)",
+        "log.append(norm())",
+    ),
+    "optimizer state": ("", "for each in opt.state.values(): each['exp_avg'] = each['exp_avg'] / 2", ""),
+    "inference tensor": (
+        "with torch.inference_mode(): count = torch.zeros(())",
+        "with torch.inference_mode(): count += 1",
+        "log.append(count.item())",
+    ),
+    "module imported in a function": (
+        "import sys, types; sys.modules['mine'] = types.ModuleType('mine'); sys.modules['mine'].n = 0\n"
+        "def tick():\n    import mine; mine.n += 1; return mine.n",
+        "log.append(tick())",
+        "",
+    ),
+    "signature, as in torchmetrics": ("import inspect; meter.of = inspect.signature(train)", "meter.of", ""),
 }
 
 REFUSED = {
@@ -87,6 +105,16 @@ REFUSED = {
     "in place; --snapshot step": ("critic.requires_grad_(False)", "critic[0].weight.mul_(0.9)"),
     "changed gradients without": ("w = critic[0].bias; w.grad = torch.ones(8)", "w.grad = w.grad + 1"),
     "without backward; --snapshot": ("w = critic[0].bias; w.grad = torch.ones(8)", "w.grad.data.add_(1)"),
+    "reads the gradients of an earlier step": (
+        "def norm(): return sum(p.grad.norm() for p in model.parameters() if p.grad is not None)",
+        "log.append(norm())",
+    ),
+    "opt.state was overwritten": ("", "for each in opt.state.values(): each['exp_avg'].mul_(0.5)"),
+    "big was made under inference_mode": ("with torch.inference_mode(): big = torch.zeros(10_000)", "big[0]"),
+    "drawn from the progress bar bar": (
+        "import tqdm; bar = tqdm.tqdm(iter(data), delay=99)",
+        "x, y = next(iter(bar))",
+    ),
     "lazy.weight was": (
         "lazy = nn.LazyLinear(2)",
         "if len(log) == 2: lazy(x)\n    log.append(1)",
@@ -145,6 +173,53 @@ def test_a_snapshot_restores_an_average_of_the_weights(notebook):
     cell = f"%%train_step --snapshot step\n{loop('average += wide.weight.detach().sign().abs()')}"
     assert "succeeded" in run(notebook, setup, cell, 3).text
     assert notebook["average"].unique().tolist() == [4]
+
+
+SWAPPING = """
+w = model[0].weight
+average = torch.zeros_like(w)
+def evaluate(x):
+    own = w.data
+    w.data = average
+    model(x)
+    w.data = own
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "before", "after"),
+    [
+        (SWAPPING, "evaluate(x)", "log.append(average.sum().item())"),
+        ("", "x.requires_grad_(); critic(x[:, :3]).sum().backward()", "log.append(x.grad.norm().item())"),
+    ],
+    ids=["weights swapped for their average", "gradient of the batch"],
+)
+def test_undone_from_a_snapshot(notebook, setup, before, after):
+    run(notebook, setup, loop(before, after), None)
+    expected = state_of(notebook)
+    assert "succeeded" in run(notebook, setup, f"%%train_step --snapshot step\n{loop(before, after)}", 3).text
+    assert state_of(notebook) == expected
+
+
+def test_the_first_import_of_ones_own_module_is_refused(notebook, tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("calls = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    cell = run(notebook, "", f"{RETRYING}\n{loop('from imported_late import calls; calls.append(1)')}", 1)
+    assert cell.error is not None and "was the first to import imported_late" in cell.text
+
+
+def test_a_tokenizers_settings_are_undone(notebook):
+    setup = (
+        "import tokenizers, transformers\n"
+        "words = tokenizers.Tokenizer(tokenizers.models.WordLevel({'a': 0, 'b': 1}, 'a'))\n"
+        "tok = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token='a')"
+    )
+    before = "log.append(tok(['b', ''], padding=True).input_ids[1] + [tok.padding_side])"
+    before += "; tok.padding_side = 'left'; tok.pad_token = 'b'"
+    after = "tok.padding_side = 'right'; tok.pad_token = 'a'"
+    cell = f"{RETRYING}\n{loop(before, after)}"
+    assert "succeeded" in run(notebook, setup, cell, 3).text
+    assert notebook["log"] == [[0, "right"]] * 4
 
 
 def test_compare_does_not_change_an_array_twice(notebook):

@@ -1,10 +1,11 @@
-"""Which global names a piece of the user's code reads and assigns."""
+"""Which global names, attributes and modules a piece of the user's code uses."""
 
 import ast
 import dis
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 
 
@@ -13,15 +14,17 @@ class Usage:
     read: frozenset[str] = frozenset()
     """The names whose value from before the code ran may be used."""
     assigned: frozenset[str] = frozenset()
-    attributes: frozenset[str] = frozenset()
-    """The attributes that the code looks up, on any object."""
+    lookups: tuple[str, ...] = ()
+    """The names and attributes that the code looks up, in order. An attribute starts with a dot."""
+    imports: frozenset[str] = frozenset()
+    """The modules that it imports. A relative import has lost its dots."""
 
 
 def usage_of_statements(statements: Sequence[ast.stmt], inputs: Iterable[str] = ()) -> Usage:
     """`inputs` are names that count as both read and assigned, whatever the statements do."""
     read = set(inputs)
     assigned = set(inputs)
-    attributes = set()
+    imports: set[str] = set()
     _find_reads(statements, set(), read)
     for statement in statements:
         for node in ast.walk(statement):
@@ -30,25 +33,69 @@ def usage_of_statements(statements: Sequence[ast.stmt], inputs: Iterable[str] = 
                     assigned.add(name)
                 case ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
                     assigned.add(name)
-                case ast.Attribute(attr=name):
-                    attributes.add(name)
-    return Usage(frozenset(read), frozenset(assigned), frozenset(attributes))
+                case ast.Import(names=aliases):
+                    imports.update(alias.name for alias in aliases)
+                case ast.ImportFrom(module=str(name)):
+                    imports.add(name)
+    lookups = tuple(name for statement in statements for name in _lookups(statement))
+    return Usage(frozenset(read), frozenset(assigned), lookups, frozenset(imports))
 
 
 @lru_cache(maxsize=1024)
 def usage_of_function(code: CodeType) -> Usage:
     """Every global that the function or a nested one mentions counts as read."""
-    instructions = list(_instructions(code))
-    read = frozenset(each.argval for each in instructions if each.opname.endswith("_GLOBAL"))
-    attributes = frozenset(each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD")))
-    return Usage(read, attributes=attributes)
+    read = set()
+    lookups = []
+    imports = set()
+    for instruction in _instructions(code):
+        if instruction.opname.endswith("_GLOBAL"):
+            read.add(instruction.argval)
+            lookups.append(instruction.argval)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            lookups.append(f".{instruction.argval}")
+        elif instruction.opname == "IMPORT_NAME":
+            imports.add(instruction.argval)
+    return Usage(frozenset(read), lookups=tuple(lookups), imports=frozenset(imports))
+
+
+def reads_gradients_before_backward(usage: Usage, functions: Mapping[str, Usage]) -> bool:
+    """Return whether the code comes to a `.grad` before a `.backward`, going into `functions` by name."""
+    unvisited = dict(functions)
+    pending = _without_other_grads(usage.lookups)
+    while pending:
+        name = pending.pop(0)
+        if name in (".grad", ".backward"):
+            return name == ".grad"
+        if function := unvisited.pop(name.lstrip("."), None):
+            pending = _without_other_grads(function.lookups) + pending
+    return False
+
+
+def _without_other_grads(lookups: Sequence[str]) -> list[str]:
+    """Leave out `autograd.grad`, and the `.grad` of code that zeroes gradients by hand."""
+    kept = []
+    for previous, name in pairwise(["", *lookups]):
+        if name != ".grad" or not (previous.endswith("autograd") or ".zero_" in lookups):
+            kept.append(name)
+    return kept
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+    """Yield the instructions, with those of a nested function where it is defined."""
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _instructions(instruction.argval)
+
+
+def _lookups(node: ast.AST) -> Iterator[str]:
+    for child in ast.iter_child_nodes(node):
+        yield from _lookups(child)
+    match node:
+        case ast.Name(id=name, ctx=ast.Load()):
+            yield name
+        case ast.Attribute(attr=name, ctx=ast.Load()):
+            yield f".{name}"
 
 
 def _find_reads(statements: Sequence[ast.stmt], bound: set[str], read: set[str]) -> None:

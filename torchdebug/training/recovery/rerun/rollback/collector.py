@@ -1,5 +1,6 @@
 """Walks all that a step can reach from its variables. Each object is saved, ignored, or refused by name."""
 
+import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Mapping, MutableMapping
@@ -7,11 +8,13 @@ from functools import cached_property, partial
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.backends import cudnn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.module_calls import registered_in
 from torchdebug._torch_private.training import all_hooks_of
 from torchdebug._util.interpreter import collector_paused
@@ -26,6 +29,7 @@ from torchdebug.training.recovery.rerun.usage import Usage, usage_of_function
 # These bound the time that saving takes at each step.
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 1_000_000
+_MOST_TOKENIZER_SETTINGS = 100  # A larger dict is a vocabulary.
 
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _BUILTIN_MUTABLE = frozenset({dict, OrderedDict, list, set})
@@ -54,6 +58,12 @@ class StateCollector:
         """These are not looked into until `add_loaders` is called."""
         self.cudnn_dropouts: list[Label] = []
         """Recurrent layers that keep their dropout's state in cuDNN, where nothing can restore it."""
+        self.functions: dict[str, Usage] = {}
+        """The user's functions, by their own names and by those of the variables that hold them."""
+        self.imports: set[str] = set()
+        """The modules that the step's code may import."""
+        self.bars: list[tuple[Label, Any]] = []
+        """The tqdm bars that wrap an iterable. It is not followed, as it is usually the loop's own."""
         self._classes: set[type] = set()
         self._pending: deque[tuple[Label, Any]] = deque()
 
@@ -126,11 +136,15 @@ class StateCollector:
                 self._reach_all(label, {key: item for key, item in vars(value).items() if key[:2] != "__"})
         elif kinds.is_ignored(value):
             if kind.__module__.startswith("tqdm.") and "n" in vars(value):
-                self.journal.save_variable(vars(value), "n")  # So that the bar counts the step once.
+                self._bar(label, value)
+        elif kinds.is_tokenizer(kind):
+            self._tokenizer(value)
         elif kinds.is_plain(kind):
             self._attributes(label, value)
         else:
-            self.refusals.append(f"the step can reach {spell(label)}, and cannot restore its {kind.__name__}")
+            way_out = "; make it a tensor" if kind is np.ndarray else ""
+            reason = f"the step can reach {spell(label)}, and cannot restore its {kind.__name__}"
+            self.refusals.append(reason + way_out)
 
     def _variables(self, namespace: MutableMapping[str, Any], usage: Usage) -> None:
         for name in sorted(usage.read):
@@ -138,8 +152,13 @@ class StateCollector:
             self._reach(name, namespace.get(name))
             if name in ("globals", "exec", "eval") and name not in namespace:
                 self.refusals.append(f"the step uses {name}(), which can reach anything")
-        if not usage.attributes.isdisjoint(("numpy", "asarray")):
+        if ".numpy" in usage.lookups or ".asarray" in usage.lookups:
             self.tensors.may_meet_numpy = True
+        for name in usage.imports:
+            as_relative = f"{namespace.get('__package__')}.{name}".rstrip(".")
+            for module_name in (name, as_relative):
+                self.imports.add(module_name)
+                self._reach(module_name, sys.modules.get(module_name))
 
     def _attributes(self, label: Label, value: object) -> None:
         kind = type(value)
@@ -166,7 +185,11 @@ class StateCollector:
     def _function(self, label: Label, function: FunctionType) -> None:
         module_name = function.__globals__.get("__name__", "__main__")
         if kinds.is_users_module(module_name):
-            self._variables(function.__globals__, usage_of_function(function.__code__))
+            usage = usage_of_function(function.__code__)
+            self.functions[function.__name__] = usage
+            if isinstance(label, str):
+                self.functions[label] = usage
+            self._variables(function.__globals__, usage)
             self._reach(label, vars(function))
             self._reach((label, "__defaults__"), function.__defaults__)
             self._reach((label, "__kwdefaults__"), function.__kwdefaults__)
@@ -224,16 +247,31 @@ class StateCollector:
                 self.gradients.watch(tensor)
 
     def _optimizer(self, label: Label, optimizer: Optimizer) -> None:
-        """Its state changes only in an update, after which there is no going back without a snapshot."""
+        """Its state is as large as the weights. So it is copied for a snapshot, and otherwise watched."""
         state = vars(optimizer).get("state")
         if isinstance(state, dict):
             self.seen[id(state)] = state
             self.journal.save_container(state)
-            if self.snapshot:
-                for entry in state.values():
+            for entry in state.values():
+                if self.snapshot:
                     self._reach((label, "state"), entry)
                     self.tensors.copy_all((label, "state"), entry)
+                elif isinstance(entry, dict):
+                    self.journal.save_container(entry)
+                    for tensor in tensors_in(entry, 1):
+                        self.tensors.watch((label, "state"), tensor)
         self._attributes(label, optimizer)
+
+    def _bar(self, label: Label, bar: Any) -> None:
+        self.journal.save_variable(vars(bar), "n")  # So that the bar counts the step once.
+        if type(vars(bar).get("iterable")) not in IMMUTABLE:
+            self.bars.append((label, bar))
+
+    def _tokenizer(self, tokenizer: object) -> None:
+        """Save its settings, such as `padding_side` and `pad_token`. Its vocabulary is too slow to walk."""
+        for value in self.journal.save_container(vars(tokenizer)):
+            if type(value) is dict and len(value) <= _MOST_TOKENIZER_SETTINGS:
+                self.journal.save_container(value)
 
 
 def _has_cudnn_dropout(rnn: nn.RNNBase) -> bool:

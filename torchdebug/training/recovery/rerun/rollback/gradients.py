@@ -5,7 +5,7 @@ failed attempt taken out, so it keeps it, and the retry discards as many of its 
 exact only while backward alone writes to the gradient. Any other write is detected, and then refused unless
 it left zeros, as `zero_grad` does.
 
-So a step that reads gradients before its own backward may see other values in a retry than it did at first.
+So the values that gradients had at the start do not come back. `Savepoint` refuses a step that reads them.
 """
 
 import weakref
@@ -120,6 +120,16 @@ class Gradients:
     @property
     def carries_earlier_batches(self) -> bool:
         return bool(self._carried)
+
+    def has_lost_old_values(self) -> bool:
+        """Return whether a gradient that existed at the start has been dropped, replaced or written to."""
+        for weight, before, old_version in self._at_start:
+            if before is None:
+                continue
+            gradient = weight.grad
+            if gradient is None or gradient is not before() or version(gradient) != old_version:
+                return True
+        return False
 
     def holds_failed_work(self) -> bool:
         return any(self._accumulations_since_start(key, carried) for key, carried in self._carried.items())

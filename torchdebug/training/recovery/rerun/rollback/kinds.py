@@ -24,7 +24,7 @@ IMMUTABLE = frozenset(
 
 # The objects of these modules are not looked into. What a step sends to the first group is sent again.
 _OUTPUT = "logging tqdm rich IPython ipykernel ipywidgets matplotlib wandb torch.utils.tensorboard"
-_VALUES = f"datetime decimal numpy.dtypes pathlib re tokenizers typing {OPERATORS} torch.cuda.streams"
+_VALUES = f"datetime decimal inspect numpy.dtypes pathlib re tokenizers typing {OPERATORS} torch.cuda.streams"
 # These hold caches and connections. `Ranks` rewinds DDP's own state.
 _PLUMBING = f"torchdebug torch.distributed {COMPILER}"
 if torch.distributed.is_available():
@@ -43,9 +43,12 @@ def is_ignored(value: object) -> bool:
     kind = type(value)
     if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
         return value.closed or not value.readable()
-    if any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__):
-        return True  # Hugging Face's. Encoding changes nothing in it, and its vocabulary is slow to walk.
     return issubclass(kind, Enum) or f"{kind.__module__}.".startswith(_IGNORED_MODULES)
+
+
+def is_tokenizer(kind: type) -> bool:
+    """Return whether it is one of Hugging Face's tokenizers."""
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
 
 
 def is_plain(kind: type) -> bool:

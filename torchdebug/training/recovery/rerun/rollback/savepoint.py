@@ -12,6 +12,7 @@ Note [What a rollback restores]
 The global variables of installed libraries are not followed, apart from their random generators.
 """
 
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -22,9 +23,9 @@ from torchdebug._torch_private.sharing import ROLLBACK
 from torchdebug.training.recovery.rerun.rollback.collector import StateCollector
 from torchdebug.training.recovery.rerun.rollback.gradients import Gradients
 from torchdebug.training.recovery.rerun.rollback.journal import MISSING, are_identical
-from torchdebug.training.recovery.rerun.rollback.kinds import IMMUTABLE
+from torchdebug.training.recovery.rerun.rollback.kinds import IMMUTABLE, is_users_module
 from torchdebug.training.recovery.rerun.rollback.tensors import spell
-from torchdebug.training.recovery.rerun.usage import Usage
+from torchdebug.training.recovery.rerun.usage import Usage, reads_gradients_before_backward
 
 
 class Savepoint(StateCollector):
@@ -39,6 +40,7 @@ class Savepoint(StateCollector):
     ) -> None:
         super().__init__(snapshot=snapshot)
         self._namespace = namespace
+        self._usage = usage
         self._is_grad_enabled = torch.is_grad_enabled()
         self.add_variables(namespace, usage)
         self._outputs: dict[str, int] = {}
@@ -64,9 +66,20 @@ class Savepoint(StateCollector):
             yield from self._loader_refusals
             for label, _ in self.loaders:
                 yield f"the step may have drawn a batch from {spell(label)}"
+        for label, bar in self.bars:
+            # tqdm closes a bar when a loop over it ends. One that was disabled from the start has no clock.
+            if vars(bar).get("disable") and "start_t" in vars(bar):
+                yield f"the step may have drawn from the progress bar {spell(label)}"
+        for name in sorted(self.imports & sys.modules.keys()):
+            if id(sys.modules[name]) not in self.seen and is_users_module(name):
+                yield f"the step was the first to import {name}; import it before the loop"
         yield from self.tensors.why_not_restorable()
-        if not self.snapshot:
-            yield from self.gradients.why_not_restorable()
+        if self.snapshot:
+            return
+        yield from self.gradients.why_not_restorable()
+        reads_early = reads_gradients_before_backward(self._usage, self.functions)
+        if reads_early and self.gradients.has_lost_old_values():
+            yield "the step reads the gradients of an earlier step; --snapshot step keeps a copy"
 
     def roll_back(self) -> None:
         for name, identity in self._outputs.items():

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -44,11 +45,17 @@ class Tensors:
         self._graphs: list[tuple[Label, Tensor, object]] = []
         """Each copied tensor with its `grad_fn`, which a copy of its values cannot bring back."""
         self._lazy: list[tuple[Label, Tensor]] = []
+        self._unwatchable: list[Label] = []
+        """Tensors made under `inference_mode`, which have no version counter."""
+        self._without_gradient: list[Tensor] = []
+        """Tensors that required no gradient, such as a batch. The step may ask for one."""
         self._weights: list[tuple[Tensor, bool, bool]] = []
         """Each with whether it required a gradient, and whether it had hooks."""
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._data_aliases: dict[int, Tensor] = {}
         self._written_through_data: set[int] = set()
+        self._given_other_data: set[int] = set()
+        """Copied tensors whose `.data` was assigned. Their memory may now be another tensor's too."""
 
     def add(self, label: Label, tensor: Tensor, *, is_buffer: bool) -> None:
         """Save a weight now. Any other tensor waits for `save_added`."""
@@ -56,6 +63,8 @@ class Tensors:
             self._lazy.append((label, tensor))
         elif not is_weight(tensor):
             self._added.append((label, tensor, is_buffer))
+            if not tensor.requires_grad:
+                self._without_gradient.append(tensor)
         else:
             self._weights.append((tensor, tensor.requires_grad, bool(hooks_of(tensor))))
             if self._snapshot:
@@ -89,7 +98,11 @@ class Tensors:
             self._copy(label, tensor)
 
     def watch(self, label: Label, tensor: Tensor) -> None:
-        if not tensor.is_inference() and id(tensor) not in self._copies:
+        if id(tensor) in self._copies:
+            return
+        if tensor.is_inference():
+            self._unwatchable.append(label)
+        else:
             self._watched[id(tensor)] = (label, tensor, version(tensor))
 
     def data_taken(self, tensor: Tensor, data: Tensor) -> None:
@@ -103,6 +116,8 @@ class Tensors:
         is_moved = data is tensor or data.device != tensor.device
         if id(tensor) in self._watched and not is_moved:
             self._written_through_data.add(id(tensor))
+        if id(tensor) in self._copies and not is_moved:
+            self._given_other_data.add(id(tensor))
 
     def why_not_restorable(self) -> Iterator[str]:
         for label, tensor, old_version in self._watched.values():
@@ -111,6 +126,8 @@ class Tensors:
                 yield f"{spell(label)} was overwritten in place; {way_out}"
             elif self.may_meet_numpy and _is_shared_with_numpy(tensor):
                 yield f"{spell(label)} shares its memory with NumPy, which may have changed it"
+        for label in self._unwatchable:
+            yield f"{spell(label)} was made under inference_mode, which hides a write to it; use no_grad"
         for label, tensor, node in self._graphs:
             if tensor.grad_fn not in (node, None):  # If it was detached, the retry detaches it again.
                 yield f"{spell(label)} was joined to the step's graph in place; add .item() to it"
@@ -124,13 +141,14 @@ class Tensors:
                 weight.requires_grad = requires_grad
             if not had_hooks:
                 hooks_of(weight).clear()
+        for tensor in self._without_gradient:
+            if tensor.requires_grad and tensor.is_leaf:
+                tensor.requires_grad = False
+                tensor.grad = None
         with unobserved():
             for tensor, copy in reversed(self._copies.values()):
-                data = DATA.__get__(tensor)
-                if data.shape == copy.shape and data.dtype == copy.dtype:
-                    data.copy_(copy)
-                else:
-                    DATA.__set__(tensor, copy.to(tensor.device, copy=True))
+                with torch.inference_mode() if tensor.is_inference() else nullcontext():
+                    self._put_back(tensor, copy)
             for weight, gradient in self._gradients:
                 if gradient is None:
                     weight.grad = None
@@ -159,6 +177,13 @@ class Tensors:
             self._copies[id(tensor)] = (tensor, copy)
             self._graphs.append((label, tensor, tensor.grad_fn))
 
+    def _put_back(self, tensor: Tensor, copy: Tensor) -> None:
+        data = DATA.__get__(tensor)
+        if id(tensor) in self._given_other_data or data.shape != copy.shape or data.dtype != copy.dtype:
+            DATA.__set__(tensor, copy.to(tensor.device, copy=True))
+        else:
+            data.copy_(copy)
+
     def _is_written_through_data(self, tensor: Tensor) -> bool:
         alias = self._data_aliases.get(id(tensor))
         return id(tensor) in self._written_through_data or (alias is not None and version(alias) > 0)
@@ -171,7 +196,7 @@ def is_weight(tensor: Tensor) -> bool:
 def _is_copyable(tensor: Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
-    if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_inference() or 0 in tensor.stride():
+    if has_own_dispatch(tensor) or tensor.is_meta or 0 in tensor.stride():
         return False
     return tensor.untyped_storage().nbytes() >= tensor.nbytes  # FSDP frees the storage under its weights.
 
