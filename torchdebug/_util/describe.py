@@ -103,7 +103,8 @@ def _values(tensor: torch.Tensor) -> Values | None:
 
 
 def _read(tensor: torch.Tensor) -> Values:
-    ends: list[Any] = []
+    """Find the finite range, and count NaNs and infinities, copying one chunk at a time to the host."""
+    extremes: list[Any] = []
     nans = 0
     infinities = 0
     for view in chunks(sample_of(tensor, MOST_ELEMENTS_READ)):
@@ -116,9 +117,9 @@ def _read(tensor: torch.Tensor) -> Values:
             if not chunk.numel():
                 continue
             low, high = torch.aminmax(chunk)
-        ends += [low.item(), high.item()]
+        extremes += [low.item(), high.item()]
     sampled = tensor.numel() > MOST_ELEMENTS_READ
-    return Values(min(ends, default=None), max(ends, default=None), nans, infinities, sampled)
+    return Values(min(extremes, default=None), max(extremes, default=None), nans, infinities, sampled)
 
 
 def _comparable(chunk: torch.Tensor) -> torch.Tensor:

@@ -148,10 +148,11 @@ class Tracer:
         self._time += 1
         if len(self._operations) >= _MOST_NODES:
             self._forget_earlier_operations()
-        # A write in place makes two nodes: before it, with a clone to save, or after it, on a view.
-        maker = _Operation(site, self._time) if site.operation == "clone" else self._last_write
-        if maker and self._operation(number - 1) is None:
-            self._operations[number - 1] = maker
+        # A write in place can make two nodes, and we see only the number of the second. The first belongs to
+        # this line if autograd is cloning the old value to save it, and otherwise to the write just before.
+        skipped = _Operation(site, self._time) if site.operation == "clone" else self._last_write
+        if skipped and self._operation(number - 1) is None:
+            self._operations[number - 1] = skipped
         # Operations that make no node see the number of the last one that did.
         if self._operation(number) is None:
             self._operations[number] = _Operation(site, self._time)
@@ -173,12 +174,12 @@ class Tracer:
         if backward_id() != NOT_IN_BACKWARD:  # A reentrant checkpoint made this graph, so it has no sites.
             yield
             return
-        is_finite = self._origins.see_losses(backward.roots)
+        are_losses_finite = self._origins.see_losses(backward.roots)
         handles = []
         for node in walk(node_of(root) for root in backward.roots if is_tensor(root)):
             key = (node_name(node), age_of(node))
             handles.append(node.register_prehook(partial(self._node_starts, key)))
-            if is_finite:
+            if are_losses_finite:
                 handles.append(node.register_hook(partial(self._node_ends, key)))
         self._running = None
         try:
@@ -206,6 +207,7 @@ class Tracer:
         if (operation := self._operation(number)) is None:
             return
         message = plain_message(error)
+        # Torch gives only the shape of the overwritten tensor. Blame the first write after the save.
         suspects = [writes for shape, writes in operation.touched if f"{list(shape)}]" in message]
         later = {time: site for writes in suspects for time, site in writes if time > operation.time}
         # Only top-level frames: reading the locals of a function that goes on running would pin them.

@@ -33,7 +33,7 @@ _SURVEY_SECONDS = 1.0
 _LEAST_RATE = KIB
 _LEAST_UNEXPLAINED_RATE = 64 * KIB
 _LEAST_UNEXPLAINED_SAMPLES = 16
-_SCALAR = 64
+_SCALAR = 64  # A tensor of up to this many bytes counts as a number, such as a loss.
 _BLOCK = 512  # What a GPU's allocator gives even to a scalar.
 _NODE = 540  # The host memory of an autograd node, measured as an average over a transformer layer.
 _LEAST_SAMPLES_IF_CUT_SHORT = 8
@@ -84,17 +84,19 @@ class LeakWatch:
         """Note the memory at the end of a step. Steps count from 1, and some may be skipped."""
         # A leak in a function's local vanishes on return, before its last step ends. Remember the trend from
         # before that fall. A second fall means that the function is an epoch, which cleans up after itself.
-        has_fallen = self._suspects_a_local() and 2 * allocated < self._first.allocated + self._last.allocated
+        halfway_up = (self._first.allocated + self._last.allocated) / 2
+        has_fallen = self._suspects_a_local() and allocated < halfway_up
         self._before_fall = (self._last, self._rise()) if has_fallen and not self._has_fallen else None
         self._has_fallen |= has_fallen
         self._last = StepEnd(step, allocated, next_number())
         self._trend.add(self._last)
         count = self._trend.count
+        is_power_of_two = count.bit_count() == 1
         if count == 1:
             self._first = self._last
             self._baseline = self._survey(None, Deadline(_SURVEY_SECONDS))
             self._extended = {name for frame in _stack() for name in _extended_in(frame.f_code)}
-        elif count.bit_count() == 1 and (count == 8 or self._suspect or self._rise()):
+        elif is_power_of_two and (count == 8 or self._suspect or self._rise()):
             self._investigate(None, keep_suspect=False)
 
     def verdict(
@@ -148,6 +150,7 @@ class LeakWatch:
         return recorded * max(1, nodes_by_now / nodes) if nodes else recorded
 
     def _investigate(self, error: BaseException | None, keep_suspect: bool) -> None:
+        """Survey the variables and choose the suspect. With `keep_suspect`, finding none keeps the last."""
         deadline = Deadline(_SURVEY_SECONDS)
         survey = self._survey(error, deadline)
         rise = self._rise()
@@ -191,6 +194,7 @@ class LeakWatch:
             if added >= 2:
                 accumulates = growth > _SCALAR * added
             else:  # One tensor that got larger: either `torch.cat` extends it, or it is only a batch.
+                # Has it grown about as fast as the number of steps, or faster?
                 in_proportion = 0 < before.size * self._last.step <= 1.2 * held.size * self._first.step
                 # An attribute may be extended by a method, whose code is not on the stack.
                 words = re.findall(r"\w+", variable.name)
@@ -260,6 +264,7 @@ def _preference(variable: _Variable) -> float:
 
 
 def _footprint(survey: dict[_Variable, _Held]) -> int:
+    """Return the bytes that whole variables hold. Parts such as `history[0]` would count twice."""
     whole = (held for variable, held in survey.items() if variable.name.isidentifier())
     return sum(held.size + _BLOCK * held.storages for held in whole)
 

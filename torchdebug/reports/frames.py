@@ -18,9 +18,9 @@ _COLUMNS: dict[Kind, tuple[str, ...]] = {
     "Containers of tensors": ("container", "size", "holds"),
     "Other": ("value",),
 }
-_NUMBERS = ("size", "parameters", "state", "batch size", "workers")
+_RIGHT_ALIGNED = ("size", "parameters", "state", "batch size", "workers")
 
-_ALWAYS_LISTED = 15
+_FRAMES_AT_EACH_END = 15
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class VariablesReport(Report):
         parts: list[Part] = []
         for group in self.groups:
             rows = [(variable.name, *variable.cells) for variable in group.variables]
-            parts += [Heading(group.kind), Table(("name", *_COLUMNS[group.kind]), rows, _NUMBERS)]
+            parts += [Heading(group.kind), Table(("name", *_COLUMNS[group.kind]), rows, _RIGHT_ALIGNED)]
             if group.left_out:
                 parts.append(Text(f"Not shown: {listed(group.left_out, most=20)}.", "muted"))
         if self.definitions:
@@ -95,7 +95,7 @@ class StackReport(Report):
 
         def is_listed(frame: FrameInfo) -> bool:
             from_an_end = min(frame.number - frames[0].number, frames[-1].number - frame.number)
-            return from_an_end < _ALWAYS_LISTED or abs(frame.number - self.selected) <= 2
+            return from_an_end < _FRAMES_AT_EACH_END or abs(frame.number - self.selected) <= 2
 
         rows: list[list[str | Text]] = []
         for shown, run in groupby(frames, is_listed):

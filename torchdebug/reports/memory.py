@@ -11,7 +11,7 @@ _MOST_ROWS = 15
 
 
 class Role(StrEnum):
-    """What a storage is for. One that has several roles counts as the first."""
+    """What a storage is for. One that has several roles counts under the one that is listed first here."""
 
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
@@ -39,6 +39,7 @@ class Holder:
         return sum(size for _, size in self.sizes)
 
     def remarks(self) -> str:
+        """Return the table's "what" column."""
         what = {Role.GRAPHS: "tensors saved by its graph", Role.OTHER: "tensors"}
         first_role, _ = self.sizes[0]
         if len(self.sizes) > 1:
@@ -57,6 +58,8 @@ class Holder:
 
 @dataclass(frozen=True)
 class DeviceMemory:
+    """The figures of one device, in bytes, and the variables that hold its memory."""
+
     device: str
     capacity: int
     other_processes: int
@@ -179,6 +182,7 @@ class Release(Report):
     """What came back when a failed cell's frames or cached outputs were let go."""
 
     released: tuple[str, ...]
+    """What was let go, in words."""
     devices: tuple[DeviceReset, ...]
     still_held: tuple[tuple[str, int], ...]
     """The largest holders that were left alone, and their sizes."""
@@ -202,8 +206,11 @@ class Release(Report):
 
 @dataclass(frozen=True)
 class AllocatorChange(Report):
+    """A change to the settings of the CUDA allocator."""
+
     changed: str
     kept: str
+    """The earlier settings that still apply. Both are written as in PYTORCH_CUDA_ALLOC_CONF."""
     at_run_time: bool
     """Whether torch's setter was used, rather than the environment alone."""
 

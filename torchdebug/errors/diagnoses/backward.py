@@ -253,7 +253,8 @@ def _parameter(failure: Failure, backward: FailedBackward) -> str | None:
     """Return the name of the parameter that was overwritten, if it was one."""
     if backward.overwritten is None or backward.nearby is None:
         return None
-    held = backward.overwritten[1].held
+    _, saved = backward.overwritten
+    held = saved.held
     module = module_at(backward.nearby.model, backward.nearby.path)
     assert module is not None
     for tensor in tensors_of(module).values():
@@ -287,7 +288,8 @@ def _writes_near(nearby: Layer) -> list[str]:
 
 
 def _is_write(statement: ast.stmt) -> bool:
-    if hasattr(statement, "body"):
+    """Return whether the statement writes in place: `a += b`, `a[i] = b`, `out=`, `inplace=` or `add_()`."""
+    if hasattr(statement, "body"):  # The statements inside an `if` or a loop are judged by themselves.
         return False
     return isinstance(statement, ast.AugAssign) or any(
         (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))

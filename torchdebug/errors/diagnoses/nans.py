@@ -36,9 +36,12 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         yield from _traced(failure, found)
         if in_data:
             yield in_data
-    elif failure.backward and not in_data:
+        return
+    if failure.backward and not in_data:
         yield from backward.failed_operation(failure)
-    elif (weights := list(_parameters_with_nans(failure))) or in_data:
+        return
+    weights = list(_parameters_with_nans(failure))
+    if weights or in_data:
         if in_data:
             yield in_data
         if weights:
@@ -126,8 +129,8 @@ def _bad_batch(failure: Failure, found: NonFinite[Location] | None) -> str | Non
         if values is None or not shape_of(tensor):
             continue
         if values.nans:  # Data may hold NaNs that are masked out, so they must match those of the error.
-            is_first_saved = not found or found.nans in (0, values.nans)
-            is_at_fault = is_first_saved or any(tensor is each for each in failure.with_nans)
+            count_matches = not found or not found.nans or found.nans == values.nans
+            is_at_fault = count_matches or any(tensor is each for each in failure.with_nans)
         else:  # A mask holds infinities on purpose.
             is_at_fault = values.infinities > 0 and "mask" not in name
         if is_at_fault:
@@ -154,6 +157,6 @@ def _data(failure: Failure) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in values.items():
             binding = last_binding(place.scope, name, frame.line)
             sources = values_in([binding.value], scope) if isinstance(binding, ast.Assign) else {}
-            if not any(map(is_module, sources.values())):
+            if not any(map(is_module, sources.values())):  # What a module has returned is not data.
                 tensors = tensors_among({name: value}).items()
                 yield from (pair for pair in tensors if not describe_tensor(pair[1]).requires_grad)

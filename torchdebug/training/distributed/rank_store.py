@@ -33,6 +33,7 @@ class RankStore:
     def __init__(self, store: "dist.Store") -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
+        # Each rank counts its own runs, so all arrive at the same prefix without waiting for each other.
         run = store.add(f"torchdebug/runs/{self.rank}", 1)
         self.client = dist.PrefixStore(f"torchdebug/run/{run}", store)
         self.known_fault: Fault | None = None
@@ -81,5 +82,6 @@ class RankStore:
         return decisions
 
     def _error(self, fault: str) -> PeerFailedError:
-        known = self.known_fault = Fault(*json.loads(fault))
+        known = Fault(*json.loads(fault))
+        self.known_fault = known
         return PeerFailedError(f"rank {known.rank} {known.what}", known.rank)

@@ -1,4 +1,7 @@
-"""Runs the body of each of the user's loops, and runs it again where a retry, a split or `--compare` asks."""
+"""Runs the body of each of the user's loops, and runs it again where a retry, a split or `--compare` asks.
+
+A *unit* is such a body. An *execution* is one iteration of it, and an *attempt* is one try at that iteration.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -231,7 +234,7 @@ class RetryRunner(Actor):
         return None
 
     def _wait_for_ranks(self, execution: UnitExecution) -> PeerOutOfMemory | None:
-        """No rank leaves a step that another may yet have to take back."""
+        """Wait until all ranks have ended the step. If one ran out of memory, return that signal."""
         try:
             if execution.iteration.is_step and not execution.iteration.has_inner_training:
                 self._ranks.vote(votes.END_OF_STEP)
@@ -240,6 +243,7 @@ class RetryRunner(Actor):
         return None
 
     def _fail(self, execution: UnitExecution, error: BaseException) -> Callable[[], None] | None:
+        """Return what prepares another attempt after `error`, or None if this execution will not retry."""
         restore_message(error, last_failure())
         if execution.split:
             execution.split.return_gradients()
@@ -276,7 +280,10 @@ class RetryRunner(Actor):
 
 
 class _Attempt:
-    """A class and not a generator, which would add its frames to the user's traceback."""
+    """The context manager around an attempt. It swallows the error if another attempt is to follow.
+
+    It is a class because a generator would add its frames to the user's traceback.
+    """
 
     def __init__(self, runner: RetryRunner, execution: UnitExecution) -> None:
         self._runner = runner

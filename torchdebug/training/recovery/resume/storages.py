@@ -21,8 +21,12 @@ from torchdebug.memory.tracker import TrackingMeter
 from torchdebug.recompute.saved import plain_storage
 from torchdebug.training.state import RunState
 
-# In the order in which they move.
-KINDS = STATE, OTHER, GRADIENTS, WEIGHTS = "optimizer state", "activations or data", "gradients", "weights"
+STATE = "optimizer state"
+OTHER = "activations or data"
+GRADIENTS = "gradients"
+WEIGHTS = "weights"
+KINDS = (STATE, OTHER, GRADIENTS, WEIGHTS)
+"""In the order in which they move."""
 
 _LEAST_ON_CPU = 4 * KIB
 _LEAST_ON_GPU = 64 * KIB
@@ -68,7 +72,7 @@ class Storages:
 
     @cached_property
     def allowance(self) -> int:
-        """The most bytes that may be on the host."""
+        """The most bytes that may move: `--host-limit`, or a rank's share of half the host's free memory."""
         if unavailable(MOVING):
             return 0
         if (limit := self._state.options.host_limit) is not None:
@@ -113,10 +117,12 @@ class Storages:
                 continue
             if storage.nbytes() >= least and moved.is_movable(storage):
                 kind = kinds.get(key, OTHER)
-                # Backward needs the oldest activation last. The rest is used in a cycle: the newest last.
-                rank = key in recent, KINDS.index(kind), order if kind == OTHER else -order
-                found[rank] = kind, storage
-        return [found[rank] for rank in sorted(found)]
+                # Move first what is needed last. Among activations that is the oldest, as backward runs in
+                # reverse. The other kinds are used in a cycle, so there it is the one just used.
+                order_in_kind = order if kind == OTHER else -order
+                sort_key = (key in recent, KINDS.index(kind), order_in_kind)
+                found[sort_key] = (kind, storage)
+        return [found[sort_key] for sort_key in sorted(found)]
 
     def move_to_host(self, storage: UntypedStorage) -> None:
         moved.move_to_host(storage)
@@ -139,7 +145,7 @@ class Storages:
                 room -= storage.nbytes()
 
     def take_census(self) -> None:
-        """Enter the tensors from before operators were watched, as the oldest."""
+        """Add the tensors that were made before operators were watched. They count as the oldest."""
         if self._has_census:
             return
         self._has_census = True
