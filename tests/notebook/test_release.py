@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchdebug._util.sizes import MIB
-from torchdebug.notebook.release import is_debugging
+from torchdebug.notebook.cell_effects import only_looks
 
 SETUP = """
 import torch, weakref
@@ -68,6 +68,45 @@ def test_other_errors_keep_their_frames(notebook, how):
     assert not is_held(notebook)
 
 
+@pytest.mark.parametrize("cell", ["%debug_shel", "x = (", "activations.shape", "print(torch.float32)"])
+def test_a_cell_that_looks_or_cannot_run_leaves_the_post_mortem_whole(notebook, cell):
+    notebook.attempt("fail(out_of_memory)")
+    assert "Released" not in notebook.attempt(cell).text
+    assert notebook.run("%%debug_shell 1\nactivations.numel()").value == 64 * MIB
+    notebook.run("%%train_step\nfreed = alive() is None")
+    assert notebook["freed"]
+
+
+SMALL_FAILURE = """
+model = torch.nn.Linear(2048, 2048)
+alive = weakref.ref(model.weight)
+def step(model, x):
+    out_of_memory()
+step(model, torch.ones(3))
+"""
+
+
+def test_frames_that_hold_little_of_their_own_stay(notebook):
+    notebook.attempt(SMALL_FAILURE)
+    assert notebook.run("other = block(32)").text == ""
+    assert notebook.run("%%debug_shell step\nx.shape").value == (3,)
+    notebook.attempt("block('a newer error')")
+    assert "TypeError" in notebook.run("%debug_shell").text
+
+
+@pytest.mark.parametrize("cell", ["del model", "model = None", "%%time\nmodel = torch.nn.ReLU()"])
+def test_a_model_is_freed_in_the_cell_that_drops_it(notebook, cell):
+    notebook.attempt(SMALL_FAILURE)
+    assert "Released the failed" in notebook.run(f"{cell}\nfreed = alive() is None").text
+    assert notebook["freed"]
+
+
+def test_a_model_that_is_dropped_indirectly_is_freed_after_that_cell(notebook):
+    notebook.attempt(SMALL_FAILURE)
+    assert "16.0 MiB came back" in notebook.run("globals().pop('model');").text
+    assert not is_held(notebook)
+
+
 def test_descriptions_outlive_the_tensors(notebook):
     notebook.attempt("fail(out_of_memory)")
     notebook.attempt("%%debug_shell 1\nactivations.no_such_thing")
@@ -122,14 +161,29 @@ def test_frames_that_the_debugger_has_seen_are_released(notebook, monkeypatch):
         ("debug", True),
         ("# only a note", True),
         ("torchdebug.post_mortem()", True),
-        ("%memory\ntrain()", False),
-        ("%memory_profiler", False),
+        ("%debug_shel", True),
+        ("%%trainstep\nblock(1)", True),
+        ("block(1", True),
+        ("blokc(1)", True),
+        ("block?", True),
+        ("!nvidia-smi", True),
+        ("shape = batch['x'].size(0)\nprint(f'{shape}')", True),
+        ("for name, p in torch.nn.named_parameters():\n    print(name, p.grad.norm().item())", True),
+        ("%memory\nblock(1)", False),
+        ("block(1)\n%debug_shel", False),
+        ("print(block(1))", False),
+        ("from os import getcwd\ngetcwd()", False),
+        ("!python train.py", False),
+        ("%time block(1)", False),
+        ("%run train.py", False),
+        ("del block", False),
+        ("torch.cuda.empty_cache()", False),
         ("debug = True", False),
         ("%%train_step\nloss.backward()", False),
     ],
 )
-def test_what_counts_as_a_debugging_command(notebook, cell, expected):
-    assert is_debugging(cell, notebook.shell) is expected
+def test_which_cells_only_look(notebook, cell, expected):
+    assert only_looks(cell, notebook.shell) is expected
 
 
 def test_release_drops_only_what_the_output_cache_alone_holds(notebook):
@@ -161,5 +215,5 @@ def test_a_gpu_returns_to_what_the_variables_hold(notebook):
     before = torch.cuda.memory_allocated()
     assert isinstance(notebook.attempt("train()").error, torch.OutOfMemoryError)
     assert torch.cuda.memory_allocated() > before + 1500 * MIB
-    assert "GiB came back on cuda:0" in notebook.run("now = torch.cuda.memory_allocated()").text
+    assert "GiB came back on cuda:0" in notebook.run("size = 8\nnow = torch.cuda.memory_allocated()").text
     assert notebook["now"] == before

@@ -61,6 +61,13 @@ def test_other_errors_look_the_same_under_the_training_magic(notebook, model, so
     assert re.findall(r"-+> \d.*", under) == re.findall(r"-+> \d.*", plain)
 
 
+def test_an_interrupt_in_training_is_folded_and_offers_the_post_mortem(notebook, model):
+    notebook.run("def stop(*_):\n    raise KeyboardInterrupt\nmodel.head[1].register_forward_hook(stop)")
+    text = notebook.attempt("model(torch.ones(2, 3))").text
+    assert "frames in torch" in text and "_call_impl" not in text
+    assert text.strip().endswith("%debug_shell shows its frames and their tensors.")
+
+
 def test_rewriting_a_cell_leaves_the_nodes_that_all_syntax_trees_share(notebook):
     notebook.run("%%train_step\nfor i in range(2):\n    try: x = next(iter([i + 1]))\n    except: pass")
     shared = [node for node in ast.walk(ast.parse("x = y + 1")) if not node._fields]

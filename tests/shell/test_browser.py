@@ -24,6 +24,9 @@ def test_the_inspector_in_jupyterlab(tmp_path):
         expect(table).not_to_contain_text("float32[4, 512] cpu")
         inspector.locator("option", has_text="hidden").click()
         expect(inspector.locator("img[alt^='hidden']")).to_be_visible()
+        for name in ("self: Net", "self.features: Conv2d", "self.features.weight"):
+            inspector.locator("option", has_text=name).click()
+        expect(inspector.locator("img[alt^='self.features.weight']")).to_be_visible()
 
         lab.page.set_viewport_size({"width": 700, "height": 1600})
         tensors, output = inspector.locator("select").last.bounding_box(), table.bounding_box()

@@ -139,6 +139,25 @@ def test_the_inspector_does_not_block_and_answers_clicks(kernel):
     assert kernel.run("gc.collect(); sys.watched() is None").text == "True"
 
 
+def test_the_inspector_of_a_pause_opens_modules_and_says_when_the_run_has_gone_on(kernel):
+    reply = kernel.run(
+        "%%train_step --break 1\nnet = nn.Sequential(nn.Linear(2, 2))\nnet(torch.ones(2)).sum().backward()\n"
+        "torch.optim.SGD(net.parameters()).step()"
+    )
+    assert "Paused in step 1" in reply.text
+    reply = kernel.run("%debug_shell")
+    _, tensors = lists_in(reply)
+    states = [each["data"].get("state", {}) for each in reply.of("comm_msg") if each["comm_id"] == tensors]
+    [labels] = [state["_options_labels"] for state in states if "_options_labels" in state]
+    assert "net.0: Linear" in str(
+        kernel.click(tensors, labels.index("▸ net: Sequential, 2 tensors")).messages
+    )
+    assert "net.0.weight.grad" in str(kernel.click(tensors, 1).of("comm_msg"))
+    assert "net.0: Linear" in str(kernel.click(tensors, 0).of("comm_msg"))
+    text = str(kernel.run("%resume").of("comm_msg"))
+    assert "no longer paused here" in text and "last error" not in text
+
+
 def test_the_inspector_outlives_a_release(kernel):
     kernel.run("model(images)")
     frames, _ = lists_in(kernel.run("%debug_shell"))

@@ -85,8 +85,7 @@ def test_sentences(notebook):
     assert notebook.run("%%debug_shell\n1").text == "There is no error to look at yet.\n"
     notebook.attempt(MODEL + "model(images)")
     assert notebook.run("%debug_shell tail").text == (
-        "There is no frame 'tail' in this error. "
-        "Choose a number from 0 to 3, or a module path: (root), head and head.1.\n"
+        "There is no frame 'tail'. Choose a number from 0 to 3, or a module path: (root), head and head.1.\n"
     )
     assert "There is no frame '4'" in notebook.run("%%debug_shell 4\n1").text
     assert "FRAME" in notebook.run("%debug_shell -h").text
@@ -237,7 +236,7 @@ def test_running_out_of_memory_then_moving_on_leaves_descriptions(notebook):
     notebook.attempt("""
         import torch
         def step():
-            activation = torch.ones(7, 9)
+            activation = torch.ones(7000, 900)
             torch.empty(1 << 50, dtype=torch.uint8)
         step()
     """)
@@ -247,7 +246,7 @@ def test_running_out_of_memory_then_moving_on_leaves_descriptions(notebook):
     notebook.run("pass")
     gc.collect()
     assert activation() is None
-    assert "float32[7, 9] cpu" in notebook.run("%debug_shell").text
+    assert "float32[7000, 900] cpu" in notebook.run("%debug_shell").text
 
 
 def test_a_newer_error_frees_the_old_one(notebook):

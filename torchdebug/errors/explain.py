@@ -29,7 +29,8 @@ def explain(exc: BaseException) -> ErrorReport:
     # Walking a large model starts full collections, which take longer than the walk itself.
     with collector_paused():
         failure = Failure(exc)
-        causes, blamed = diagnose(failure)
+        # An interrupt has no cause in the code.
+        causes, blamed = diagnose(failure) if isinstance(exc, Exception) else ((), None)
         calls, module = _call_stack(failure, blamed)
         return ErrorReport(exceptions_of(exc, failure), calls, module, causes, failure.run)
 

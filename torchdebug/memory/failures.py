@@ -3,27 +3,54 @@
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 from torchdebug._util.interpreter import LOCALS_ARE_A_COPY, is_function
 from torchdebug._util.oom import chain, out_of_memory
+from torchdebug.memory.scopes import RootSet, Tier, scopes_of
 from torchdebug.reports.error import RunContext
 
 _TRAINING_PACKAGES = ("torch.nn.", "torch.autograd.", "torch.optim.", "torch.utils.data.")
+_SECONDS = 1.0
 
 
 def should_release(error: BaseException) -> bool:
     """Whether `error` is, or comes from, running out of memory or an interrupt during training."""
     if "torch" not in sys.modules:
         return False
+    return any(map(out_of_memory, _links(error))) or is_interrupted_training(error)
+
+
+def is_interrupted_training(error: BaseException) -> bool:
+    """Whether `error` is, or comes from, an interrupt during training."""
     links = list(_links(error))
-    if any(map(out_of_memory, links)):
-        return True
-    if not any(isinstance(link, KeyboardInterrupt) for link in links):
+    if "torch" not in sys.modules or not any(isinstance(link, KeyboardInterrupt) for link in links):
         return False
     return any(RunContext.of(link) or any(map(_is_training, _frames(link))) for link in links)
+
+
+def held_only_by(
+    errors: Sequence[BaseException], namespace: Mapping[str, Any], replaced: Collection[str]
+) -> int | None:
+    """Return the bytes that the errors' frames keep alive and no variable does, other than those `replaced`.
+
+    Return None if the search takes too long.
+    """
+    from torchdebug.memory.census import Deadline
+    from torchdebug.memory.holders import Attribution
+
+    variables, *outputs = scopes_of(namespace)
+    staying = {name: value for name, value in variables.variables.items() if name not in replaced}
+    frames = RootSet({"the frames": list(errors)}, Tier.TRACEBACK)
+    deadline = Deadline(_SECONDS)
+    holdings = Attribution([replace(variables, variables=staying), *outputs, frames], deadline).holdings
+    if deadline.was_hit:
+        return None
+    return sum(holding.sizes.total() for (who, _), holding in holdings.items() if who.tier is Tier.TRACEBACK)
 
 
 def clear_frames(error: BaseException) -> None:

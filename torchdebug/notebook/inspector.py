@@ -3,20 +3,21 @@
 from typing import Any
 
 import ipywidgets
-import torch
 from IPython.display import display
 
-from torchdebug._util.describe import describe_tensor
+from torchdebug._util.describe import is_tensor
 from torchdebug._util.text import printable
+from torchdebug.notebook.pause_magic import RunPaused
 from torchdebug.reports.frames import FrameInfo
 from torchdebug.reports.html import to_html
-from torchdebug.reports.parts import Part, Picture, PlainReport, Text
+from torchdebug.reports.parts import Picture, PlainReport, Text
 from torchdebug.reports.tensor_plot import TensorPlot
-from torchdebug.shell.helpers import plot_tensor, reachable_tensors
+from torchdebug.shell.helpers import plot_tensor
 from torchdebug.shell.session import Session
+from torchdebug.shell.tensor_list import TensorList, list_tensors
 
-_MOST_TENSORS = 200
-_MOST_ROWS = 8
+_BACK = ".."
+_ROWS = 8
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _HINT = "Start a cell with %%debug_shell to run it in this frame."
 
@@ -30,25 +31,27 @@ class Inspector:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._is_of_a_pause = isinstance(session.error, RunPaused)
+        self._opened: list[str] = []
+        """The names of the rows that lead to what the list of tensors shows."""
         frames = session.stack.frames
         layout = {"flex": "1 1 26em", "width": "auto", "max_width": "34em"}
-        rows = max(min(len(frames), _MOST_ROWS), 4)
         self._frames = ipywidgets.Select(
             options=[(_label(frame), frame.number) for frame in frames],
             value=session.selected,
-            rows=rows,
+            rows=_ROWS,
             description="Frame",
             layout=layout,
         )
-        self._tensors = ipywidgets.Select(rows=rows, description="Tensor", layout=layout)
+        self._tensors = ipywidgets.Select(rows=_ROWS, description="Tensor", layout=layout)
         self._stack = ipywidgets.HTML()
         self._plot = ipywidgets.HTML()
         self._table = ipywidgets.HTML()
+        self._tensors.observe(self._pick_tensor, "value")
         self._list_tensors()
         lists = ipywidgets.HBox([self._frames, self._tensors], layout={"flex_flow": "row wrap"})
         self._box = ipywidgets.VBox([self._stack, lists, self._plot, self._table])
         self._frames.observe(self._pick_frame, "value")
-        self._tensors.observe(self._pick_tensor, "value")
         session.on_letting_go.append(self._let_go)
 
     def show(self) -> None:
@@ -74,40 +77,51 @@ class Inspector:
         if self._session.is_closed or self._frames.value is None:
             return
         self._session.selected = self._frames.value
+        self._opened.clear()
         self._list_tensors()
         self._draw()
 
     def _pick_tensor(self, change: Any) -> None:
         name = self._tensors.value
-        tensor = None if name is None else self._reachable().get(name)
-        parts: list[Part] = []
-        if tensor is not None:
-            plot = plot_tensor(tensor, name)
-            parts += [Picture(plot.png(), plot.title)] if isinstance(plot, TensorPlot) else plot.parts()
-        self._plot.value = to_html(parts)
+        if name is None:
+            return
+        value = next((row.value for row in self._listed().rows if row.name == name), None)
+        if is_tensor(value):
+            plot = plot_tensor(value, name)
+            parts = [Picture(plot.png(), plot.title)] if isinstance(plot, TensorPlot) else plot.parts()
+            self._plot.value = to_html(parts)
+            return
+        if name == _BACK:
+            self._opened.pop()
+        else:
+            self._opened.append(name)
+        self._list_tensors()
 
     def _list_tensors(self) -> None:
-        tensors = self._reachable().items()
+        listed = self._listed()
+        options = [(printable(row.label), row.name) for row in listed.rows]
+        if self._opened:
+            options.insert(0, (printable(f"◂ back out of {self._opened[-1]}"), _BACK))
+        # ipywidgets picks the first of new options, which must not count as a click.
+        self._tensors.unobserve(self._pick_tensor, "value")
+        self._tensors.options = options
         self._tensors.value = None
-        self._tensors.options = [
-            (printable(f"{name}: {describe_tensor(each)}"), name) for name, each in tensors
-        ]
-        self._tensors.value = None  # ipywidgets 7 picks the first of new options.
+        self._tensors.observe(self._pick_tensor, "value")
+        self._plot.value = to_html([Text(listed.note, "warning")] if listed.note else [])
 
-    def _reachable(self) -> dict[str, torch.Tensor]:
-        """A frame's own tensors first, then those inside its modules and containers."""
-        variables = self._session.variables(self._frames.value)
-        found = [pair for name, value in variables.items() for pair in reachable_tensors(name, value)]
-        found.sort(key=lambda pair: pair[0] not in variables)
-        return dict(found[:_MOST_TENSORS])
+    def _listed(self) -> TensorList:
+        return list_tensors(self._session.variables(self._frames.value), self._opened)
 
     def _let_go(self) -> None:
         self._tensors.options = []
         self._tensors.disabled = True
         self._frames.disabled = self._session.is_closed
-        sentence = "The tensors were released to free their memory; only descriptions remain."
-        if self._session.is_closed:
+        if self._is_of_a_pause:
+            sentence = "The run is no longer paused here. Run %debug_shell again at its next pause."
+        elif self._session.is_closed:
             sentence = "This is no longer the last error. Run %debug_shell again for that one."
+        else:
+            sentence = "The tensors were released to free their memory; only descriptions remain."
         self._plot.value = to_html([Text(sentence, "muted")])
 
 

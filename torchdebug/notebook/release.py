@@ -1,28 +1,33 @@
-"""After running out of memory, keep the frames for a post-mortem, and release them when the user moves on."""
+"""After running out of memory or an interrupt, keep the frames for a post-mortem until their memory matters.
+
+It matters once a cell does more than look, and the frames alone keep much alive. That is measured before such
+a cell, leaving out the variables that it is about to replace, and again after it.
+"""
 
 import ast
-import re
 import sys
 import traceback
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
-from torchdebug.memory.failures import clear_frames, should_release
+from torchdebug._util.sizes import MIB
+from torchdebug.memory.failures import clear_frames, held_only_by, should_release
+from torchdebug.notebook.cell_effects import only_looks, replaced_by
 from torchdebug.notebook.settings import TorchDebug
+from torchdebug.reports.error import RunContext
 from torchdebug.shell.ipython_private import forget_last_error, forget_outputs
+from torchdebug.shell.last_error import SavedLastError
 
 if TYPE_CHECKING:
     from torchdebug.reports.memory import Release
 
-_COMMANDS = ("debug", "debug_shell", "replay", "memory", "tb")
-_DEBUGGING_LINE = re.compile(
-    rf"(\w+\s*=\s*)?%({'|'.join(_COMMANDS)})\b.*|%config\s+TorchDebug\b.*|(\w+\.)?post_mortem\(.*"
-)
+_LEAST_RELEASED = 8 * MIB
 
 _failures: dict[InteractiveShell, list[BaseException]] = {}
-"""For each shell, the errors whose frames will be released before its next ordinary cell."""
+"""For each shell, the errors whose frames will be released once their memory matters."""
 
 
 class _Interrupt(ast.NodeTransformer):
@@ -32,42 +37,83 @@ class _Interrupt(ast.NodeTransformer):
         return ast.parse("raise KeyboardInterrupt")
 
 
-def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> None:
-    failures = _failures[shell] = []
-    undo.callback(_failures.pop, shell)
-    interrupt = _Interrupt()
+class _Keeper:
+    """Follows one shell's cells, and decides when to release the frames in `failures`."""
 
-    def after_cell(result: ExecutionResult | None) -> None:
-        if interrupt in shell.ast_transformers:
-            shell.ast_transformers.remove(interrupt)
-        if not settings.release_frames:
+    def __init__(self, shell: InteractiveShell, settings: TorchDebug, failures: list[BaseException]) -> None:
+        self._shell = shell
+        self._settings = settings
+        self._failures = failures
+        self._interrupt = _Interrupt()
+        self._is_working = False
+        """Whether the running cell does more than look."""
+        self._saved: SavedLastError | None = None
+        """While a cell only looks: the last error, to put back if that cell fails."""
+
+    def before_cell(self, info: ExecutionInfo) -> None:
+        if not self._settings.release_frames:
+            self._failures.clear()
+        if not self._failures or _is_inside_a_cell():
+            return
+        cell = info.raw_cell or ""
+        # An editor's own requests, such as VS Code's completions, are executions without history.
+        is_an_editors = hasattr(self._shell, "kernel") and not info.store_history
+        if is_an_editors or only_looks(cell, self._shell):
+            self._saved = SavedLastError()
+            return
+        self._is_working = True
+        try:
+            self._release_if_large(replaced_by(cell, self._shell))
+        except KeyboardInterrupt:
+            self._shell.ast_transformers.append(self._interrupt)
+
+    def after_cell(self, result: ExecutionResult | None) -> None:
+        if self._interrupt in self._shell.ast_transformers:
+            self._shell.ast_transformers.remove(self._interrupt)
+        if _is_inside_a_cell():
             return
         raised = result.error_in_exec if result else None
-        # A debugging command that fails can hold the same tensors in its own frames.
-        if raised is not None and (failures or should_release(raised)):
-            _add(failures, raised)
-        # %run shows an error and does not raise it.
-        shown = getattr(sys, "last_value", None)
-        if shown is not None and should_release(shown):
-            _add(failures, shown)
+        if self._saved is not None:
+            self._after_looking(self._saved, raised)
+        elif self._settings.release_frames:
+            self._after_working(raised)
+        self._saved = None
+        self._is_working = False
 
-    def before_cell(info: ExecutionInfo) -> None:
-        if not settings.release_frames:
-            failures.clear()
-        # An editor's own requests, such as VS Code's completions, are executions without history.
-        if hasattr(shell, "kernel") and not info.store_history:
+    def _after_looking(self, saved: SavedLastError, raised: BaseException | None) -> None:
+        if not self._failures:  # %memory --release has run.
             return
-        if not failures or _is_inside_a_cell() or is_debugging(info.raw_cell or "", shell):
+        _add(self._failures, raised)  # Its own frames can hold the same tensors.
+        is_a_replayed_step = raised is not None and RunContext.of(raised) is not None
+        if not is_a_replayed_step:
+            saved.restore()
+
+    def _after_working(self, raised: BaseException | None) -> None:
+        shown = getattr(sys, "last_value", None)  # %run shows an error and does not raise it.
+        if any(shown is known for known in self._failures):
+            if self._is_working:
+                self._release_if_large()
             return
+        self._failures.clear()
+        for error in (raised, shown):
+            if error is not None and should_release(error):
+                _add(self._failures, error)
+
+    def _release_if_large(self, replaced: Collection[str] = ()) -> None:
         try:
-            print(f"torchdebug: {_release(shell, outputs=False)}")
-        except KeyboardInterrupt:
-            shell.ast_transformers.append(interrupt)
+            size = held_only_by(self._failures, self._shell.user_ns, replaced)
+            if size is None or size >= _LEAST_RELEASED:
+                print(f"torchdebug: {_release(self._shell, outputs=False)}")
         except Exception as error:
-            failures.clear()
+            self._failures.clear()
             print(f"torchdebug could not release the failed cell's frames: {error!r}")
 
-    for event, callback in (("pre_run_cell", before_cell), ("post_run_cell", after_cell)):
+
+def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> None:
+    _failures[shell] = []
+    undo.callback(_failures.pop, shell)
+    keeper = _Keeper(shell, settings, _failures[shell])
+    for event, callback in (("pre_run_cell", keeper.before_cell), ("post_run_cell", keeper.after_cell)):
         shell.events.register(event, callback)
         undo.callback(shell.events.unregister, event, callback)
 
@@ -83,16 +129,6 @@ def release_last_error(shell: InteractiveShell) -> None:
     if shell in _failures and getattr(sys, "last_value", None) is not None:
         _add(_failures[shell], sys.last_value)
         _drop_frames(shell)
-
-
-def is_debugging(cell: str, shell: InteractiveShell) -> bool:
-    """Whether the cell does nothing but look at the failure."""
-    lines = [line for line in map(str.strip, cell.splitlines()) if line and not line.startswith("#")]
-    first = lines[0].split()[0] if lines else ""
-    is_automagic = shell.automagic and len(lines) == 1 and first not in shell.user_ns
-    if is_automagic and first in _COMMANDS and not re.match(r"\w+\s*[=,]", lines[0]):
-        return True
-    return first == "%%debug_shell" or all(map(_DEBUGGING_LINE.fullmatch, lines))
 
 
 def _add(failures: list[BaseException], error: object) -> None:

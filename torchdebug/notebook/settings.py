@@ -17,5 +17,5 @@ class TorchDebug(Configurable):
     release_frames = Bool(
         True,
         help="After running out of memory or an interrupted training cell, release the failed frames "
-        "before the next cell that is not a debugging command.",
+        "before a cell that does more than look, if they hold much memory.",
     ).tag(config=True)

@@ -7,6 +7,7 @@ extensions' handlers working, and puts the report inside the cell's error output
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any
@@ -17,9 +18,12 @@ from torchdebug._introspect.frames import Frame, frames_of, library_of, shown_ch
 from torchdebug._util.patching import wrapped
 from torchdebug.errors.host import Host, hosted_by
 from torchdebug.errors.uncaught import apology, report_if_relevant
+from torchdebug.memory.failures import is_interrupted_training
 from torchdebug.notebook.settings import TorchDebug
+from torchdebug.reports.error import ErrorReport, coloured, explanation_lines, plain, traceback_lines
 
 _RULE = "-" * 75
+_INTERRUPTED = "Training was interrupted. %debug_shell shows its frames and their tensors."
 
 # IPython's own formatter, for the error at hand. It takes a traceback, and how many frames to skip.
 _Stock = Callable[[TracebackType | None, int | None], list[str]]
@@ -46,7 +50,15 @@ def install(shell: InteractiveShell, settings: TorchDebug, undo: ExitStack) -> N
         formatter.tb = traceback  # Where %debug looks.
         return lines
 
+    def showtraceback(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Lightning turns an interrupt into SystemExit, of which IPython would show only the name."""
+        error = sys.exception()
+        if settings.explain_errors and isinstance(error, SystemExit) and _is_interrupt(error):
+            kwargs.pop("exception_only", None)
+        original(*args, **kwargs)
+
     undo.enter_context(wrapped(formatter, "structured_traceback", structured_traceback))
+    undo.enter_context(wrapped(shell, "showtraceback", showtraceback))
     undo.enter_context(wrapped(shell.SyntaxTB, "structured_traceback", _syntax_error))
     # With this, error reports name cells, and word their hints as magics.
     host = Host(
@@ -70,12 +82,11 @@ def _format(
     shell: InteractiveShell, settings: TorchDebug, error: BaseException, stock: _Stock
 ) -> list[str] | None:
     """Return the lines to show for `error`, or None where IPython's own traceback will do."""
-    report = report_if_relevant(error) if settings.explain_errors else None
+    report = _report(error) if settings.explain_errors else None
     if report is None:
         return _with_frames(error, frames_of, stock) if _passes_through_us(error) else None
 
     from torchdebug.errors.excerpts import worth_showing
-    from torchdebug.reports.error import coloured, explanation_lines, plain, traceback_lines
 
     formatter: Any = shell.InteractiveTB
     paint = plain if str(shell.colors).lower() == "nocolor" else coloured
@@ -87,6 +98,19 @@ def _format(
         lines = [paint("error", _RULE), *traceback_lines(report, paint)]
     explanation = "\n".join(explanation_lines(report, paint))
     return [*lines, explanation] if explanation else lines
+
+
+def _report(error: BaseException) -> ErrorReport | None:
+    if not _is_interrupt(error):
+        return report_if_relevant(error)
+    from torchdebug.errors.explain import explain
+
+    # Which module happened to be running is of no interest.
+    return replace(explain(error), calls=(), causes=(_INTERRUPTED,))
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt | SystemExit) and is_interrupted_training(error)
 
 
 def _with_frames(

@@ -98,7 +98,7 @@ class Helpers(Report):
     def nonfinite(self, *values: object) -> Report:
         """Search tensors, gradients, modules, optimizers and containers. By default, every variable."""
         named = [(self._name_of(value), value) for value in values] or list(self._variables().items())
-        tensors = {id(tensor): (path, tensor) for each in named for path, tensor in reachable_tensors(*each)}
+        tensors = {id(tensor): (path, tensor) for each in named for path, tensor in _tensors_in(*each)}
         rows = []
         unread = []
         for path, tensor in tensors.values():
@@ -127,7 +127,7 @@ class Helpers(Report):
         return next((name for name, each in self._variables().items() if each is value), "value")
 
 
-def reachable_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the path and the tensor for each one in the variable `name`, gradients included."""
     found: list[tuple[str, torch.Tensor]]
     if is_a(value, torch.nn.Module):

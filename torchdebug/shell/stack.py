@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from torchdebug._introspect.frames import Frame, frames_of
+from torchdebug._introspect.frames import Frame, frames_of, library_of
 from torchdebug._introspect.module_paths import ROOT
 from torchdebug._introspect.tensors import tensors_by_path
 from torchdebug._introspect.values import type_name
+from torchdebug._torch_private.module_calls import is_module
 from torchdebug._util.interpreter import is_function, locals_of, short_name
 from torchdebug._util.text import listed
 from torchdebug.errors.failure import Failure
@@ -60,7 +61,7 @@ class Stack:
         choices = f"a number from 0 to {len(self.frames) - 1}"
         if paths:
             choices += f", or a module path: {listed(paths, most=30)}"
-        raise NoSuchFrame(f"There is no frame {word!r} in this error. Choose {choices}.")
+        raise NoSuchFrame(f"There is no frame {word!r}. Choose {choices}.")
 
     def ambiguity(self, word: str) -> str | None:
         """A sentence if `word` is both a frame's number and the path of another frame's module."""
@@ -82,28 +83,51 @@ def read_stack(error: BaseException, batch: object = None) -> tuple[Stack, list[
             live.append(frame.live)
     failure = Failure(error)
     root_name = failure.layer_at("").name if failure.calls else ""
-    return Stack(tuple(infos), _start(infos, live, batch), root_name), live
+    if isinstance(error, Exception):
+        start = _start_after_error(infos, live)
+    else:
+        start = _start_in_training(infos, live, batch)
+    return Stack(tuple(infos), start, root_name), live
 
 
-def _start(infos: list[FrameInfo], live: list[FrameType], batch: object) -> int:
-    """Choose the innermost frame of the user's code or of a module call, unless another has the batch.
+def _start_after_error(infos: list[FrameInfo], live: list[FrameType]) -> int:
+    """Choose the innermost frame of the user's code or of a module call.
 
-    Under a trainer the only frame of the user's is the cell, and a library's frame holds the batch.
+    If that is the cell, which only called a trainer, choose the trainer's frame that has the batch.
     """
     of_interest = [info for info in infos if info.is_users or info.module_path] or infos
     if not of_interest:
         return 0
     error = of_interest[0].error
     innermost = max(info.number for info in of_interest if info.error == error)
-    inner_first = [info for info in reversed(infos) if info.error == error]
+    if not is_function(live[innermost].f_code):
+        for info in reversed(infos[innermost + 1 :]):
+            if info.error == error and _is_a_trainers_step(live[info.number]):
+                return info.number
+    return innermost
+
+
+def _start_in_training(infos: list[FrameInfo], live: list[FrameType], batch: object) -> int:
+    """Choose a frame of a run that was paused or interrupted, where it is chance which layer was running.
+
+    That is the user's frame with `batch`, or the innermost that is the user's or a trainer's step. Between
+    a trainer's steps it is the innermost with the model.
+    """
+    # An interrupt that Lightning has turned into SystemExit is listed after it, and so comes first here.
+    inner_first = infos[::-1]
     for info in inner_first:
         if info.is_users and _holds(live[info.number], batch):
             return info.number
-    if not is_function(live[innermost].f_code):
-        for info in inner_first:
-            if info.number > innermost and _names_a_batch(live[info.number]):
-                return info.number
-    return innermost
+    with_model = None
+    for info in inner_first:
+        frame = live[info.number]
+        if _is_a_trainers_step(frame):
+            return info.number
+        if info.is_users:
+            return info.number if with_model is None or is_function(frame.f_code) else with_model
+        if with_model is None and _is_a_trainers(frame) and is_module(locals_of(frame).get("model")):
+            with_model = info.number
+    return _start_after_error(infos, live)
 
 
 def _holds(frame: FrameType, batch: object) -> bool:
@@ -115,7 +139,13 @@ def _holds(frame: FrameType, batch: object) -> bool:
     return any(id(tensor) in identities for _, tensor in wanted)
 
 
-def _names_a_batch(frame: FrameType) -> bool:
+def _is_a_trainers(frame: FrameType) -> bool:
+    return library_of(frame) not in (None, "torch")
+
+
+def _is_a_trainers_step(frame: FrameType) -> bool:
+    if not _is_a_trainers(frame):
+        return False
     variables = locals_of(frame)
     return any(tensors_by_path(variables.get(name), _MOST_ITEMS)[0] for name in _BATCH_NAMES)
 
