@@ -38,6 +38,7 @@ class Interrupts:
             yield
             return
         try:
+            self._stream = sys.stderr  # Now, before the run can redirect it.
             self._is_active = True
             signal.signal(signal.SIGINT, self)
             yield
@@ -57,10 +58,14 @@ class Interrupts:
             pauser.is_requested = False
             raise KeyboardInterrupt
         if self._has_lost_workers():
-            _say("Not pausing: the interrupt has also ended this run's worker processes.")
+            self._say("Not pausing: the interrupt has also ended this run's worker processes.")
             raise KeyboardInterrupt
         pauser.request()
-        _say(_PAUSING)
+        self._say(_PAUSING)
+
+    def _say(self, sentence: str) -> None:
+        with suppress(RuntimeError):  # The signal came in the middle of another write to a terminal.
+            print(f"\n{sentence}", file=self._stream, flush=True)
 
     def _may_pause(self, frame: FrameType | None) -> bool:
         """Before any training, as during a download, there is nothing to lose by interrupting."""
@@ -97,8 +102,3 @@ def _is_awaited(frame: FrameType | None) -> bool:
                 return True
         frame = frame.f_back
     return False
-
-
-def _say(sentence: str) -> None:
-    with suppress(RuntimeError):  # The signal came in the middle of another write to a terminal.
-        print(f"\n{sentence}", file=sys.stderr, flush=True)
