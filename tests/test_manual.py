@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchdebug.notebook.pause_magic import RunPaused
 from torchdebug.notebook.train_magic import PARSER
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +63,7 @@ def wording(text):
     """The text without its line breaks and its measurements, which vary between machines."""
     text = re.sub(r"(?m)^(The peak is in .*?): .*", r"\1", text)  # The kinds come in order of size.
     text = re.sub(r"(In\[|torch\.[\w.]+, line |full at step )[\d,]+", r"\1#", text)
+    text = re.sub(r"(Loss|gradient norm) [\d.]*\d", r"\1 #", text)
     text = re.sub(r"\d+ frames in torch", "# frames in torch", text)
     return " ".join(re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|(?<=about )\d[\d,]*", "#", text).split())
 
@@ -74,7 +76,8 @@ def test_examples(notebook, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source, output in EXAMPLE.findall(page.read_text("utf-8")):
         cell = notebook.attempt(source)
-        assert (cell.error is not None) == ("# fails" in source.splitlines()[:2]), source + cell.text
+        has_failed = cell.error is not None and not isinstance(cell.error, RunPaused)
+        assert has_failed == ("# fails" in source.splitlines()[:2]), source + cell.text
         assert lines_missing(output, cell.text) == [], cell.text
 
 
@@ -101,7 +104,7 @@ def test_only_measurements_may_differ():
 def test_the_readmes_fine_tune(notebook):
     from benchmarks.real_sizes import llama
 
-    load, cell = re.findall(r"(?ms)^```ipython\n(.*?)^```", PAGES[0].read_text("utf-8"))
+    load, cell, *_ = re.findall(r"(?ms)^```ipython\n(.*?)^```", PAGES[0].read_text("utf-8"))
     before, after = samples_in(PAGES[0])
     with torch.device("cuda"):
         model, ids, _ = llama(8)

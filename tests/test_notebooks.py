@@ -27,6 +27,12 @@ SHOWN = {
         "to the host and went on",
         "leaner optimizer",
     ],
+    "pause_a_run": [
+        "The output of body.",
+        "Paused in step",
+        "Changed while paused: the learning rate",
+        "200 steps in 10 epochs",
+    ],
     "my_cell_crashed": [
         "got 512 features from head.0",
         "(392, torch.Size([32, 512]))",
@@ -79,7 +85,8 @@ def test_saved_outputs(name):
     ],
 )
 def test_notebooks(name):
-    """Each cell is run twice in a row, as a reader may do."""
+    """Each cell is run twice in a row, as a reader may do, unless that would take the run elsewhere."""
     notebook = read(name)
-    notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
+    if name != "pause_a_run":
+        notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
     check(name, execute(notebook))

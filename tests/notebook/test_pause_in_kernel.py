@@ -152,3 +152,15 @@ def test_workers_that_are_older_than_the_run_die_so_the_button_interrupts(kernel
     reply = train_and_press_stop(kernel)
     assert "Not pausing" in reply.text and "KeyboardInterrupt" in reply.text
     succeed(kernel, "del loader; gc.collect();")
+
+
+@pytest.mark.parametrize("opening", ["breaks=[3]", "shell=True"])
+def test_looking_at_a_prompt_changes_nothing(kernel, opening):
+    setup = PROGRAMS["function"][0]
+    succeed(kernel, f"wants_button = False\n{setup}\ntrain()")
+    expected = succeed(kernel, "checksum()").text
+    typed = ["model(torch.randn(4, 8)).shape", "model.eval();", "torchdebug.paused()", "exit"]
+    reply = kernel.run(f"{setup}\nwith torchdebug.TrainingRun({opening}):\n    train()", typed)
+    assert "Put back: train or eval mode" in reply.text and "8 steps" in reply.text
+    assert ("Paused in step 3" in reply.text) == ("breaks" in opening)
+    assert succeed(kernel, "checksum()").text == expected

@@ -59,6 +59,7 @@ class _Controls:
             return
         cell = paused_cells[self._shell]
         self._summary.value = to_html([Text("Running. The stop button pauses again.", "muted")])
+        self._output.clear_output()
         # An output widget ignores updates of a display, so the picture goes on where it is.
         with self._output, cell.run.listener.in_place(), suppress(RunPaused):
             cell.resume(steps)

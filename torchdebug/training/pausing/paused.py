@@ -137,10 +137,9 @@ class Paused(Report):
         if self._live is None:
             return [Text(_OVER.format(self.step), "muted")]
         parts: list[Part] = [Text(self.headline())]
-        tensors, _ = tensors_by_path(self.batch, _MOST_ITEMS)
-        if tensors:
-            rows = [(f".batch{path}", _described(tensor)) for path, tensor in tensors[:_MOST_ROWS]]
-            parts.append(Table(("Batch", "Value"), rows))
+        rows = _rows(".batch", self.batch)
+        if rows:
+            parts.append(Table(("batch", "tensor", "values"), rows))
         example = next((name for name in self._modules() if name), None)
         if example is not None:
             parts.append(
@@ -207,11 +206,8 @@ class LayerValues(Report):
     output: Any
 
     def parts(self) -> list[Part]:
-        rows = []
-        for field, value in (("input", self.input), ("output", self.output)):
-            tensors, _ = tensors_by_path(value, _MOST_ITEMS)
-            rows += [(f".{field}{path}", _described(tensor)) for path, tensor in tensors[:_MOST_ROWS]]
-        return [Table((printable(self.name), "Value"), rows)]
+        rows = [*_rows(".input", self.input), *_rows(".output", self.output)]
+        return [Table((f"layer {printable(self.name)}", "tensor", "values"), rows)]
 
     def __repr__(self) -> str:
         return str(self)
@@ -264,5 +260,11 @@ def _copied(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
-def _described(tensor: Tensor) -> str:
-    return str(describe_tensor(tensor, values=True))
+def _rows(label: str, value: object) -> list[tuple[str, str, str]]:
+    """Describe the first few tensors in `value`."""
+    tensors, _ = tensors_by_path(value, _MOST_ITEMS)
+    rows = []
+    for path, tensor in tensors[:_MOST_ROWS]:
+        info = describe_tensor(tensor, values=True)
+        rows.append((f"{label}{path}", str(info), str(info.values or "")))
+    return rows
