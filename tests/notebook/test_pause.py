@@ -333,6 +333,15 @@ def test_native_backtraces_and_running_out_of_memory_are_survived_after_a_pause(
         """,
     )
     assert nb.run("torchdebug.paused()['3'].output.shape").value == (8, 16)
-    pause(nb, "%time %resume")
+    pause(nb, "list(map(get_ipython().find_line_magic('resume'), ['']))")
     nb.run("(lambda: get_ipython().run_line_magic('resume', ''))()")
     assert torchdebug.paused() is None
+
+
+def test_a_bound_pauses_each_time_that_it_is_newly_passed_until_it_is_cleared(nb):
+    nb.run("after_step = lambda: model[0].bias.data.fill_(5e4 * (len(rates) % 2))")
+    assert "clear_breakpoints" not in pause(nb, "%%train_step --break '0 > 1e4'\ntrain()").text
+    assert "clear_breakpoints" in pause(nb, "%resume").text
+    assert torchdebug.paused().step == 4
+    torchdebug.paused().clear_breakpoints()
+    assert nb.run("%resume").value == "done"

@@ -52,12 +52,14 @@ class LiveListener(Listener):
         self._plot = DisplayHandle()
         self._text = DisplayHandle()
         self._is_in_place = False
+        self._is_picture_final = False
         self._was_cleared = False
         self._plot_due = time.monotonic() + _FIRST_PLOT_SECONDS
         self._text_due = 0.0
 
     def started(self, run: RunView) -> None:
         super().started(run)
+        self._is_picture_final = False
         self._painter = Painter(self._show)
         self._undo.callback(self._painter.close)
         # Colab's output.clear() sends its message past IPython's display machinery.
@@ -69,6 +71,7 @@ class LiveListener(Listener):
 
     def paused(self) -> None:
         self.ended()
+        self._is_picture_final = True  # Unless the run goes on.
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -108,6 +111,8 @@ class LiveListener(Listener):
             self._reserve_places()
         summary = without_last_failure(report)
         self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
+        if self._is_picture_final:
+            return
         from torchdebug.reports.figures import to_png  # Matplotlib is slow to import, so the text goes first.
 
         self._show(to_png(report.figure()))

@@ -34,6 +34,7 @@ class Live:
     calls: list[KeptCall]
     rates: RateChanges
     stop: Callable[[], None]
+    clear_breakpoints: Callable[[], None]
 
 
 class Paused(Report):
@@ -95,6 +96,10 @@ class Paused(Report):
     def stop(self) -> None:
         """End the run as an interrupt would: its `finally` blocks run, and its memory comes back."""
         self._still_live().stop()
+
+    def clear_breakpoints(self) -> None:
+        """Let the rest of the run go by without pausing for `--break`."""
+        self._still_live().clear_breakpoints()
 
     def __getitem__(self, layer: str | int | nn.Module) -> "LayerValues":
         """Call the model again on this step's batch, as far as `layer`, and return what that layer saw.

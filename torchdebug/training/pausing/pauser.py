@@ -17,6 +17,7 @@ from torchdebug.training.pausing.rate import RateChanges
 from torchdebug.training.state import RunState
 from torchdebug.training.watch.calls import StepCalls
 
+_CLEARING = "To pause for this no more, call torchdebug.paused().clear_breakpoints()."
 _SKIPPED = "The GradScaler skips this update, as the gradients are not finite."
 
 
@@ -53,6 +54,7 @@ class Pauser(Actor):
         self._break_steps = set(state.options.break_steps)
         self._resumed_until: int | None = None
         self._is_over = False
+        self._has_passed_a_bound = False
         self._rates = RateChanges()
 
     def request(self) -> None:
@@ -100,6 +102,10 @@ class Pauser(Actor):
         for step in sorted(self._break_steps):
             self._state.log.note(f"--break {step} was not reached.")
 
+    def _clear_breakpoints(self) -> None:
+        self._break_steps.clear()
+        self._watches_outputs = False
+
     def _pause_if_due(self, optimizer: Optimizer | None, *, is_skipped: bool = False) -> None:
         # An update inside backward or inside compiled code has frames around it that cannot be set aside.
         if self._is_over or inside_compiled_code() or running_node() is not None:
@@ -109,12 +115,22 @@ class Pauser(Actor):
         has_gone_far_enough = self._resumed_until is not None and step >= self._resumed_until
         if not (reasons or self.is_requested or has_gone_far_enough or step in self._break_steps):
             return
+        if reasons and self._has_passed_a_bound:
+            reasons.append(_CLEARING)
+        self._has_passed_a_bound |= bool(reasons)
         self._break_steps.discard(step)
         self._resumed_until = None
         if is_skipped:
             reasons.append(_SKIPPED)
         loss, grad_norm = self._figures.so_far()
-        live = Live(self._state.models.trained(), optimizer, self._calls.calls, self._rates, self._host.stop)
+        live = Live(
+            models=self._state.models.trained(),
+            optimizer=optimizer,
+            calls=self._calls.calls,
+            rates=self._rates,
+            stop=self._host.stop,
+            clear_breakpoints=self._clear_breakpoints,
+        )
         self._pause(Paused(live, step, loss, grad_norm, " ".join(reasons)))
 
     def _pause(self, paused: Paused) -> None:
