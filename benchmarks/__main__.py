@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-for name in ("checkpointing", "overhead", "distributed", "explain", "namespace", "memory_report"):
+for name in ("checkpointing", "overhead", "distributed", "explain", "diff", "namespace", "memory_report"):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
 for memory, *words in (
     ("80GiB", "benchmarks.real_sizes", "gpt2", "bert", "llama", "llama-8"),

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from torchdebug import debug, snapshots
+    from torchdebug.comparing.compare import diff
     from torchdebug.errors.explain import explain
     from torchdebug.errors.uncaught import install, uninstall
     from torchdebug.memory.allocator import configure_allocator
@@ -29,6 +30,7 @@ __all__ = [
     "configure_allocator",
     "debug",
     "debug_shell",
+    "diff",
     "explain",
     "gradient_checkpoint_scope",
     "install",
@@ -45,6 +47,7 @@ _HOMES = {
     "TrainingRun": "script",
     "configure_allocator": "memory.allocator",
     "debug_shell": "shell.debug_shell",
+    "diff": "comparing.compare",
     "explain": "errors.explain",
     "gradient_checkpoint_scope": "recompute.scope",
     "install": "errors.uncaught",
