@@ -91,7 +91,7 @@ def use_everything():
         partial(misfit, partial(torch.compile, backend="eager")),
         lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(2, 2))(torch.ones(2)),
         lambda: list(DataLoader([torch.ones(1), torch.ones(2)], batch_size=2)),
-        lambda: train(limit=1000),
+        lambda: train(limit="1000B"),
         update_by_buckets,
         lambda: train(fails_at=range(9), retries=4, split=True),
     )

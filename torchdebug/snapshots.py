@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from torchdebug._util.text import listed
 __all__ = ["average", "epoch_from_filename", "load"]
 
 VERSION = 1
+# Users' own checkpoints have these keys too, so every version of ours starts with them in this order.
+_OUR_KEYS = ("version", "model", "optimizer", "epoch", "step")
 
 _NAMED_EPOCH = re.compile(r"(?<!\d)epoch[=_ .-]?(\d+)", re.IGNORECASE | re.ASCII)
 _LAST_NUMBER = re.compile(r"(.+)\.(\d+)(?:\.(?:pt|pth|ckpt)(?:\.tar)?)?", re.IGNORECASE | re.ASCII)
 _METRIC = re.compile(
     r"(?:(?<!\d)0|(?:=|loss|acc|accuracy|lr|auc|f1|ppl|score|map|iou|dice|bleu|wer)[_-]?\d+)$", re.IGNORECASE
 )
+_VERSION_NUMBER = re.compile(r"(?:v(?:er|ersion)?[_-]?\d+\.\d\d?|[a-z]\d\.\d)$", re.IGNORECASE)
 _MOST_LINKS = 40
 # Where a checkpoint has several of these, the first is the model.
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
@@ -44,12 +48,16 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Any]:
         raise SnapshotError(f"{path} is a safetensors file; read it with safetensors.torch.load_file")
     try:
         # The format from before torch 1.6 is no zip file, and cannot be mapped.
-        contents = torch.load(path, map_location="cpu", mmap=mmap and start[:2] == b"PK", weights_only=True)
+        is_mapped = mmap and start[:2] == b"PK"
+        with warnings.catch_warnings():
+            # It says that torch goes on to load the file, which it does not.
+            warnings.filterwarnings("ignore", ".*looks like a TorchScript archive")
+            contents = torch.load(path, map_location="cpu", mmap=is_mapped, weights_only=True)
     except Exception as error:
         raise SnapshotError(f"{path} {_why_unreadable(str(error))}") from error
     if not isinstance(contents, dict):
         raise SnapshotError(f"{path} holds a {type(contents).__name__}, not a snapshot or a state dict")
-    version = contents.get("version") if contents.keys() >= {"model", "optimizer", "epoch", "step"} else None
+    version = contents["version"] if tuple(contents)[: len(_OUR_KEYS)] == _OUR_KEYS else None
     if isinstance(version, int) and version > VERSION:
         raise SnapshotError(f"{path} has format version {version}; upgrade torchdebug to read it")
     return contents
@@ -58,7 +66,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Any]:
 def epoch_from_filename(path: str | os.PathLike[str]) -> int | None:
     """Return 42 for `model.042.pt`, `model.042` or `epoch=42-loss=0.25.ckpt`, or for a link to one.
 
-    Return None where the name has no epoch, as in `model.pt` or `model_acc_0.93.pt`.
+    Return None where the name has no epoch, as in `model.pt`, `model_v1.2.pt` or `model_acc_0.93.pt`.
     """
     links = [Path(path).expanduser()]
     while links[-1].is_symlink() and len(links) < _MOST_LINKS:
@@ -105,6 +113,8 @@ def _why_unreadable(message: str) -> str:
     if found := re.search(r"(?:Unsupported|unsupported) (?:global: )?GLOBAL (\S+)", message):
         kind = "a whole model" if ".nn." in found[1] or found[1].startswith("__main__") else "a configuration"
         return f"holds Python objects ({found[1]}), such as {kind}; {way_out}"
+    if "with TorchScript archives" in message:
+        return "is a TorchScript file; if you trust it, use torch.jit.load(path).state_dict()"
     if "Unsupported operand 149" in message:  # The opcode that these protocols start with.
         return f"was saved with pickle protocol 4 or 5, which torch cannot load safely; {way_out}"
     return "is truncated or is not from torch.save; use an earlier snapshot"
@@ -116,6 +126,8 @@ def _epoch_in(name: str) -> int | None:
     if (match := _LAST_NUMBER.fullmatch(name)) is None:
         return None
     stem, digits = match.groups()
+    if _VERSION_NUMBER.search(f"{stem}.{digits}"):  # `model_v1.2` or `llama3.1`
+        return None
     if stem[-1].isdigit() and not re.fullmatch(r"model-\d+", stem):
         # The digits may be decimals. They are not in `resnet18.42`, nor, being padded, in `run_2.007`.
         stands_alone = re.search(r"(?<![a-zA-Z\d])\d+$", stem) is not None

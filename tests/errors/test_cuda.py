@@ -168,3 +168,23 @@ def test_a_move_that_was_thrown_away_and_state_that_was_left_behind():
     assert "state (`exp_avg`) is on cpu, but its parameters are on cuda:0" in causes(optimizer.step)
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
+
+
+@pytest.mark.cuda
+def test_a_metric_that_was_not_moved_is_traced_to_its_plain_dict():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    class Scored(nn.Module):
+        def __init__(self, container):
+            super().__init__()
+            self.scores = container({"error": torchmetrics.MeanAbsoluteError()})
+
+        def forward(self, x):
+            return self.scores["error"](x, x)
+
+    batch = torch.ones(4, device="cuda")
+    text = causes(Scored(dict).cuda(), batch)
+    assert "scores is a plain dict" in text and "nn.ModuleDict" in text and "register_buffer" not in text
+    assert Scored(nn.ModuleDict).cuda()(batch).is_cuda
+    assert "Move the metric with `.to('cuda:0')`" in causes(torchmetrics.MeanAbsoluteError(), batch, batch)
+    assert "are on cpu and cuda:0" in causes(torchmetrics.MeanAbsoluteError().cuda(), batch, batch.cpu())

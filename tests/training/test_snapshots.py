@@ -93,6 +93,7 @@ writer.write(dict(model=model), [], 2, 2)
         (lambda path: torch.save(nn.Linear(1, 1), path), r"holds Python objects \(.*Linear\).*whole model"),
         (lambda path: torch.save({"w": torch.ones(1)}, path, pickle_protocol=4), "pickle protocol 4"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "is a safetensors file"),
+        (lambda path: torch.jit.script(nn.Linear(1, 1)).save(path), "is a TorchScript file"),
         (lambda path: torch.save(torch.load(SAMPLE) | {"version": 2}, path), "upgrade torchdebug"),
     ],
 )
@@ -124,12 +125,21 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path, write, message):
         ("loss2.31.pt", None),
         ("model_10epoch_0.93.pt", None),
         ("model_mAP45.2.pth", None),
+        ("model_v1.2.pt", None),
+        ("unet-V2.10.ckpt", None),
+        ("qwen2.5.pt", None),
+        ("model_v2.007.pt", 7),
         ("bestEpoch12.pt", 12),
         ("model.042.pth.tar", 42),
     ],
 )
 def test_epoch_from_filename(name, epoch):
     assert snapshots.epoch_from_filename(name) == epoch
+
+
+def test_a_users_own_version_is_not_ours(tmp_path):
+    torch.save({"version": 3, "epoch": 1, "step": 9, "model": {}, "optimizer": {}}, tmp_path / "mine.pt")
+    assert snapshots.load(tmp_path / "mine.pt")["version"] == 3
 
 
 def test_epoch_from_filename_follows_links(tmp_path):

@@ -4,6 +4,7 @@ import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -60,6 +61,22 @@ def collated_samples(frame: FrameType) -> object:
     """What `frame` was putting into a batch, if that was its work."""
     is_collating = frame.f_code.co_name == "collate" and frame.f_globals.get("__name__") == COLLATION
     return frame.f_locals.get("batch") if is_collating else None
+
+
+def keys_being_loaded(frame: FrameType) -> list[str]:
+    """If `frame` is the safe unpickler's: the keys that lead to what it is reading, outermost first."""
+    if frame.f_code.co_qualname != "Unpickler.load" or "self" not in frame.f_locals:
+        return []
+    state = vars(frame.f_locals["self"])
+    # Each level has the keys and values read so far for the container that ends the level before it.
+    levels = [*state.get("metastack", ()), state.get("stack", [])]
+    if not levels[0] or not isinstance(levels[0][0], dict):
+        return []
+    # The only key of a dict starts no level.
+    pending = [levels[0][1:]]
+    pending += [level for outer, level in pairwise(levels) if outer and isinstance(outer[-1], dict)]
+    keys = [items[::2][-1] for items in pending if items]
+    return [key for key in keys if type(key) is str]
 
 
 def backward_in(frame: FrameType) -> tuple[Sequence[Any], bool] | None:

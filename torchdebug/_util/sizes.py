@@ -10,6 +10,8 @@ MIB = 2**20
 GIB = 2**30
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(%|b|bytes?|[kmgt](?:i?b|i)?)?", re.IGNORECASE | re.ASCII)
+# No device has this many megabytes, so a plain number from here up can only mean bytes.
+_FEWEST_PLAIN_BYTES = 256 * KIB
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Size:
 
 
 def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
-    """Read `2GB` (decimal), `2GiB`, `512m` and `1.5g` (binary), `80%`, or a number of bytes."""
+    """Read `2GB` (decimal), `2GiB`, `512m` and `1.5g` (binary), `80%`, or a large number of bytes."""
     match = _SIZE.fullmatch(str(typed).strip())
     if not match:
         raise OptionError(f"{typed!r} is not a size: write it like 2GB, 2GiB, 512m or 80%")
@@ -32,6 +34,8 @@ def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
     unit = (match[2] or "b").lower()
     if may_be_zero and not number:
         return Size(0)
+    if match[2] is None and 0 < number < _FEWEST_PLAIN_BYTES:
+        raise OptionError(f"{typed!r} needs a unit: write it like {_with_unit(number)}")
     if unit == "%":
         if not 0 < number <= 100:
             raise OptionError(f"{typed!r} is not a share of the device: give more than 0% and at most 100%")
@@ -42,6 +46,15 @@ def parse_size(typed: str | int, *, may_be_zero: bool = False) -> Size:
     if amount < 1:
         raise OptionError(f"{typed!r} leaves no memory at all: give a size like 2GB, 2GiB, 512m or 80%")
     return Size(amount)
+
+
+def _with_unit(number: float) -> str:
+    """Return the likely meanings of a size that has no unit."""
+    if number < 1:
+        return f"{number:g}GB or {100 * number:g}%"
+    if number <= 100:
+        return f"{number:g}GB, {number:g}MB or {number:g}%"
+    return f"{number:g}MB, or {number:g}B for bytes"
 
 
 def unit_for(size: float) -> tuple[str, int]:

@@ -27,6 +27,7 @@ _Item = TypeVar("_Item")
 _LONGEST_CYCLE = 12
 _FEWEST_TURNS = 4
 _MOST_MESSAGE_LINES = 50
+_STYLES = re.compile(r"\x1b\[[01]m")  # torch puts part of a message in bold.
 _MORE_KEYS = re.compile(r'(: "[^"]*", "[^"]*", "[^"]*")((?:, "[^"]*"){2,})')
 _MORE_SIZES = re.compile(r"((?:\n\tsize mismatch.*){2})((?:\n\tsize mismatch.*){2,})")
 _FOLDED_FRAMES = re.compile(
@@ -184,6 +185,7 @@ def _folded_message(message: str) -> str:
     def fold(frames: re.Match[str]) -> str:
         return f"    ... {counted(frames[0].count('  File '), 'frame')} in torch ...\n"
 
+    message = _STYLES.sub("", message)
     if message.startswith("Error(s) in loading state_dict"):
         message = _MORE_KEYS.sub(lambda more: f"{more[1]} and {more[2].count(',')} more", message)
         message = _MORE_SIZES.sub(

@@ -14,11 +14,13 @@ from torchdebug._torch_private.module_names import DECORATORS
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.oom import is_sticky, out_of_memory
 from torchdebug._util.text import plain_message
-from torchdebug.errors.diagnoses import data, hugging_face
+from torchdebug.errors.diagnoses import OF_LIBRARIES, data, hugging_face
+from torchdebug.errors.failure import Failure
 from torchdebug.errors.variables import tensors_among, values_in
 from torchdebug.reports.error import RunContext
 
 _RAISED_BY_OPERATIONS = (RuntimeError, IndexError, TypeError, ValueError, OverflowError)
+_LIBRARIES = ("transformers", "trl", "peft", "lightning", "pytorch_lightning", "torchvision")
 
 
 def involves_torch(error: BaseException) -> bool:
@@ -27,7 +29,17 @@ def involves_torch(error: BaseException) -> bool:
     run = RunContext.of(error)
     if run and (run.decisions or isinstance(error, FloatingPointError)):
         return True
-    return any(_is_torchs(link) or _passes_through_torch(link) for link in shown_chain(error))
+    if any(_is_torchs(link) or _passes_through_torch(link) for link in shown_chain(error)):
+        return True
+    return _is_known_in_a_library(error)
+
+
+def _is_known_in_a_library(error: BaseException) -> bool:
+    frames = frames_of(error.__traceback__)
+    if not any(frame.runs(library) for frame in frames for library in _LIBRARIES):
+        return False
+    failure = Failure(error)
+    return any(any(diagnosis(failure)) for diagnosis in OF_LIBRARIES)
 
 
 def _is_torchs(error: BaseException) -> bool:

@@ -9,18 +9,24 @@ from collections.abc import Callable, Iterator
 
 from torchdebug.errors.diagnoses import (
     backward,
+    collators,
     conversions,
     data,
     device,
     hugging_face,
     labels,
     layers,
+    loading,
+    lora,
     modules,
     nans,
     no_gradient,
     operation_shape,
     optimizer,
+    precision,
     state_dict,
+    transforms,
+    wrappers,
 )
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.trace_result import Location
@@ -34,12 +40,27 @@ def _what_failed(failure: Failure) -> Iterator[str]:
         yield f"The operation that failed is {failure.trace.refused}."
 
 
+# These explain errors whose tracebacks need not pass through torch.
+OF_LIBRARIES = (
+    collators.diagnose,
+    hugging_face.old_signature,
+    lora.diagnose,
+    loading.lightning_arguments,
+    transforms.diagnose,
+)
+
 # A report uses only the first that yields a sentence.
 _DIAGNOSES: tuple[Callable[[Failure], Iterator[str | Location]], ...] = (
     device.broken,
     device.full,
     modules.recursion,
     modules.missing_attribute,
+    *OF_LIBRARIES,
+    loading.weights_only,
+    wrappers.unused_parameters,
+    wrappers.metric_left_behind,
+    precision.overflow,
+    precision.scaler,
     state_dict.diagnose,
     optimizer.diagnose,
     modules.misuse,

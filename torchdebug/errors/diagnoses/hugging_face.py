@@ -1,33 +1,111 @@
 """The usual mistakes with the models and the Trainer of Hugging Face's transformers."""
 
+import inspect
 import re
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from torchdebug._introspect.peek import attribute, entries, first_value, is_a
-from torchdebug._introspect.values import type_name
-from torchdebug._util.describe import is_tensor
+from torchdebug._introspect.peek import UNKNOWN, attribute, entries, first_value, is_a
+from torchdebug._introspect.values import length_of, type_name
+from torchdebug._util.describe import describe_tensor, is_tensor
+from torchdebug._util.interpreter import is_library_file
 from torchdebug._util.text import listed
 from torchdebug.errors.diagnoses import labels
-from torchdebug.errors.failure import Failure, shape_of
+from torchdebug.errors.failure import Failure, shape_of, squeezed
 from torchdebug.errors.variables import values_in
 
 _OUTPUTS = ("logits", "last_hidden_state")
+_OLD_SIGNATURE = re.compile(r"(\w+)\(\) (?:got an unexpected keyword argument '(\w+)'|takes .* positional)")
+_ONE_LABEL = '`model.config.problem_type = "single_label_classification"`'
 
 
 def diagnose(failure: Failure) -> Iterator[str]:
     if "did not return a loss" in failure.message:
         yield from _no_loss(failure)
+    elif "if no padding token is defined" in failure.message:
+        yield from _no_padding_token(failure)
     elif isinstance(failure.error, TypeError | AttributeError):
         yield from _output_object(failure)
     elif failure.inside("transformers"):
-        yield from list(_too_long(failure)) or _unknown_token(failure)
+        yield from list(_other_loss(failure)) or list(_too_long(failure)) or _unknown_token(failure)
 
 
 def is_model_output(value: object) -> bool:
     return is_a(value, dict) and any(kind.__name__ == "ModelOutput" for kind in type(value).__mro__)
+
+
+def old_signature(failure: Failure) -> Iterator[str]:
+    """Explain a Trainer's method that is overridden without a parameter which the library has since added."""
+    found = _OLD_SIGNATURE.search(failure.message)
+    frame = failure.frames[-1] if failure.frames else None
+    if not (
+        found and isinstance(failure.error, TypeError) and frame and frame.library in ("transformers", "trl")
+    ):
+        return
+    name, keyword = found.groups()
+    trainer = frame.receiver
+    methods = [
+        vars(kind)[name] for kind in type(trainer).__mro__ if type(vars(kind).get(name)) is FunctionType
+    ]
+    if len(methods) < 2 or not failure.message.startswith(f"{methods[0].__qualname__}()"):
+        return
+    own, inherited = (list(inspect.signature(method).parameters) for method in (methods[0], methods[-1]))
+    added = [keyword] if keyword else inherited[len(own) :]
+    if not added or is_library_file(methods[0].__code__.co_filename):
+        return
+    parameters = ", ".join(f"{each}=None" for each in added)
+    yield (
+        f"Your {type_name(trainer)}.{name} lacks a parameter that this version of the Trainer passes. "
+        f"Add `{parameters}` to its parameters, and pass it on if you call `super().{name}`."
+    )
+    accumulates = attribute(attribute(trainer, "args"), "gradient_accumulation_steps") != 1
+    if name == "compute_loss" and accumulates and attribute(trainer, "model_accepts_loss_kwargs") is True:
+        yield (
+            "If your loss does not divide by it, also set `trainer.model_accepts_loss_kwargs = False`, "
+            "or the accumulated gradients are summed and not averaged."
+        )
+
+
+def _no_padding_token(failure: Failure) -> Iterator[str]:
+    config = attribute(failure.calls[-1].module, "config") if failure.calls else None
+    part = ".text_config" if config and attribute(config, "text_config") not in (None, UNKNOWN) else ""
+    yield (
+        "The model finds each row's last token by the padding token in its own config, which has none. "
+        f"Once the tokenizer has one, set `model.config{part}.pad_token_id = tokenizer.pad_token_id`."
+    )
+
+
+def _other_loss(failure: Failure) -> Iterator[str]:
+    """Explain labels that do not suit the loss which a classifier has picked from `config.problem_type`."""
+    function, _ = failure.functional("binary_cross_entropy_with_logits", "cross_entropy")
+    calls = [call for call in failure.calls if is_tensor(call.arguments.get("labels"))]
+    if not (function and calls and failure.frame and failure.frame.library == "transformers"):
+        return
+    given: Any = calls[-1].arguments["labels"]
+    info = describe_tensor(given)
+    config = attribute(calls[-1].module, "config")
+    classes = length_of(attribute(config, "id2label"))
+    is_one_each = len(squeezed(shape_of(given)[1:])) == 0
+    is_one_per_class = shape_of(given)[1:] == [classes]
+    match attribute(config, "problem_type"):
+        case "multi_label_classification" if is_one_each and "Target size" in failure.message:
+            yield (
+                f"The labels are {info}, one for each sample, but the model uses its multi-label loss. "
+                "It picks that by itself, and keeps it, if its first labels are not int64 or int32."
+            )
+            convert = "" if info.dtype == "int64" else "make the labels int64 and "
+            yield f"For classes, {convert}set {_ONE_LABEL}. For regression, load the model with num_labels=1."
+        case "multi_label_classification" if is_one_per_class and "float" not in info.dtype:
+            yield f"The multi-label loss takes floats, but the labels are {info}. Store them as 0.0 and 1.0."
+        case "single_label_classification" if is_one_per_class and "batch_size" in failure.message:
+            yield (
+                f"The labels are {info}, one for each class, but the model uses its single-label loss. "
+                "If a sample has one class, give its number. If it can have several, make the labels floats "
+                'and set `model.config.problem_type = "multi_label_classification"`.'
+            )
 
 
 def _no_loss(failure: Failure) -> Iterator[str]:

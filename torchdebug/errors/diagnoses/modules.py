@@ -14,6 +14,7 @@ from torchdebug._introspect.module_paths import class_name
 from torchdebug._introspect.peek import UNKNOWN, attribute, is_a, peek
 from torchdebug._introspect.source import definition_of, place_of, quoted
 from torchdebug._torch_private.module_calls import is_module, plain_attributes_of, registered_in
+from torchdebug.errors.diagnoses.wrappers import wrapped_attribute
 from torchdebug.errors.failure import Failure
 from torchdebug.errors.variables import tensors_among, values_in
 
@@ -61,7 +62,7 @@ def _class_called(failure: Failure, call: ast.Call) -> Iterator[str]:
 
 
 def missing_attribute(failure: Failure) -> Iterator[str]:
-    """Explain a misspelt attribute, or a property whose own AttributeError `nn.Module` hides."""
+    """Explain a misspelt or wrapped attribute, or a property whose AttributeError `nn.Module` hides."""
     frame = failure.frames[-1] if failure.frames else None
     if not (isinstance(failure.error, AttributeError) and frame and frame.code.co_name == "__getattr__"):
         return
@@ -75,6 +76,8 @@ def missing_attribute(failure: Failure) -> Iterator[str]:
             "its own, which nn.Module hides."
         )
         yield from _missing(getter, module)
+    elif sentence := wrapped_attribute(module, name):
+        yield sentence
     elif close := _close_to(name, module):
         yield f"{type(module).__name__} has `{close}`; is that what `{name}` was meant to be?"
 
