@@ -184,7 +184,11 @@ def test_a_metric_that_was_not_moved_is_traced_to_its_plain_dict():
 
     batch = torch.ones(4, device="cuda")
     text = causes(Scored(dict).cuda(), batch)
+    assert text.startswith("MeanAbsoluteError keeps its state on cpu, but its inputs are on cuda:0.")
     assert "scores is a plain dict" in text and "nn.ModuleDict" in text and "register_buffer" not in text
     assert Scored(nn.ModuleDict).cuda()(batch).is_cuda
     assert "Move the metric with `.to('cuda:0')`" in causes(torchmetrics.MeanAbsoluteError(), batch, batch)
+    assert "Move the inputs" in causes(
+        torchmetrics.MeanSquaredError(num_outputs=2).cuda(), *torch.ones(2, 3, 2)
+    )
     assert "are on cpu and cuda:0" in causes(torchmetrics.MeanAbsoluteError().cuda(), batch, batch.cpu())

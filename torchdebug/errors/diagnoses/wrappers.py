@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -65,16 +66,21 @@ def metric_left_behind(failure: Failure) -> Iterator[str]:
     frame = failure.inside("torchmetrics.metric", "wrapped_func")
     if frame is None or not _DEVICES.search(failure.message):
         return
-    metric = frame.receiver
+    metric = frame.locals.get("self")  # The function is a closure, so it has no receiver.
+    own = attribute(metric, "_device")
+    if not is_a(own, torch.device):
+        return
     inputs = tensors_among({name: frame.locals.get(name) for name in ("args", "kwargs")})
     devices = {describe_tensor(tensor).device for tensor in inputs.values()}
-    own = str(attribute(metric, "_device"))
     if len(devices) > 1:
         yield f"The inputs of {type_name(metric)} are on {listed(sorted(devices))}. Move them to one device."
-    elif devices and own not in devices:
+    elif devices and str(own) not in devices:
         [device] = devices
         yield f"{type_name(metric)} keeps its state on {own}, but its inputs are on {device}."
-        yield _plain_holder(failure) or f"Move the metric with `.to({device!r})`."
+        if device == "cpu":
+            yield f"Move the inputs with `.to('{own}')`."
+        else:
+            yield _plain_holder(failure) or f"Move the metric with `.to({device!r})`."
 
 
 def _plain_holder(failure: Failure) -> str | None:
