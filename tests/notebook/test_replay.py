@@ -16,16 +16,19 @@ def test_check_finite_stops_before_the_update_and_replay_finds_the_operation(not
     opt.step()"""
     failed = notebook.attempt(f"%%train_step --check-finite\n{loop}")
     assert isinstance(failed.error, FloatingPointError)
-    assert "`%replay` rolls this step back" in failed.text
+    assert "already in the input of Sequential" in failed.text and "%replay" not in failed.text
     assert all(parameter.isfinite().all() for parameter in notebook["model"].parameters())
     replayed = notebook.attempt("%replay")
     assert isinstance(replayed.error, FloatingPointError)
-    assert (
-        "Replaying step 3" in replayed.text
-        and "x.log()" in replayed.text.partition("FloatingPointError: ")[2]
-    )
+    assert "Replaying step 3" in replayed.text and "The first NaN came from log" in replayed.text
     assert len(notebook["log"]) == 3
     assert "`%replay`" not in replayed.text
+
+
+def test_replay_is_offered_for_a_nan_that_is_not_explained(notebook):
+    notebook.run(SETUP)
+    loop = STEP.replace("opt.step()", "model[0].weight.grad.div_(0)\n    opt.step()")
+    assert "`%replay` rolls this step back" in notebook.attempt(f"%%train_step --check-finite\n{loop}").text
 
 
 def test_check_finite_leaves_skipped_steps_to_the_scaler(notebook):

@@ -130,6 +130,7 @@ SCALER_UNSCALE = Attribute("torch.amp:GradScaler", "unscale_")
 SCALER_STEP = Attribute("torch.amp:GradScaler", "step")
 TOTAL_NORM = Attribute("torch.nn.utils.clip_grad", "_get_total_norm")
 NEXT_BATCH = Attribute("torch.utils.data.dataloader:_BaseDataLoaderIter", "__next__")
+NEXT_INDEX = Attribute("torch.utils.data.dataloader:_BaseDataLoaderIter", "_next_index")
 COLLECTIVES = Patch("collectives", lambda: torch._C._dispatch_dump("c10d::allreduce_"))
 # Torch may be part-way through its table of hooks, and fails if that changes before it reaches the last one.
 # So beside another library's hooks ours stay, and do nothing.

@@ -4,7 +4,6 @@ Operations are keyed by the sequence number of the autograd node that they make.
 which one backward is running, so an error there leads back to a line of forward.
 """
 
-import math
 import os
 import re
 import sys
@@ -14,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from traceback import walk_stack
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -77,9 +76,12 @@ class Tracer:
     """A context manager that leaves `TraceResult` on an exception that passes through it.
 
     It keeps no tensor alive and changes no result, but it waits for the device after every operation.
+    `after_operation` is given the site and the results of each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, after_operation: Callable[[OpCallSite, list[torch.Tensor]], None] | None = None):
+        self._after_operation = after_operation
+        self._outer: tuple[FrameType, OpCallSite] | None = None
         self._undo = ExitStack()
         self._time = 0
         self._operations: dict[int, _Operation] = {}
@@ -87,7 +89,7 @@ class Tracer:
         self._writes: WeakKeyDictionary[torch.UntypedStorage, _Writes] = WeakKeyDictionary()
         self._last_write: _Operation | None = None
         self._running: tuple[str, int] | None = None
-        self._origins = Origins()
+        self.origins = Origins()
 
     def __enter__(self) -> "Tracer":
         if reason := unavailable(WATCHING) or unavailable(BACKWARD) or unavailable(ORDER):
@@ -100,8 +102,9 @@ class Tracer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._undo.close()
-        origins = self._origins
-        self._origins = Origins()
+        self._outer = None
+        origins = self.origins
+        self.origins = Origins()
         self._operations = {}
         self._earlier_operations = {}
         self._writes.clear()
@@ -111,17 +114,21 @@ class Tracer:
             origin = origins.blamed(plain_tensors(failure.suspects)) if failure.is_about_nans else None
             TraceResult.add(error, non_finite=origin and described(origin, failure.variables.names))
 
+    def stand_in_for(self, site: OpCallSite) -> None:
+        """Record what the calling function runs from now on as if it were run from `site`."""
+        self._outer = sys._getframe(1), site
+
     def next_step(self) -> None:
         """Forget all but the step that has just ended, whose graph the next may still reach."""
         self._forget_earlier_operations()
-        self._origins.next_step()
+        self.origins.next_step()
 
     def _forget_earlier_operations(self) -> None:
         self._earlier_operations = self._operations
         self._operations = {}
 
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        site = OpCallSite.here(operator.name.strip("_"))
+        site = OpCallSite.here(operator.name.strip("_"), self._outer)
         number = next_number() - 1  # An operation's node is made just before it runs.
         inputs = list(plain_tensors([*args, *kwargs.values()]))
         targets = [args[index] if index < len(args) else kwargs.get(name) for index, name in operator.written]
@@ -137,8 +144,10 @@ class Tracer:
         outputs = list({id(tensor): tensor for tensor in (*written, *plain_tensors([result]))}.values())
         self._remember(number, site, [*inputs, *outputs], written)
         if not (operator.is_view or _UNINITIALISED.match(operator.name)):
-            is_mask = any(type(each) is float and math.isinf(each) for each in (*args, *kwargs.values()))
-            self._origins.see_results(site, outputs, inputs, overwritten, is_mask=is_mask)
+            numbers = [each for each in (*args, *kwargs.values()) if type(each) in (int, float)]
+            self.origins.see_results(site, outputs, inputs, overwritten, numbers)
+        if self._after_operation is not None:
+            self._after_operation(site, outputs)
         return result
 
     def _remember(
@@ -174,13 +183,14 @@ class Tracer:
         if backward_id() != NOT_IN_BACKWARD:  # A reentrant checkpoint made this graph, so it has no sites.
             yield
             return
-        are_losses_finite = self._origins.see_losses(backward.roots)
+        are_losses_finite = self.origins.see_losses(backward.roots)
         handles = []
         for node in walk(node_of(root) for root in backward.roots if is_tensor(root)):
             key = (node_name(node), age_of(node))
             handles.append(node.register_prehook(partial(self._node_starts, key)))
             if are_losses_finite:
-                handles.append(node.register_hook(partial(self._node_ends, key)))
+                following = [age_of(each) if each else key[1] for each, _ in node.next_functions]
+                handles.append(node.register_hook(partial(self._node_ends, key, following)))
         self._running = None
         try:
             yield
@@ -194,10 +204,14 @@ class Tracer:
     def _node_starts(self, key: tuple[str, int], gradients: object) -> None:
         self._running = key
 
-    def _node_ends(self, key: tuple[str, int], made: Sequence[Any], given: Sequence[Any]) -> None:
+    def _node_ends(
+        self, key: tuple[str, int], following: list[int], made: Sequence[Any], given: Sequence[Any]
+    ) -> None:
         name, number = key
         if operation := self._operation(number):
-            self._origins.see_gradients(replace(operation.site, operation=name), made, given)
+            self.origins.see_gradients(
+                replace(operation.site, operation=name), number, following, made, given
+            )
 
     def _locate(self, error: Exception) -> None:
         """Store on `error` where the running node was made, and which write overwrote its saved tensor."""

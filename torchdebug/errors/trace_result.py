@@ -13,6 +13,7 @@ from torchdebug._introspect.frames import library_of
 from torchdebug._introspect.layer_names import Layer, ModelNames
 from torchdebug._introspect.module_paths import ROOT, Route, class_name, modules_along, routes_to
 from torchdebug._torch_private.module_calls import is_call
+from torchdebug._util.tensor_info import TensorInfo
 
 _ATTRIBUTE = "_torchdebug_trace"
 _Where = TypeVar("_Where")
@@ -47,6 +48,24 @@ class Location:
 
 
 @dataclass(frozen=True)
+class Overflow:
+    """An operation's result was too large for its dtype."""
+
+    dtype: str
+    limit: float
+    largest_input: float
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Which parts of a tensor are not finite."""
+
+    shape: tuple[int, ...]
+    indices: tuple[tuple[int, ...], ...]
+    """For each of the first two dimensions, the indices at which there is such a value."""
+
+
+@dataclass(frozen=True)
 class NonFinite(Generic[_Where]):
     """Where a NaN or an infinity began."""
 
@@ -61,6 +80,17 @@ class NonFinite(Generic[_Where]):
     """For a NaN made from an infinity: where that began."""
     nans: int = 0
     """How many NaNs the tensor holds, if it was found among those that the graph saved."""
+    source: str = ""
+    """If it `was_given`: what the tensor is, in words, where that is known."""
+    operands: tuple[TensorInfo, ...] = ()
+    """The finite tensors from which the operation made it."""
+    overflow: Overflow | None = None
+    spread: Spread | None = None
+
+    @property
+    def may_be_meant(self) -> bool:
+        """Whether it is an infinity that was asked for or handed in, and so may be a harmless mask."""
+        return not self.is_nan and (self.is_mask or self.was_given)
 
 
 @dataclass(frozen=True)
@@ -74,6 +104,10 @@ class TraceResult:
     writer: Location | None = None
     """The operation that overwrote what `failed` had saved."""
     non_finite: NonFinite[Location] | None = None
+    repeated: NonFinite[Location] | None = None
+    """What `--check-finite` found by computing the failed batch again."""
+    remarks: tuple[str, ...] = ()
+    """Its sentences on the batch and the row, or on the update."""
 
     @staticmethod
     def of(error: BaseException) -> "TraceResult | None":
@@ -100,15 +134,19 @@ class OpCallSite:
     """Innermost first."""
 
     @classmethod
-    def here(cls, operation: str) -> "OpCallSite":
+    def here(cls, operation: str, outer: "tuple[FrameType, OpCallSite] | None" = None) -> "OpCallSite":
+        """Read the site from the stack. `outer` is a frame, and a site to stand for it and its callers."""
         filename = ""
         line = 0
-        modules = []
+        modules: list[weakref.ref[nn.Module]] = []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
+            if outer is not None and frame is outer[0]:
+                site = outer[1]
+                return cls(operation, filename or site.filename, line or site.line, (*modules, *site.modules))
             if is_call(frame):
                 modules.append(weakref.ref(frame.f_locals["self"]))
-            elif not filename and library_of(frame) not in ("torch", "torchdebug"):
+            elif not filename and library_of(frame) not in ("torch", "torchdebug", "contextlib"):
                 filename = frame.f_code.co_filename
                 line = frame.f_lineno
             frame = frame.f_back

@@ -8,6 +8,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from torchdebug._util.oom import out_of_memory
+from torchdebug.errors.trace_result import TraceResult
 from torchdebug.notebook.cell import Cell
 from torchdebug.reports.error import RunContext
 from torchdebug.training.output.listener import Listener
@@ -22,6 +23,9 @@ def offer_replay(cell: Cell, run: Run, error: BaseException) -> None:
     step = cell.failed_step = run.retries.failed_step()
     context = RunContext.of(error)
     if step is None or step.obstacle or context is None or run.state.options.trace or out_of_memory(error):
+        return
+    trace = TraceResult.of(error)
+    if trace is not None and (trace.repeated or trace.remarks):
         return
     if context.phase == BACKWARD or isinstance(error, FloatingPointError):
         replace(context, notes=(*context.notes, _OFFER)).attach(error)

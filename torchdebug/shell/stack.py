@@ -82,6 +82,8 @@ def read_stack(error: BaseException, batch: object = None) -> tuple[Stack, list[
             infos.append(FrameInfo(len(infos), function, path, *where, frame.library is None, title))
             live.append(frame.live)
     failure = Failure(error)
+    if not failure.calls and error.__context__ is not None:
+        failure = Failure(error.__context__)
     root_name = failure.layer_at("").name if failure.calls else ""
     if isinstance(error, Exception):
         start = _start_after_error(infos, live)

@@ -138,6 +138,9 @@ class Actor(Subscriber):
     def update_started(self, optimizer: Optimizer) -> None:
         """From here on the weights may have changed. This must not raise."""
 
+    def check_weights(self, optimizer: Optimizer) -> None:
+        """Everyone has had `after_update`. Raising here keeps the rest of the step from running."""
+
     def update_skipped(self, optimizer: Optimizer) -> None:
         """A GradScaler has found gradients that are not finite, and has not called the optimizer."""
 

@@ -22,7 +22,7 @@ from torchdebug.reports.timeline import EVALUATION
 from torchdebug.training.checkpointing import Checkpointing
 from torchdebug.training.distributed.ranks import Membership, Ranks
 from torchdebug.training.events import Subscribers
-from torchdebug.training.finite import StopIfNotFinite
+from torchdebug.training.finite.stop import StopIfNotFinite
 from torchdebug.training.observers import observers_for
 from torchdebug.training.observers.readback import Readback
 from torchdebug.training.observers.records import StepFigures
@@ -94,8 +94,8 @@ class Run:
         if host is not None:
             self.pauser = Pauser(state, calls, figures, host, self._paused)
             self._subscribers.add(calls, self.pauser)
-        if options.check_finite:
-            self._subscribers.add(StopIfNotFinite(state.models))
+        if options.check_finite:  # After `checkpointing`, whose patches of the loss it wraps.
+            self._subscribers.add(StopIfNotFinite(state, self.suspended))
         if options.folder:
             self._subscribers.add(EpochSnapshots(options.folder, state, lambda: ranks.rank))
         if options.log:

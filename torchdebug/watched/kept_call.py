@@ -45,8 +45,16 @@ class KeptCall:
         """
         module = self.module
         assert module is not None
+        with unchanged(module, inputs=(self.args, self.kwargs)):
+            return self.call_with(self.args, self.kwargs, *around)
+
+    def call_with(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *around: AbstractContextManager[object]
+    ) -> Any:
+        """Call the module on these arguments, with the generators and autocast as they were. Undo nothing."""
+        module = self.module
+        assert module is not None
         with ExitStack() as stack:
-            stack.enter_context(unchanged(module, inputs=(self.args, self.kwargs)))
             stack.enter_context(torch.set_grad_enabled(self._is_grad_enabled))
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype))
@@ -55,7 +63,7 @@ class KeptCall:
             self._randomness.restore()
             if isinstance(module, nn.parallel.DistributedDataParallel):  # It would wait for the other ranks.
                 module = module.module
-            return module(*self.args, **self.kwargs)
+            return module(*args, **kwargs)
 
 
 @contextmanager

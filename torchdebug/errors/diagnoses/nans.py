@@ -13,11 +13,12 @@ from torchdebug._torch_private.graph import saved_values, walk
 from torchdebug._torch_private.module_calls import is_module
 from torchdebug._torch_private.storages import gradient_of
 from torchdebug._util.describe import describe_tensor
+from torchdebug._util.tensor_info import TensorInfo
 from torchdebug._util.text import listed
 from torchdebug.errors.diagnoses import backward
 from torchdebug.errors.failure import Failure, shape_of
 from torchdebug.errors.graph import age_of, nearest_module, node_name, node_of
-from torchdebug.errors.trace_result import Location, NonFinite
+from torchdebug.errors.trace_result import Location, NonFinite, Overflow
 from torchdebug.errors.variables import Variables, tensors_among, values_in
 
 _MOST_READ = 8
@@ -29,6 +30,15 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
     if not failure.is_about_nans:
         return
     found = failure.trace.non_finite if failure.trace else None
+    if failure.trace and (failure.trace.repeated or failure.trace.remarks):
+        repeated = failure.trace.repeated
+        # `--trace` has also seen the lines that prepare the model's input.
+        if repeated and repeated.was_given and found and not found.was_given:
+            repeated = found
+        if repeated:
+            yield from _repeated(failure, repeated)
+        yield from failure.trace.remarks
+        return
     found = found or _first_saved_nan(failure.with_nans, failure.variables)
     in_data = _bad_batch(failure, found)
     if found and found.location.filename:
@@ -66,8 +76,25 @@ def diagnose(failure: Failure) -> Iterator[str | Location]:
         yield f"`{failure.host.trace}` gives the operation and the line that made the first NaN or infinity."
 
 
+def _repeated(failure: Failure, found: NonFinite[Location]) -> Iterator[str | Location]:
+    """Describe what `--check-finite` found. It knows more than a trace about tensors from outside."""
+    if found.infinity and not found.infinity.may_be_meant:
+        found = found.infinity
+    location = found.location
+    yield location
+    if not found.was_given:
+        yield from _traced(failure, found)
+        return
+    what = "NaN" if found.is_nan else "infinity"
+    use = f"{location.operation} was the first to use it, {failure.where(location)}"
+    if found.source:
+        yield f"The {what} was already in {found.source}: {use}."
+    else:
+        yield f"The {what} came from a tensor or a kernel that was not followed: {use}."
+
+
 def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
-    operation = found.location.operation
+    operation = "a cast" if found.location.operation == "to_copy" else found.location.operation
     where = failure.where(found.location)
     what = "NaN" if found.is_nan else "infinite"
     if found.was_given:
@@ -80,13 +107,34 @@ def _traced(failure: Failure, found: NonFinite[Location]) -> Iterator[str]:
     else:
         yield f"The first {'NaN' if found.is_nan else 'infinite value'} came from {operation} {where}."
     infinity = found.infinity
-    if infinity and not (infinity.is_mask or infinity.was_given):
+    if found.overflow:
+        yield from _overflowed(found.overflow, in_gradient=found.in_gradient)
+    elif infinity and not infinity.may_be_meant:
         made = infinity.location
         yield f"It was given an infinity made by {made.operation} {failure.where(made)}."
-    elif "softmax" in operation and found.is_nan and not found.was_given:
+    elif "softmax" in operation and infinity and found.is_nan and not found.was_given:
         yield "Softmax gives NaN for a row that is -inf throughout, as when a mask hides every position."
     elif infinity:
         yield "It was given an infinity that came from a mask, the data or the weights."
+    elif found.operands:
+        yield f"It was given {listed([_with_range(each) for each in found.operands])}."
+        if operation.startswith("nll_loss") and found.is_nan:
+            yield "A mean cross-entropy is 0/0 if every target is ignored."
+
+
+def _overflowed(overflow: Overflow, *, in_gradient: bool) -> Iterator[str]:
+    given = "the gradient that it was given" if in_gradient else "its input"
+    yield (
+        f"It overflowed {overflow.dtype}, which ends at {overflow.limit:.5g}: "
+        f"{given} reached {overflow.largest_input:.5g}."
+    )
+    if overflow.dtype == "float16":
+        yield "Make the values smaller, compute this part in float32, or use bfloat16."
+
+
+def _with_range(tensor: TensorInfo) -> str:
+    form = f"{tensor.dtype}{list(tensor.shape)}"
+    return f"{form} ({tensor.values})" if tensor.values else form
 
 
 def _parameters_with_nans(failure: Failure) -> Iterator[str]:

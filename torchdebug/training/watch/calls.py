@@ -32,7 +32,7 @@ class StepCalls(Observer):
         """In the order in which they were made."""
         self.is_wanted = False
         """Set it when a pause is on its way."""
-        self._is_always_wanted = bool(options.breaks) or options.check_finite
+        self._is_always_wanted = bool(options.breaks)
         self._has_had_backward = False
         self._activations = 0
 

@@ -320,6 +320,8 @@ class Hooks:
         steps.enter(REST)
         for each in self._subscribers:
             each.after_update(optimizer)
+        for actor in self._subscribers.actors:
+            actor.check_weights(optimizer)
 
     def _scaled_step(self, step: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         if not (self._is_ours() and scaler.is_enabled()):

@@ -36,6 +36,7 @@ class NonfiniteLoss(Check):
     kind = "nonfinite_loss"
 
     def start(self) -> None:
+        self.is_done = self.state.options.check_finite  # Its error says more.
         self._bad: dict[int, str] = {}
         """By the number of the backward: which part of its batch was not finite."""
         self._first: tuple[int, int, float] | None = None
@@ -101,11 +102,11 @@ class NonfiniteLoss(Check):
                 "or clip the gradients; `--check-finite` stops at the update that spoils them."
             )
         if name is not None and step == 1:  # An update has been made since, so there is no telling.
-            return "The model's input was finite. `--trace --check-finite` finds the operation that made it."
+            return "The model's input was finite. `--check-finite` finds the operation that made it."
         return (
             "Neither the model's input nor the weights held a NaN or an infinity. Look for `log(0)`, a "
-            "division by zero, a bad target or a learning rate so high that values overflow; `--trace "
-            "--check-finite` finds the operation."
+            "division by zero, a bad target or a learning rate so high that values overflow; "
+            "`--check-finite` finds the operation."
         )
 
     def _had_bad_gradients(self, step: int) -> bool:
@@ -146,5 +147,5 @@ class ScaleCollapse(Check):
             self.report(
                 f"{name} skips every update, and its scale has collapsed to {self._scale:.2g}: the "
                 "gradients are NaN or infinite at any scale. Use bfloat16, or run without the scaler under "
-                "`--trace --check-finite` to find the operation."
+                "`--check-finite` to find the operation."
             )

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchdebug.training.finite import FiniteCheck
+from torchdebug.training.finite.check import FiniteCheck
 
 NAN, INF = float("nan"), float("inf")
 
