@@ -273,7 +273,7 @@ def test_a_batch_whose_dimension_is_unknown_gets_a_multiple():
         model = nn.TransformerEncoderLayer(16, 2, 32)
         return model, lambda size, device: model(torch.ones(35, size, 16)).sum()
 
-    report, _ = train(sequence_first, [20] * 2, limit=24)
+    report, _ = train(sequence_first, [20] * 2, limit=8)
     assert report.largest_batch is None and "times this size would fit" in str(report)
 
 
@@ -368,9 +368,9 @@ def test_no_larger_batch_is_promised_after_an_evaluation_had_to_move_tensors():
 
 
 def test_fit_gives_a_lower_bound_on_the_batch():
-    tight, roomy = (train(mlp, [size] * 3, checkpoint="fit", limit=22)[0] for size in (3000, 100))
+    tight, roomy = (train(mlp, [size] * 3, checkpoint="fit", limit=22)[0] for size in (3000, 200))
     assert tight.largest_batch >= 3000 and "batch of about" not in str(tight)
-    assert f"at least {roomy.largest_batch:,} (now 100) would fit" in str(roomy)
+    assert f"at least {roomy.largest_batch:,} (now 200) would fit" in str(roomy)
 
 
 @pytest.mark.cuda(memory="4GiB", devices=1)

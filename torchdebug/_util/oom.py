@@ -26,6 +26,12 @@ _POSSIBLE = re.compile(
 _REQUEST = re.compile(
     r"(?:[Tt]ried to allocate|Requested\s*:|Invalid buffer size:) (\d+(?:\.\d+)?) ?(?:bytes|([KMGT])i?B)"
 )
+_SIZE = r"(\d+(?:\.\d+)?) (?:bytes|([KMGT])iB)"
+_USAGE = re.compile(
+    rf"total capacity of {_SIZE} of which {_SIZE} is free.*? {_SIZE} is allocated by PyTorch.*?"
+    rf" {_SIZE} is reserved by PyTorch but unallocated",
+    re.DOTALL,
+)
 _BYTES_IN = {None: 1, "K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}  # MPS writes GB and means GiB.
 
 # Values of cudaError_t. A "sticky" error is one that every later CUDA call in the process returns too.
@@ -41,6 +47,22 @@ _FROM_A_GPU_LIBRARY = re.compile(r"CUDA|HIP|CU[A-Z]+_|cu[A-Z]|Triton|NCCL|unable
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What filled a GPU at the moment of a failure, in bytes, as the allocator's message gives it."""
+
+    capacity: int
+    free: int
+    allocated: int
+    cached: int
+    """Reserved by the allocator, and unused."""
+
+    @property
+    def outside(self) -> int:
+        """What CUDA itself and other processes took."""
+        return max(0, self.capacity - self.free - self.allocated - self.cached)
+
+
+@dataclass(frozen=True)
 class OutOfMemory:
     wanted: int | None
     """The bytes asked for, where the message says."""
@@ -48,6 +70,7 @@ class OutOfMemory:
     """False for library errors that often, but not always, mean memory."""
     device: str | None = field(default=None, compare=False)
     """Such as `cuda:1` or `cpu`, where the message says."""
+    usage: Usage | None = field(default=None, compare=False)
 
 
 def out_of_memory(error: BaseException) -> OutOfMemory | None:
@@ -63,7 +86,7 @@ def out_of_memory(error: BaseException) -> OutOfMemory | None:
     )
     if not certain and not _POSSIBLE.search(message):
         return None
-    return OutOfMemory(_wanted(message), certain, _device(message))
+    return OutOfMemory(_wanted(message), certain, _device(message), _usage(message))
 
 
 def is_sticky(error: BaseException) -> bool:
@@ -99,8 +122,19 @@ def chain(error: BaseException) -> Iterator[BaseException]:
 def _wanted(message: str) -> int | None:
     if (request := _REQUEST.search(message)) is None:
         return None
-    number, prefix = request.groups()
-    return round(float(number) * _BYTES_IN[prefix]) or None
+    return _in_bytes(*request.groups()) or None
+
+
+def _usage(message: str) -> Usage | None:
+    if (figures := _USAGE.search(message)) is None:
+        return None
+    numbers = figures.groups()[::2]
+    prefixes = figures.groups()[1::2]
+    return Usage(*map(_in_bytes, numbers, prefixes))
+
+
+def _in_bytes(number: str, prefix: str | None) -> int:
+    return round(float(number) * _BYTES_IN[prefix])
 
 
 def _device(message: str) -> str | None:

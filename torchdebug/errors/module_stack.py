@@ -94,6 +94,11 @@ def path_at_fault(calls: Sequence[ModuleCall]) -> str | None:
     return next((call.path for call in reversed(calls) if call.method != "__init__"), None)
 
 
+def module_at_fault(calls: Sequence[ModuleCall]) -> nn.Module | None:
+    """Return the module whose path `path_at_fault` gives."""
+    return next((call.module for call in reversed(calls) if call.method != "__init__"), None)
+
+
 def origin_of(error: BaseException) -> tuple[BaseException, list[Frame]]:
     """The error from torch that `error` merely passes on, if any, with every frame that led to it."""
     frames = frames_of(error.__traceback__)

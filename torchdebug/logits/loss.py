@@ -37,6 +37,10 @@ _CHUNKS = 16
 _LEAST_ON_CPU = 2**18
 _LEAST = 2**23
 _MOST = 2**24
+_CHUNKS_AT_ONCE = 4
+WORKSPACE_SHARE = _CHUNKS_AT_ONCE / _CHUNKS
+MOST_WORKSPACE = _CHUNKS_AT_ONCE * _MOST * torch.float32.itemsize
+"""The chunks that backward holds at once take that share of the float32 logits, up to this many bytes."""
 _FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -61,7 +65,7 @@ def bytes_spared(logits: Tensor) -> int:
     stored = logits.buffer.tensor if type(logits) is LazyFloat else logits
     whole = bytes_in_loss(logits)
     copies = 3 if torch.is_grad_enabled() else 2  # Of the logits, that torch's loss holds at once.
-    chunks = 4 if torch.is_grad_enabled() else 2  # That ours holds at once.
+    chunks = _CHUNKS_AT_ONCE if torch.is_grad_enabled() else 2  # That ours holds at once.
     temporaries = chunks * whole * rows_per_chunk(logits) // len(logits)
     return max(0, copies * whole - logits.numel() * stored.itemsize - temporaries)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -50,6 +50,16 @@ _DOUBLE_BACKWARD = (
 )
 
 
+class LogitsSize(NamedTuple):
+    """The size of a cross-entropy's logits, in bytes, for estimates of memory."""
+
+    whole: int
+    """Of each copy that torch's loss makes."""
+    stored: int
+    """Of the one tensor that the loss by chunks holds."""
+    is_chunked: bool
+
+
 def why_unavailable() -> str | None:
     return why_not_chunkable() or unavailable(CHECKPOINTING) or unavailable(WATCHING)
 
@@ -68,8 +78,10 @@ class LogitsPatches:
         """An estimate of the bytes by which the latest losses lowered the peak. The owner sets it to 0."""
         self.spared_without_gradient = 0
         """The same for the largest loss that was computed with gradients off."""
-        self.left_whole = 0
-        """The bytes of logits that would go by chunks if they were larger. The owner sets it to 0."""
+        self.largest: LogitsSize | None = None
+        """Of the logits that went by chunks, or would if they were larger. The owner sets it to None."""
+        self._copied_upcast = 0
+        """The id of the latest result of `.float()` that was too small to be lazy."""
         self._is_wanted = is_wanted
         self._scope_unpack = scope_unpack
         self._note = note
@@ -125,11 +137,12 @@ class LogitsPatches:
             return chunked_without_gradient(logits, target, reduction, ignore_index)
         if not (_is_trained(logits) and self._suits(logits)):
             if logits.requires_grad and logits.shape[-1] >= _LEAST_CLASSES and logits.is_contiguous():
-                self.left_whole = max(self.left_whole, bytes_in_loss(logits))
+                self._note_size(logits, is_chunked=False)
             return original(*args)
         loss = chunked_cross_entropy(logits, target, reduction, ignore_index, self._guard, self._give_up)
         self._vocabularies.add(logits.shape[-1])
         self._pending += 1
+        self._note_size(logits, is_chunked=True)
         self.spared = max(self.spared, bytes_spared(logits))
         return loss
 
@@ -140,7 +153,9 @@ class LogitsPatches:
         if not (_is_trained(tensor) and tensor.dtype in _HALF_PRECISION):
             return original(tensor)
         if is_observed() or not self._suits(tensor):
-            return original(tensor)
+            result = original(tensor)
+            self._copied_upcast = id(result)
+            return result
         # A norm's input looks like logits until it is used. A scope can recompute only a plain result.
         width = tensor.shape[-1]
         if width in self._copied_widths:
@@ -151,6 +166,15 @@ class LogitsPatches:
         self._upcasts[width] = lazy.uses
         self._buffers.add(lazy.buffer)
         return lazy
+
+    def _note_size(self, logits: Tensor, *, is_chunked: bool) -> None:
+        stored = logits.nbytes
+        if type(logits) is LazyFloat:
+            stored = logits.numel() * logits.buffer.tensor.itemsize
+        elif not is_chunked and id(base_of(logits)) == self._copied_upcast:
+            stored //= 2
+        size = LogitsSize(bytes_in_loss(logits), stored, is_chunked)
+        self.largest = max(size, self.largest or size)
 
     def _before_compiled_call(self, frame: FrameType) -> None:
         if not self._buffers:

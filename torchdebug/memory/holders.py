@@ -91,8 +91,18 @@ class Attribution:
     graphs alive, so drop it as soon as it has been read.
     """
 
-    def __init__(self, scopes: Iterable[RootSet], deadline: Deadline, *, earliest_graph_first: bool = False):
-        """Where graphs overlap the latest tensor is charged, such as the loss, unless told otherwise."""
+    def __init__(
+        self,
+        scopes: Iterable[RootSet],
+        deadline: Deadline,
+        *,
+        earliest_graph_first: bool = False,
+        apart_from: Iterable[torch.Tensor] = (),
+    ):
+        """Where graphs overlap the latest tensor is charged, such as the loss, unless told otherwise.
+
+        No one is charged for the storages of the tensors in `apart_from`.
+        """
         self.storages: dict[Address, torch.UntypedStorage] = {}
         self.graphs: defaultdict[HolderKey, Graph] = defaultdict(Graph)
         self.nodes: dict[Node, HolderKey] = {}
@@ -109,6 +119,9 @@ class Attribution:
                     self._claim_by_name(place[0], name, is_alias=order > 0)
             for who in sorted(self.graphs, key=lambda who: self._graph_order(who, earliest_graph_first)):
                 self._claim_graph(who, deadline)
+            for tensor in apart_from:
+                for storage in storages_of(tensor):
+                    self._claims.pop((storage.device, storage.data_ptr()), None)
             for address, claims in self._claims.items():
                 self._charge(address, claims)
 

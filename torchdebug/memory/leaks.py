@@ -191,14 +191,19 @@ class LeakWatch:
             before = self._baseline.get(variable, _Held())
             growth = held.size - before.size
             added = held.storages - before.storages
+            if held.nodes and min(held.nodes) >= self._last.next_node:
+                continue  # It is from the step that was cut short, and has outlived nothing.
             if added >= 2:
                 accumulates = growth > _SCALAR * added
             else:  # One tensor that got larger: either `torch.cat` extends it, or it is only a batch.
                 # Has it grown about as fast as the number of steps, or faster?
                 in_proportion = 0 < before.size * self._last.step <= 1.2 * held.size * self._first.step
                 # An attribute may be extended by a method, whose code is not on the stack.
+                # It is taken for a long batch if it has grown much faster.
+                has_jumped = held.size > 2 * before.size * (1 + steps / self._first.step)
+                may_be_extended = "." in variable.name and not has_jumped
                 words = re.findall(r"\w+", variable.name)
-                is_extended = "." in variable.name or not self._extended.isdisjoint(words)
+                is_extended = may_be_extended or not self._extended.isdisjoint(words)
                 accumulates = in_proportion and is_extended
             if accumulates and 4 * growth >= rise.size:
                 mismatch = abs(math.log(growth / (rise.rate * steps)))

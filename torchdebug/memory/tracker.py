@@ -19,6 +19,9 @@ from torchdebug.memory.meter import CpuMeter
 from torchdebug.memory.moved import MOVED
 from torchdebug.reports.memory import Reading
 
+UNCOUNTED: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+"""Torchdebug's own copies of tensors, which are no part of the user's peak or limit."""
+
 
 class _Counted(weakref.ref[UntypedStorage]):
     """A weak reference to a storage, with the storage's `id` and the bytes that were counted for it."""
@@ -55,7 +58,7 @@ class TrackingMeter(CpuMeter):
     def start(self) -> None:
         if not self._mode.is_active:
             for storage in live_storages():
-                if storage.device.type == "cpu":
+                if storage.device.type == "cpu" and storage not in UNCOUNTED:
                     self.count(storage)
             self._peak = max(self._peak, self.allocated)
             if not unavailable(WATCHING):

@@ -36,9 +36,7 @@ def without_last_failure(report: RunReport) -> RunReport:
         decisions=earlier,
         leak=None,
         peak_place=None,
-        batch=None,
-        largest_batch=None,
-        batch_scale=None,
+        holders=(),
         advice=(),
     )
 
@@ -54,6 +52,9 @@ class LiveListener(Listener):
         self._is_in_place = False
         self._is_picture_final = False
         self._was_cleared = False
+        self._capturing: set[str] = set()
+        """The ids of the Output widgets that take the cell's output at the moment, clearing included."""
+        self._picture: bytes | None = None
         self._plot_due = time.monotonic() + _FIRST_PLOT_SECONDS
         self._text_due = 0.0
 
@@ -105,10 +106,7 @@ class LiveListener(Listener):
             self._text.update(_BLANK, raw=True)
             return
         if self._was_cleared:
-            # The old outputs are still there if it was only a widget that was cleared.
-            self._plot.update(_BLANK, raw=True)
-            self._text.update(_BLANK, raw=True)
-            self._reserve_places()
+            self._replace_places()
         summary = without_last_failure(report)
         self._text.update({"text/plain": str(summary), "text/html": summary._repr_html_()}, raw=True)
         if self._is_picture_final:
@@ -118,6 +116,10 @@ class LiveListener(Listener):
         self._show(to_png(report.figure()))
 
     def _refresh(self) -> None:
+        if self._was_cleared and not self._capturing:
+            self._replace_places()
+            if self._picture is not None:
+                self._show(self._picture)
         progress = self.run.progress()
         report = self.run.report()
         lines = [str(progress), *map(str, report.decisions[-_DECISIONS_SHOWN:])]
@@ -135,6 +137,12 @@ class LiveListener(Listener):
             self._plot_due = now + _PLOT_SECONDS
         self._text_due = now + _TEXT_SECONDS
 
+    def _replace_places(self) -> None:
+        # The old outputs are still there if only a part was cleared, as Colab allows.
+        self._plot.update(_BLANK, raw=True)
+        self._text.update(_BLANK, raw=True)
+        self._reserve_places()
+
     def _reserve_places(self) -> None:
         self._was_cleared = False
         self._plot = DisplayHandle()
@@ -145,10 +153,21 @@ class LiveListener(Listener):
     def _note_clearing(self, send: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         message = args[1] if len(args) > 1 else kwargs.get("msg_or_type")
         kind = message.get("msg_type") if isinstance(message, dict) else message
-        if kind == "clear_output":
+        if kind == "clear_output" and not self._capturing:
             self._was_cleared = True
+        elif kind == "comm_msg":
+            self._note_capturing(args[2] if len(args) > 2 else kwargs.get("content"))
         return send(*args, **kwargs)
 
+    def _note_capturing(self, content: object) -> None:
+        """An Output widget sends the cell's `msg_id` as `with` enters it, and an empty one as it leaves."""
+        match content:
+            case {"comm_id": str(widget), "data": {"state": {"msg_id": ""}}}:
+                self._capturing.discard(widget)
+            case {"comm_id": str(widget), "data": {"state": {"msg_id": str()}}}:
+                self._capturing.add(widget)
+
     def _show(self, png: bytes) -> None:
+        self._picture = png
         encoded = base64.b64encode(png).decode()
         self._plot.update({"image/png": encoded, "text/plain": "<plot of the run>"}, raw=True)

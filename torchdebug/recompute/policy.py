@@ -1,5 +1,6 @@
 """The base class of what decides which of a checkpoint scope's results are kept for backward."""
 
+from collections import Counter
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -17,8 +18,8 @@ class Policy:
     def __init__(self) -> None:
         self.spared = 0
         """Bytes that plain autograd would hold and the scopes do not, since the owner last set it to 0."""
-        self.hidden_products = 0
-        """How many matrix products ran inside a custom `Function`, where nothing can be recorded."""
+        self.hidden_products: Counter[int] = Counter()
+        """For each call of a custom `Function`, where nothing can be recorded, its matrix products."""
 
     def before(self, operation: Operation | None) -> None:
         """An operation is about to run; None stands for one that is not recorded."""

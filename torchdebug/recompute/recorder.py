@@ -42,6 +42,7 @@ from torchdebug._torch_private.autograd import backward_id, is_forward_ad_enable
 from torchdebug._torch_private.compiler import never_compiled
 from torchdebug._torch_private.cuda import is_on_side_stream
 from torchdebug._torch_private.dispatch import OperationMode
+from torchdebug._torch_private.graph import next_number
 from torchdebug._torch_private.operators import PRODUCTS, Operator, varies_on_gpu, written_by
 from torchdebug._torch_private.sharing import (
     NoDispatch,
@@ -237,7 +238,7 @@ class Recorder(OperationMode):
         written = written_by(operator, args, kwargs)
         slots = self.sources.slots
         if operator.name in PRODUCTS and not (is_forward_ad_enabled() or torch.is_inference_mode_enabled()):
-            self.policy.hidden_products += 1
+            self.policy.hidden_products[next_number()] += 1  # A Function makes no node inside.
         # Collectives write to their arguments, later, and their schemas do not say so.
         writes_all = operator.is_foreign and operator.name[-1] == "_"
         armed = []

@@ -7,6 +7,9 @@ from torchdebug._util.sizes import format_size
 from torchdebug._util.text import counted
 from torchdebug.reports.timeline import EVALUATION
 
+# A smaller share of the capacity explains nothing.
+_LEAST_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -43,13 +46,17 @@ class Decision:
     """How many times the same decision was made again later."""
     layer: str | None = None
     """The name that reports give to `module`, which is a path. None if the model is not known."""
+    cached: int = 0
+    """What a GPU's allocator had reserved beside `in_use`, in pieces too small for the request."""
+    outside: int = 0
+    """What CUDA itself and other processes took of a GPU."""
 
     def __str__(self) -> str:
         who = "" if self.rank is None else f" on rank {self.rank}"
         what = "out of memory" if self.certain else "possibly out of memory"
         where = f", in {self.layer or self.module}" if self.module else ""
         wanted = "" if self.wanted is None else f"wanted {format_size(self.wanted)}; "
-        use = f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
+        use = ", ".join(self._uses())
         when = f"Step {self.step}"
         if self.phase == EVALUATION:
             when = f"After step {self.step - 1}" if self.step > 1 else "Before step 1"
@@ -59,6 +66,16 @@ class Decision:
         if self.repeats:
             action += f" (and {counted(self.repeats, 'time')} more)"
         return "\n".join([*lines, f"  -> {action}"])
+
+    def _uses(self) -> Iterator[str]:
+        """Yield what was in use and, if that leaves room for the request, what took the rest."""
+        yield f"{format_size(self.in_use)} of {format_size(self.capacity)} in use"
+        room = self.capacity - self.in_use - (self.wanted or 0)
+        least = _LEAST_SHARE * self.capacity
+        if room >= 0 and self.cached > least:
+            yield f"{format_size(self.cached)} cached in smaller pieces"
+        if room >= self.cached and self.outside > least:
+            yield f"{format_size(self.outside)} held outside PyTorch"
 
 
 def without_repeats(decisions: Iterable[Decision]) -> Iterator[Decision]:

@@ -1,5 +1,6 @@
 """Faults in training that raise no error: findings and memory leaks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,14 +34,26 @@ class Leak:
     capacity: int
     """The limit, or else what other processes leave of the device."""
     full_at_step: int
+    hooked_layer: str = ""
+    """The layer that gains a hook at every step, if one does."""
 
     def __str__(self) -> str:
         about = "about " if self.kind == "nodes" else ""
         return (
             f"Leak: memory on {self.device} grows by {about}{format_size(self.rate)} per step, and its "
             f"{format_size(self.capacity)} would be full at step {self.full_at_step:,}. "
-            f"{printable(self._cause())}"
+            f"{printable(' '.join(self._causes()))}"
         )
+
+    def _causes(self) -> Iterator[str]:
+        if self.hooked_layer:
+            yield (
+                f"`{self.hooked_layer}` gains a hook at every step, and none is removed. "
+                "Register it once, or call .remove() on its handle."
+            )
+        is_in_hooks = self.kind == "unknown" or self.variable.endswith("_hooks")
+        if not (self.hooked_layer and is_in_hooks):
+            yield self._cause()
 
     def _cause(self) -> str:
         who = f"`{self.variable}` in {self.function}()" if self.function else f"`{self.variable}`"

@@ -31,8 +31,14 @@ class Painter:
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             command = [sys.executable, "-P", "-m", __name__]
             try:
+                # In a session of its own, as a notebook's interrupt goes to the kernel's whole process group.
                 self._process = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment
+                    command,
+                    stdin=pipe,
+                    stdout=pipe,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,
                 )
             except OSError:
                 self._is_closed = True

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from torchdebug.reports.decision import Decision
 from torchdebug.reports.finding import Finding, Leak
 from torchdebug.reports.memory import Reading
-from torchdebug.reports.parts import Part, Picture, Report
+from torchdebug.reports.parts import Part, Picture, Preformatted, Report
 from torchdebug.reports.timeline import Advice, Timeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 JSON_VERSION = 1
+# These only choose the summary's words, so they are not stored.
+_DISPLAY_FLAGS = "is_short", "could_be_faster", "is_scripts"
 
 Ending = Literal["running", "paused", "finished", "stopped", "interrupted", "failed"]
 
@@ -141,6 +143,12 @@ class RunReport(Report):
     """An estimate of the largest batch that fits with nothing moved."""
     batch_scale: float | None = None
     """That estimate as a multiple of today's batch, for inputs that do not show the batch size."""
+    is_batch_lower_bound: bool = False
+    """Whether a much larger batch than the estimate may fit too."""
+    holders: tuple[tuple[str, int], ...] = ()
+    """If memory was short, the name and the bytes of what held much of it, apart from what is trained."""
+    error: str | None = None
+    """The class and the message of the error that ended a failed run."""
     is_short: bool = False
     """Whether memory ran out or nearly did."""
     advice: tuple[Advice, ...] = ()
@@ -171,12 +179,17 @@ class RunReport(Report):
         if path.suffix.lower() == ".json":
             fields = asdict(self, dict_factory=_for_json)
             fields["layers"] = [_for_json(list(row.items())) for row in self.layers]
+            for name in _DISPLAY_FLAGS:
+                del fields[name]
             text = json.dumps({"format": "torchdebug-run", "version": JSON_VERSION, **fields}, indent=1)
         elif path.suffix.lower() in (".html", ".htm"):
             from torchdebug.reports.figures import to_png
             from torchdebug.reports.html import to_page
 
-            text = to_page("Training run", [Picture(to_png(self.figure()), self.headline()), *self.parts()])
+            parts = [Picture(to_png(self.figure()), self.headline()), *self.parts()]
+            if self.error is not None:  # A cell shows its error itself, but the page stands alone.
+                parts.insert(0, Preformatted(f"The run failed with {self.error}"))
+            text = to_page("Training run", parts)
         else:
             raise ValueError(f"cannot tell what to write to {path.name!r}: end the name with .html or .json")
         path.write_text(text, encoding="utf-8")

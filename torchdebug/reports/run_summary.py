@@ -1,16 +1,21 @@
-"""A run's report in words. What needs action comes first, and a healthy run takes three lines."""
+"""A run's report in words. What needs action comes first, and a healthy run takes a few lines."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdebug._util.sizes import format_size
-from torchdebug._util.text import as_keywords, counted
+from torchdebug._util.text import as_keywords, counted, listed
 from torchdebug.reports.parts import Heading, Part, Preformatted, Table, Text
 from torchdebug.reports.run import RunReport
-from torchdebug.reports.timeline import ACTIVATIONS, EVALUATION, in_words
+from torchdebug.reports.timeline import ACTIVATIONS, DATA, EVALUATION, in_words
 
 _DECISIONS_SHOWN = 6
-_LARGEST_SCALE = 1000
+# Outside these multiples of the batch, an estimate is of no use: nothing changes, or memory is no limit.
+_LEAST_SCALE = 1.1
+_LARGEST_SCALE = 50
+# Waiting for data is mentioned if it takes this share of the steps' time, and this long.
+_WAITING_SHARE = 0.5
+_WAITING_SECONDS = 1.0
 _ENDINGS = {
     "paused": " (paused)",
     "stopped": " (stopped by --max-steps)",
@@ -27,13 +32,16 @@ def summary(report: RunReport) -> list[Part]:
     if report.leak:
         parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(f"{headline(report)} No findings." if _found_nothing(report) else headline(report)))
-    if report.ending not in ("running", "paused"):
-        lines = [*_where(report), *_cost(report), *_what_fits(report), *_other_peaks(report)]
-        parts += [*map(Text, lines), *_tables(report)]
+    is_over = report.ending not in ("running", "paused")
+    if is_over:
+        for sentences in (_where, _holders, _cost, _waiting, _what_fits, _other_peaks, _resets):
+            parts += map(Text, sentences(report))
     if hidden := len(report.decisions[:-_DECISIONS_SHOWN]):
         parts.append(Text(f"{counted(hidden, 'earlier decision')} left out; see report.decisions.", "muted"))
     parts += [Preformatted(str(decision)) for decision in report.decisions[-_DECISIONS_SHOWN:]]
     parts += [Text(note) for note in report.notes]
+    if is_over:  # Last, or what followed would seem to belong under their headings.
+        parts += _tables(report)
     if not report.is_scripts:
         return parts
     return [
@@ -53,6 +61,8 @@ def headline(report: RunReport) -> str:
     of = ""
     if report.limit is not None:
         of = f" of a {format_size(report.limit)} limit"
+        if report.peak > report.limit and report.moved:
+            of += ", counting what was then moved to the host"
     elif report.device != "cpu":
         of = f" of {format_size(report.capacity)}"
     plain = ""
@@ -71,7 +81,6 @@ def memory_at_failure(report: RunReport) -> Iterator[str]:
     if report.limit is not None:
         yield f"The run has a limit of {format_size(report.limit)}."
     yield from _where(report)
-    yield from _what_fits(report)
     if not report.leak:
         for advice in report.advice:
             yield f"To free about {format_size(advice.nbytes)}, {advice.action}."
@@ -98,6 +107,41 @@ def _where(report: RunReport) -> Iterator[str]:
     yield f"{start}{on_host}: {kinds}."
 
 
+def _holders(report: RunReport) -> Iterator[str]:
+    if names := [f"{name} ({format_size(size)})" for name, size in report.holders]:
+        yield f"Besides what is trained, memory was held by {listed(names)}."
+
+
+def _waiting(report: RunReport) -> Iterator[str]:
+    seconds = {label: time for label, time in report.times if label != EVALUATION}
+    waiting = seconds.get(DATA, 0)
+    total = sum(seconds.values())
+    if waiting >= max(_WAITING_SECONDS, _WAITING_SHARE * total):
+        yield (
+            f"Waiting for data takes {waiting / total:.0%} of a step. Load it in parallel, with a higher "
+            "`num_workers` in a DataLoader, or prepare it beforehand."
+        )
+
+
+def _resets(report: RunReport) -> Iterator[str]:
+    if not report.reset_history:
+        return
+    largest = max(reversed(report.reset_history), key=lambda each: each.before.reserved - each.after.reserved)
+    resets = counted(report.resets, "cache reset")
+    reserved = "resident" if report.device == "cpu" else "reserved"
+    before = largest.before
+    after = largest.after
+    if after.reserved >= before.reserved and after.allocated >= before.allocated:
+        yield f"{resets} freed nothing, at {format_size(after.reserved)} {reserved}."
+        return
+    which = "; the largest" if report.resets > 1 else ""
+    yield (
+        f"{resets}{which} took {reserved} memory from {format_size(before.reserved)} to "
+        f"{format_size(after.reserved)}, and allocated from {format_size(before.allocated)} to "
+        f"{format_size(after.allocated)}."
+    )
+
+
 def _cost(report: RunReport) -> Iterator[str]:
     resuming = report.resuming
     if resuming is None:
@@ -113,31 +157,36 @@ def _cost(report: RunReport) -> Iterator[str]:
 
 
 def _what_fits(report: RunReport) -> Iterator[str]:
-    if report.leak:  # No batch fits for long.
+    has_other_trouble = report.findings and not report.is_short
+    if report.ending == "failed" or report.leak or has_other_trouble:
         return
-    sentences = []
-    scale = report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)
-    batch = "A training batch" if report.evaluations else "A batch"
-    fits = "would fit with nothing moved" if report.moved else "would fit"
-    if scale < 1 and not (report.decisions or report.resuming):  # This one has just fitted.
-        fits = "would leave room to spare"
-    if scale > _LARGEST_SCALE:
-        sentences.append(f"{batch} over {_LARGEST_SCALE:,} times this size would fit.")
-    elif report.checkpoint == "fit" and not report.moved:
-        # It keeps whatever there is room for, so its steps show only a lower bound.
-        if scale > 1 and report.largest_batch is not None:
-            sentences.append(f"{batch} of at least {report.largest_batch:,} (now {report.batch:,}) {fits}.")
-    elif report.largest_batch is not None:
-        sentences.append(f"{batch} of about {report.largest_batch:,} (now {report.batch:,}) {fits}.")
-    elif report.batch_scale is not None:
-        decimals = 1 if scale > 1 else 2
-        sentences.append(f"{batch} about {scale:,.{decimals}f} times this size {fits}.")
-    elif report.batch is not None:
-        sentences.append(f"Not even a batch of 1 {fits if report.moved else 'would fit with room to spare'}.")
+    sentences = list(_batch_estimate(report))
     if report.could_be_faster and not report.is_short:
         sentences.append("There is room, so --checkpoint fit would be faster.")
     if sentences:
         yield " ".join(sentences)
+
+
+def _batch_estimate(report: RunReport) -> Iterator[str]:
+    if report.batch is None and report.batch_scale is None:
+        return
+    scale = report.batch_scale or (report.largest_batch or 0) / (report.batch or 1)
+    has_fitted = not (report.decisions or report.resuming)
+    if 1 <= scale < _LEAST_SCALE or scale > _LARGEST_SCALE:
+        return
+    if scale < 1 and has_fitted and report.is_batch_lower_bound:  # The run itself has shown more.
+        return
+    batch = "A training batch" if report.evaluations else "A batch"
+    about = "at least" if report.is_batch_lower_bound else "about"
+    fits = "would fit with nothing moved" if report.moved else "would fit"
+    if scale < 1 and has_fitted:
+        fits = "would leave room to spare"
+    if report.largest_batch is not None:
+        yield f"{batch} of {about} {report.largest_batch:,} (now {report.batch:,}) {fits}."
+    elif report.batch_scale is not None:
+        yield f"{batch} {about} {scale:.2g} times this size {fits}."
+    elif not report.is_batch_lower_bound:
+        yield f"Not even a batch of 1 {fits if report.moved else 'would fit with room to spare'}."
 
 
 def _other_peaks(report: RunReport) -> Iterator[str]:

@@ -12,6 +12,8 @@ KINDS = WEIGHTS, STATE, OTHER, GRADIENTS, ACTIVATIONS, LOGITS
 """The kinds of memory, in the order in which the picture stacks them: the steadiest first."""
 
 EVALUATION = "evaluation"
+DATA = "waiting for data"
+"""The label, in a run's times, of fetching batches."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ _CUSTOM_FUNCTIONS = (
     "The model's linear layers run inside a custom autograd Function, as in QLoRA. Their results cannot be "
     "recomputed, so checkpointing saves less than the model's own gradient checkpointing would."
 )
-_LEAST_HIDDEN_PRODUCTS = 4
+_LEAST_HIDDEN_LAYERS = 4
+_OWN_CHECKPOINTING = "The model's own gradient checkpointing is on, which leaves little for ours to save."
+_LITTLE = 0.05  # As a share of the peak.
 _SEVERAL_DEVICES = "--checkpoint fit plans for one device and the model is on several, so it acted as all."
 
 
@@ -59,8 +61,8 @@ class Checkpointing(Actor):
         self.spared_by_scopes = 0
         self.spared_by_loss = 0
         """The bytes that scopes, and computing the loss by chunks, each spared in the latest backward."""
-        self.whole_logits = 0
-        """The bytes of the latest backward's logits, if they were too small to go by chunks."""
+        self.logits: patches.LogitsSize | None = None
+        """The size of the latest backward's logits, if their loss goes by chunks once they are large."""
         self.could_open = False
         """Whether any call so far has been of a module that suits a scope."""
         self.wants_submodules = bool(state.options.modules)
@@ -79,6 +81,8 @@ class Checkpointing(Actor):
         self._in_call = False
         self._in_scope = False
         self._has_refused = False
+        self._has_own_checkpointing = False
+        self._has_chunked = False
         self._has_checked_globs = False
 
     def why_not_more(self) -> str:
@@ -165,7 +169,7 @@ class Checkpointing(Actor):
         spared = self._all.spared + self._planner.spared
         self.spared_by_scopes = spared
         self.spared_by_loss = self._logits.spared
-        self.whole_logits = self._logits.left_whole
+        self.logits = self._logits.largest
         is_cautious = self.mode == "fit" and not self._state.steps.count
         if self._was_cautious and not is_cautious:
             self.spared = 0  # Fit's first step recomputes more than later ones, so discard its figure.
@@ -173,7 +177,8 @@ class Checkpointing(Actor):
         self._was_cautious = is_cautious
         if self.mode != "off" and self._state.models.runs_on_threads:
             self._note(_THREADS, in_error=True)
-        if self._all.hidden_products + self._planner.hidden_products >= _LEAST_HIDDEN_PRODUCTS:
+        self._has_chunked |= self._logits.spared > 0
+        if self._hidden_layers() >= _LEAST_HIDDEN_LAYERS and not self._has_own_checkpointing:
             self._note(_CUSTOM_FUNCTIONS, in_error=True)
         self._forget_pass()
 
@@ -217,7 +222,10 @@ class Checkpointing(Actor):
         is_expected = state.options.checkpoint == "all" and state.steps.count and not is_one_layer
         if is_expected and not (self.could_open or self._has_refused):
             self._note(_NO_SCOPE)
-        if self._all.is_aside:
+        saves_little = not self._has_chunked and self.spared <= _LITTLE * self._monitor.peak
+        if self._has_own_checkpointing and saves_little:
+            self._note(_OWN_CHECKPOINTING)
+        elif self._all.is_aside:
             self._note(_stepped_aside(self._aside_after, self._all.least_gain))
 
     def report_fields(self) -> dict[str, Any]:
@@ -236,9 +244,14 @@ class Checkpointing(Actor):
         self._all.spared = 0
         self._planner.spared = 0
         self._logits.spared = 0
-        self._logits.left_whole = 0
-        self._all.hidden_products = 0
-        self._planner.hidden_products = 0
+        self._logits.largest = None
+        self._all.hidden_products.clear()
+        self._planner.hidden_products.clear()
+
+    def _hidden_layers(self) -> int:
+        """Count the custom Functions that made one product. A chunked loss or a whole block makes several."""
+        products = self._all.hidden_products + self._planner.hidden_products
+        return list(products.values()).count(1)
 
     def _chunks_loss(self) -> bool:
         return self.mode == "all" or (self.mode == "fit" and self._planner.chunks_loss)
@@ -285,18 +298,19 @@ class Checkpointing(Actor):
             self._guard.stop()
 
     def _suits(self, module: nn.Module, is_chosen: bool) -> bool:
-        """Return whether a scope may open around `module`. The first time, note why not, or any hints."""
+        """Return whether a scope may open around `module`. The first time, note what is in the way."""
         if not is_chosen and is_plain_layer(module):
             return False
         if module not in self._refusals:
             refusal = _refusal(module)
             self._refusals[module] = refusal
-            if refusal is None:
-                for hint in _hints(module):
-                    self._note(hint)
-            else:
+            if refusal is not None:
                 self._has_refused = True
                 self._note(refusal)
+                return False
+            if any(map(is_compiled, module.modules())):
+                self._note(_COMPILED)
+            self._has_own_checkpointing |= _has_own_checkpointing(module)
         return self._refusals[module] is None
 
 
@@ -315,12 +329,8 @@ def _refusal(module: nn.Module) -> str | None:
     return why_unavailable()
 
 
-def _hints(module: nn.Module) -> Iterator[str]:
-    attributes = [vars(each) for each in module.modules()]
-    if any(map(is_compiled, module.modules())):
-        yield _COMPILED
-    if any(each.get("gradient_checkpointing") is True for each in attributes):
-        yield "The model's own gradient checkpointing is on, which leaves little for ours to save."
+def _has_own_checkpointing(module: nn.Module) -> bool:
+    return any(vars(each).get("gradient_checkpointing") is True for each in module.modules())
 
 
 def _gradients_to_come(module: nn.Module) -> int:

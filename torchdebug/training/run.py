@@ -14,6 +14,7 @@ from torchdebug._torch_private.pointers import MOVING
 from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.oom import chain, is_sticky, out_of_memory
+from torchdebug._util.text import plain_message
 from torchdebug.memory.meter import meters
 from torchdebug.reports.error import RunContext
 from torchdebug.reports.run import Ending, RunReport
@@ -43,6 +44,7 @@ from torchdebug.training.watch.loops import Loops
 from torchdebug.watched.kept_call import with_usual_switches
 
 _HEADLINE_FEATURES = (CHECKPOINTING, WATCHING, CHUNKING, MOVING)
+_LONGEST_ERROR = 2000
 _WHAT_TO_INSTALL = "To have it, install one of torch's own builds from 2.12 to 2.16."
 
 
@@ -70,6 +72,7 @@ class Run:
         self.pauser: Pauser | None = None
         self._subscribe(host)
         self._ending: Ending = "running"
+        self._error: str | None = None
         self._seconds: float | None = None
         self._undo = ExitStack()
         self._caught: BaseException | None = None
@@ -185,6 +188,7 @@ class Run:
             ending = "stopped"
         return RunReport(
             ending=ending,
+            error=self._error,
             device=monitor.meter.name,
             capacity=monitor.meter.capacity(),
             limit=monitor.limit,
@@ -234,6 +238,10 @@ class Run:
             self._end_steps(None)
             return
         self._ending = "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed"
+        if self._ending == "failed":
+            self._error = f"{type(cause).__name__}: {plain_message(cause)[:_LONGEST_ERROR]}".removesuffix(
+                ": "
+            )
         try:
             self._end_steps(cause)
         except Exception as ours:

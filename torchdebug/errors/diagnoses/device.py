@@ -12,25 +12,23 @@ from torchdebug._introspect.module_paths import class_name
 from torchdebug._torch_private.cuda import device_fault
 from torchdebug._torch_private.dispatch import has_own_dispatch, without_overrides
 from torchdebug._util.describe import describe_tensor
-from torchdebug._util.oom import out_of_memory
+from torchdebug._util.oom import OutOfMemory, out_of_memory
 from torchdebug._util.sizes import GIB, MIB, format_size, parse_size
 from torchdebug._util.text import listed
 from torchdebug.errors.diagnoses import backward, optimizer
 from torchdebug.errors.failure import Failure, shape_of, squeezed
 from torchdebug.errors.losses import is_in_loss_function
+from torchdebug.memory.meter import USABLE_SHARE
+from torchdebug.memory.shortage import LargeHolder, large_holders
 
-_SIZE = r"([\d.]+ (?:bytes|[KMG]iB))"
-_FIGURES = re.compile(
-    rf"total capacity of {_SIZE} of which {_SIZE} is free.*? {_SIZE} is allocated by PyTorch.*?"
-    rf" {_SIZE} is reserved by PyTorch but unallocated",
-    re.DOTALL,
-)
-_ALLOWED = re.compile(rf"{_SIZE} allowed")
+_ALLOWED = re.compile(r"([\d.]+ [KMG]iB) allowed")
 _LARGEST_CONTEXT = GIB  # What CUDA itself may take on a device.
 _SMALLEST_LISTED = MIB
 _MOST_LISTED = 3
 # Beside the request or a larger tensor, one below this share is of no account.
 _LEAST_SHARE = 0.1
+# Holders are not named if the tensors that have been listed make up this share of them.
+_EXPLAINED = 0.8
 _BLOWN_UP = 16  # A broadcast this many times larger than its operands is blamed.
 
 
@@ -64,10 +62,14 @@ def full(failure: Failure) -> Iterator[str]:
     if broadcast := next(_broadcasts(failure, oom.wanted), None):
         yield broadcast
     else:
-        yield from _largest(failure, oom.wanted)
-        yield from _device(failure, oom.wanted)
-        if failure.run:
-            yield from failure.run.memory
+        holders = _holders(failure, oom)
+        yield from _largest(failure, oom.wanted, holders)
+        yield from _device(failure, oom)
+        from_run = failure.run.memory if failure.run else ()
+        yield from from_run
+        for holder in holders:
+            if holder.remedy and not any(holder.remedy in sentence for sentence in from_run):
+                yield f"To free about {format_size(holder.nbytes)}, {holder.remedy}."
     yield from optimizer.interrupted_update(failure)
     if failure.run is None:
         yield f"It is not retried, because {failure.host.not_retried()}."
@@ -111,7 +113,16 @@ def _broadcasts(failure: Failure, wanted: int | None) -> Iterator[str]:
             yield f"That is {first} {a} and {second} {b} broadcast to {shape}.{advice}"
 
 
-def _largest(failure: Failure, wanted: int | None) -> Iterator[str]:
+def _holders(failure: Failure, oom: OutOfMemory) -> list[LargeHolder]:
+    users = [frame.live for frame in failure.frames if frame.library is None]
+    namespace = users[0].f_globals if users else {}
+    device = "cpu" if isinstance(failure.error, MemoryError) else oom.device
+    total = max(oom.wanted or 0, oom.usage.allocated if oom.usage else 0)
+    return large_holders(namespace, [frame.live for frame in failure.frames], device, total=total)
+
+
+def _largest(failure: Failure, wanted: int | None, holders: list[LargeHolder]) -> Iterator[str]:
+    """Name the largest tensors around the failure, and the variables that hold much more than those."""
     variables = failure.variables
     named: dict[int, tuple[str, torch.Tensor]] = {}
     for layer, _, name, tensor in variables.attributes():
@@ -125,9 +136,15 @@ def _largest(failure: Failure, wanted: int | None) -> Iterator[str]:
         if size >= _SMALLEST_LISTED and (describe_tensor(tensor).device == "cpu") == is_host:
             large.append((size, f"{name} ({describe_tensor(tensor)}, {format_size(size)})"))
     largest = heapq.nlargest(_MOST_LISTED, large, key=lambda pair: pair[0])
-    least = max([wanted or 0, *(size for size, _ in largest)]) * _LEAST_SHARE
+    sizes = [size for size, _ in largest]
+    held = [each.nbytes for each in holders]
+    least = max([wanted or 0, *sizes, *held]) * _LEAST_SHARE
     if entries := [text for size, text in largest if size >= least]:
         yield f"Largest tensors in reach: {listed(entries)}."
+    shown = sum(size for size in sizes if size >= least)
+    if shown < _EXPLAINED * sum(held) or any(each.remedy for each in holders):
+        names = [f"{each.name} ({format_size(each.nbytes)})" for each in holders]
+        yield f"Largest holders: {listed(names)}."
 
 
 def _bytes_of(tensor: torch.Tensor) -> int:
@@ -138,28 +155,33 @@ def _bytes_of(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_meta else min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
 
-def _device(failure: Failure, wanted: int | None) -> Iterator[str]:
+def _device(failure: Failure, oom: OutOfMemory) -> Iterator[str]:
     """Say what fills the device, from the figures in CUDA's message, which date from the failure."""
-    if not wanted or not (figures := _FIGURES.search(failure.message)):
+    wanted = oom.wanted
+    usage = oom.usage
+    if not wanted or usage is None:
         return
-    capacity, free, allocated, cached = (
-        parse_size(each).of(0) if float(each.split()[0]) else 0 for each in figures.groups()
-    )
-    others = capacity - free - allocated - cached
-    would_fit_with_the_cache = cached + free >= wanted > free and cached > capacity / 20
+    capacity = usage.capacity
+    obtainable = capacity - usage.outside
+    whole = f"the device's {format_size(capacity)}"
+    if allowed := _ALLOWED.search(failure.message):
+        obtainable = min(obtainable, parse_size(allowed[1]).of(0))
+        whole = f"the {allowed[1]} allowed"
+    # A job that fills the device has gaps too, but closing them would only put its failure off.
+    has_room = usage.allocated + wanted <= USABLE_SHARE * obtainable
+    is_cache_notable = usage.cached > capacity / 20
     if wanted > capacity:
         yield f"That is more than the whole device has, {format_size(capacity)}."
-    elif not failure.run and (cached >= wanted or would_fit_with_the_cache):
+    elif has_room and is_cache_notable and not failure.run:
         yield (
-            f"Memory is fragmented: {format_size(cached)} is reserved but unused, in pieces "
+            f"Memory is fragmented: {format_size(usage.cached)} is reserved but unused, in pieces "
             f"too small for this. Try `{failure.host.expandable_segments}`."
         )
-    elif others > min(_LARGEST_CONTEXT, capacity / 5):
+    elif usage.outside > min(_LARGEST_CONTEXT, capacity / 5):
         yield (
-            f"{format_size(others)} of the device's {format_size(capacity)} is held outside PyTorch's "
-            "allocator, most likely by another process; nvidia-smi lists them."
+            f"{format_size(usage.outside)} of the device's {format_size(capacity)} is held outside "
+            "PyTorch's allocator, most likely by another process; nvidia-smi lists them."
         )
     elif not (failure.run and failure.run.memory):
-        allowed = _ALLOWED.search(failure.message)
-        whole = f"the {allowed[1]} allowed" if allowed else f"the device's {format_size(capacity)}"
-        yield f"Tensors hold {format_size(allocated)} of {whole}."
+        gaps = f", and {format_size(usage.cached)} is cached in smaller pieces" if is_cache_notable else ""
+        yield f"Tensors hold {format_size(usage.allocated)} of {whole}{gaps}."

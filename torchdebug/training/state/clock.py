@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-DATA = "waiting for data"
+from torchdebug.reports.timeline import DATA
+
 OTHER = "other"
 NEXT_ITEM = "the loop's next item"
-"""That counts as waiting for data if a forward follows, and otherwise the loop had ended."""
+"""That counts as waiting for data once `item_arrived` says so. Otherwise the loop had ended."""
 NOT_TIMED = "not timed"
 
 
@@ -33,13 +34,16 @@ class Clock:
     def switch(self, label: str) -> None:
         """Count the time from now on under `label`."""
         if label != self.label and self._device is not None:
-            if self.label == NEXT_ITEM and self._switches:
-                _, began = self._switches.pop()
-                was_waiting = label in ("forward", DATA)
-                self._switches.append((DATA if was_waiting else OTHER, began))
+            self._settle_wait(OTHER)
             with suppress(RuntimeError):  # A broken device, whose error is for the user's code to raise.
                 self._note_switch(label)
         self.label = label
+
+    def item_arrived(self) -> None:
+        """Count the time since the switch to `NEXT_ITEM` as waiting for data."""
+        if self.label == NEXT_ITEM:
+            self._settle_wait(DATA)
+            self.switch(OTHER)
 
     def add_up(self) -> None:
         """Add the stretches that the device has finished to `seconds`."""
@@ -58,6 +62,11 @@ class Clock:
     @property
     def _is_on_gpu(self) -> bool:
         return self._device is not None and self._device.type == "cuda"
+
+    def _settle_wait(self, label: str) -> None:
+        if self._switches and self._switches[-1][0] == NEXT_ITEM:
+            _, began = self._switches.pop()
+            self._switches.append((label, began))
 
     def _note_switch(self, label: str) -> None:
         if not self._is_on_gpu:

@@ -89,10 +89,12 @@ class Models:
         """Return the name that reports give to the module at `place`."""
         return self._name(place.model, "" if place.path == ROOT else place.path)
 
-    def name_at(self, path: str | None) -> str | None:
-        """Return the name of the module with this path, if just one of the trained models has it."""
+    def name_at(self, path: str | None, module: nn.Module | None = None) -> str | None:
+        """Return the name of `module`. Without it, that of `path` if just one trained model has that path."""
         if path is None:
             return None
+        if module is not None and module in self._places:
+            return self.name_of(self._places[module])
         path = "" if path == ROOT else path
         owners = self._models_by_path[path] & self._trained_names
         return self._name(owners.pop(), path) if len(owners) == 1 else None

@@ -15,10 +15,9 @@ from torchdebug._torch_private.training import (
     length_of,
     watching_batches,
 )
-from torchdebug.reports.timeline import EVALUATION
-from torchdebug.training.events import Actor, Around
+from torchdebug.reports.timeline import DATA, EVALUATION
+from torchdebug.training.events import Actor, Around, Call
 from torchdebug.training.state import RunState
-from torchdebug.training.state.clock import DATA
 
 
 @dataclass(eq=False)
@@ -33,6 +32,8 @@ class _Pass:
     first_step: int | None = None
     """The count of steps when its first batch reached backward."""
     is_counted: bool = False
+    is_evaluated: bool = False
+    """Whether a batch of it was followed by a call of the model in eval mode, or without gradients."""
 
     @property
     def is_midway(self) -> bool:
@@ -72,16 +73,25 @@ class LoaderPasses(Actor):
     def around_run(self) -> Around:
         return watching_batches(self._around_batch)
 
+    def around_call(self, call: Call) -> None:
+        is_evaluation = not (call.is_training and call.module.training)
+        if is_evaluation and self._drawn and self._state.models.has_trained(call.module):
+            next(reversed(self._drawn)).is_evaluated = True
+
     def before_backward(self, backward: Backward) -> None:
         current = self._training
         drawn = self._drawn
         self._drawn = {}
         others = [each for each in drawn if each is not current]
+        if current in drawn:  # It goes on after an evaluation.
+            others = [each for each in others if not each.is_evaluated]
         if others and (current not in drawn or current.is_over):
             self._end_pass()
             # Of several, one that has reached its end has most likely been validating.
             dataset = None if current is None else current.dataset
-            self._training = max(others, key=lambda each: (each.dataset == dataset, each.is_midway))
+            self._training = max(
+                others, key=lambda each: (not each.is_evaluated, each.dataset == dataset, each.is_midway)
+            )
             self._training.first_step = self._state.steps.count
 
     def epoch_ended(self, number: int) -> None:
@@ -114,7 +124,8 @@ class LoaderPasses(Actor):
         if not batches_yielded(iterator) or iterator not in self._passes:
             begun = _Pass(id(dataset_of(iterator)), length_of(iterator), batch_size_of(iterator))
             self._passes[iterator] = begun
-            if self._training is not None and self._training.dataset == begun.dataset:
+            # Midway, the new pass may be an evaluation on the training set. The next backward will tell.
+            if self._feeds_training(iterator) and not self.is_midway:
                 self._end_pass()
         self._passes[iterator].drawn = (batches_yielded(iterator) or 0) + 1
         self._drawn[self._passes[iterator]] = None

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.events import Actor, Call
 from torchdebug.training.state import RunState
-from torchdebug.training.state.clock import NEXT_ITEM
+from torchdebug.training.state.clock import NEXT_ITEM, OTHER
 from torchdebug.training.state.steps import BETWEEN, FORWARD
 from torchdebug.training.watch.loaders import LoaderPasses
 
@@ -102,9 +102,12 @@ class Loops(Actor):
         self._steps = state.steps
         self._loaders = loaders
         self._stack: list[Iteration] = []
+        self._fetching: Loop | None = None
+        """The training loop that has finished an iteration, and is asking for its next item."""
 
     def begin(self, loop: Loop) -> Iteration | None:
         """Return None if the loop seems to have nothing to do with training, and need not be followed."""
+        self._end_fetch(has_item=loop is self._fetching)
         if loop.role is Role.UNKNOWN and not loop.has_trained:
             is_idle = loop.activity_seen == self._steps.activity
             loop.activity_seen = self._steps.activity
@@ -129,6 +132,7 @@ class Loops(Actor):
 
     def finish(self, iteration: Iteration) -> None:
         """End the step or the epoch that the iteration was. Raises `Stop` at `--max-steps`."""
+        self._end_fetch(has_item=False)
         steps = self._steps
         loop = iteration.loop
         has_trained = bool(iteration.backwards or iteration.updates or iteration.has_inner_training)
@@ -149,6 +153,7 @@ class Loops(Actor):
         if loop.is_epoch and self._state.epochs.count == iteration.epochs_before:
             self._state.epochs.end()
         elif not (loop.is_function or iteration.has_inner_training):
+            self._fetching = loop
             steps.clock.switch(NEXT_ITEM)
         if not loop.is_function:  # The caller of a function is owed its result first.
             steps.stop_if_done()
@@ -165,6 +170,15 @@ class Loops(Actor):
     def update_started(self, optimizer: Optimizer) -> None:
         for iteration in self._stack:
             iteration.updates[id(optimizer)] += 1
+
+    def _end_fetch(self, *, has_item: bool) -> None:
+        """A loop that gets no item has ended, so the time since went to the code after it."""
+        self._fetching = None
+        clock = self._steps.clock
+        if has_item:
+            clock.item_arrived()
+        elif clock.label == NEXT_ITEM:
+            clock.switch(OTHER)
 
     def _is_epoch(self, iteration: Iteration) -> bool:
         """An epoch makes several steps, or has a loop that does. A loop that only accumulates makes none."""

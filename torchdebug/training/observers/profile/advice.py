@@ -23,12 +23,17 @@ def advice_for(step: ProfiledStep, *, is_checkpointed: bool) -> Iterator[Advice]
     if not is_checkpointed:
         changes["turn checkpointing on, with --checkpoint all"] = lambda each: each.levels[ACTIVATIONS] // 2
     if step.wanted is not None and step.update is None and step.forward is not None:
-        yield Advice("halve the batch", (int(step.forward.scaling[-1]) + step.wanted) // 2)
+        yield Advice(halving("the", step.rows), (int(step.forward.scaling[-1]) + step.wanted) // 2)
     peak = step.peak
     for action, freed in changes.items():
         gain = peak - max(int((each.total - freed(each)).max()) for each in step.stretches)
         if gain > _LEAST_SHARE * peak:
             yield Advice(action, gain)
+
+
+def halving(whose: str, rows: int) -> str:
+    """Return the advice to halve a batch that has this many rows, or 0 if that is not known."""
+    return f"halve the size of {whose} input, as its batch is 1" if rows == 1 else f"halve {whose} batch"
 
 
 def _cache(stretch: Stretch) -> Levels:

@@ -16,7 +16,8 @@ from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.autograd import backward_id
 from torchdebug._torch_private.dispatch import OperationMode, has_own_dispatch
 from torchdebug._torch_private.graph import number_of, running_node
-from torchdebug._torch_private.operators import Operator
+from torchdebug._torch_private.operators import PRODUCTS, Operator
+from torchdebug.recompute.saved import lies_in_parameter
 
 NEVER = 2**62
 MOST_OPERATORS = 200_000
@@ -71,6 +72,8 @@ class AllocationLog(OperationMode):
         self.blocks: list[Block] = []
         self.nodes: list[tuple[int, int]] = []
         """Pairs of a time in backward and the number of the autograd node that was running."""
+        self.products: list[int] = []
+        """The times of the matrix products before backward."""
         self.is_in_backward = False
         self._backward: int | None = None
         self._live: dict[int, tuple[weakref.ref[UntypedStorage], Block]] = {}
@@ -93,6 +96,10 @@ class AllocationLog(OperationMode):
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         result = operator.function(*args, **kwargs)
         if not operator.is_view and operator.name[-1] != "_" and self.time < MOST_OPERATORS:
+            if operator.name in PRODUCTS and not self.is_in_backward:
+                self.products.append(self.time)
+            if operator.name == "_to_copy" and lies_in_parameter(args[0]) and args[0].is_contiguous():
+                self._weight_shapes.add(_sizes(args[0]))  # It may be a slice, as in a chunked loss.
             self._log(result, (args, kwargs), may_alias=operator.is_foreign or bool(operator.written))
         return result
 

@@ -1,14 +1,17 @@
 """Estimates, from the steps that have been profiled, the largest batch that would fit."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
+from torchdebug.logits.loss import MOST_WORKSPACE, WORKSPACE_SHARE
+from torchdebug.logits.patches import LogitsSize
 from torchdebug.reports.timeline import LOGITS
 from torchdebug.training.checkpointing import Checkpointing
-from torchdebug.training.observers.profile.stretch import ProfiledStep
+from torchdebug.training.observers.profile.allocations import Tag
+from torchdebug.training.observers.profile.stretch import Levels, ProfiledStep, Stretch
 from torchdebug.training.state import RunState
 from torchdebug.training.watch.loaders import LoaderPasses
 
@@ -16,8 +19,22 @@ from torchdebug.training.watch.loaders import LoaderPasses
 _OF_GPU = 0.87
 _OF_LIMIT = 0.97
 _OF_HOST = 0.6
-# Torch's cross-entropy holds the logits three times. By chunks it holds them once, and a quarter more.
-_SPARED_BY_CHUNKS = 1.75
+# If the batch may be this many times the estimate, the estimate is called a lower bound.
+_UNCERTAIN = 1.25
+
+
+class _Growth(NamedTuple):
+    """The bytes at each time of a stretch whose batch is multiplied by `scale`."""
+
+    fixed: Levels
+    linear: Levels
+    squared: Levels
+
+    def largest_scale(self, budget: float) -> float:
+        """Solve `fixed + linear * scale + squared * scale**2 = budget`, in a form that allows squared = 0."""
+        linear = np.maximum(self.linear, 1.0)
+        room = np.maximum(budget - self.fixed, 0.0)
+        return float((2 * room / (linear + np.sqrt(linear**2 + 4 * room * self.squared))).min())
 
 
 class BatchEstimate:
@@ -28,6 +45,7 @@ class BatchEstimate:
         self._batch = 0
         """The size of the batch that was measured, or 0 before any was."""
         self._largest = 0.0
+        self._is_lower_bound = False
         self._knows_batch = True
         self._is_batch_first = True
         self._usable = 0.0
@@ -45,7 +63,8 @@ class BatchEstimate:
         if not batch:
             return
         self._knows_batch = bool(size) or self._is_batch_first
-        largest = batch * self._scale(step, budget)
+        safe, hopeful = self._scales(step, budget)
+        largest = batch * safe
         # Step 2 replaces the estimate of step 1, which had no optimizer state.
         if self._batch and step.number > 2:
             if self._checkpointing.mode == "fit" or not self._checkpointing.spared_by_scopes:
@@ -54,6 +73,7 @@ class BatchEstimate:
                 largest = min(largest, self._largest)
         self._batch = max(self._batch, batch)
         self._largest = largest
+        self._is_lower_bound = hopeful > _UNCERTAIN * safe
 
     def report_fields(self, evaluation_peak: int) -> dict[str, Any]:
         """`evaluation_peak` is 0 unless evaluation has the same batch size as training."""
@@ -61,50 +81,89 @@ class BatchEstimate:
         if not batch:
             return {}
         largest = min(self._largest, batch * self._unprofiled_scale(evaluation_peak))
+        fields: dict[str, Any] = {"is_batch_lower_bound": self._is_lower_bound}
         if self._checkpointing.mode == "fit":  # It filled the room on purpose, and nothing had to move.
             largest = max(largest, batch)
+            fields["is_batch_lower_bound"] = True
         if not self._knows_batch:
-            return {"batch_scale": largest / batch}
-        return {"batch": batch, "largest_batch": math.floor(largest) if largest >= 1 else None}
+            return fields | {"batch_scale": largest / batch}
+        return fields | {"batch": batch, "largest_batch": math.floor(largest) if largest >= 1 else None}
 
-    def _scale(self, step: ProfiledStep, budget: int) -> float:
-        """Return by how much the step's batch could be multiplied."""
-        assert step.forward is not None
+    def _scales(self, step: ProfiledStep, budget: int) -> tuple[float, float]:
+        """Return by how much the step's batch could be multiplied: safely, and if all goes well."""
+        forward = step.forward
+        assert forward is not None
         is_gpu = self._state.monitor.meter.name != "cpu"
         of_cpu = _OF_LIMIT if self._state.monitor.limit else _OF_HOST
         self._usable = budget * (_OF_GPU if is_gpu else of_cpu)
-        self._fixed = int((step.forward.total - step.forward.scaling).min())
-        logits = 0 if self._checkpointing.mode == "off" else step.whole_logits
-        scale = min(_largest_scale(step, self._usable, logits), self._unprofiled_scale(step.unprofiled_peak))
+        self._fixed = int((forward.total - forward.scaling).min())
+        logits = None if self._checkpointing.mode == "off" else step.logits
+        otherwise = self._unprofiled_scale(step.unprofiled_peak)
+        if step.update is not None:
+            otherwise = min(otherwise, _growth_of(step.update, step.rows).largest_scale(self._usable))
+        growth = _growth_of(forward, step.rows)
+        safe = _largest_scale(growth, forward, logits, self._usable)
+        hopeful = safe
+        if forward.has_chunked_head:  # One step does not show whether its pieces grow with the batch.
+            pieces = forward.level_of(forward.logits)
+            bounded = growth._replace(fixed=growth.fixed + pieces, linear=growth.linear - pieces)
+            hopeful = bounded.largest_scale(self._usable)
         if is_gpu:  # A small tensor that settles in the largest one's segment costs another segment.
-            scale = min(scale, _largest_scale(step, budget, logits, gap=step.forward.largest_scaling_block))
-        return scale
+            with_gap = growth._replace(linear=growth.linear + _gap(forward, logits))
+            safe = min(safe, _largest_scale(with_gap, forward, logits, budget))
+        return min(safe, otherwise), min(hopeful, otherwise)
 
     def _unprofiled_scale(self, peak: int) -> float:
         """Return the scale that a peak allows, assuming that all but the fixed bytes grow with the batch."""
         return (self._usable - self._fixed) / (peak - self._fixed) if peak > self._fixed else math.inf
 
 
-def _largest_scale(step: ProfiledStep, budget: float, whole_logits: int, gap: int = 0) -> float:
-    """Return by how much the step's batch could be multiplied within `budget`.
+def _growth_of(stretch: Stretch, rows: int) -> _Growth:
+    # A contrastive loss compares each example, or each of its two views, with every other.
+    sides = {rows, 2 * rows} - {0}
+    squared = stretch.level_of(block for block in stretch.blocks if block.side in sides)
+    return _Growth(stretch.total - stretch.scaling, stretch.scaling - squared, squared)
 
-    `whole_logits` is the size of logits whose loss would go by chunks in a larger batch, and `gap` that
-    of an unusable gap which grows with the batch.
+
+def _gap(stretch: Stretch, logits: LogitsSize | None) -> Levels:
+    """Return the bytes of the largest tensor that grows with the batch, at the times when it is alive.
+
+    At other times, smaller tensors can use the segment that it has left.
     """
-    scales = []
-    for each in step.stretches:
-        # A contrastive loss compares each example, or each of its two views, with every other.
-        sides = {step.rows, 2 * step.rows} - {0}
-        squared = each.level_of(block for block in each.blocks if block.side in sides)
-        linear = each.scaling - squared
-        if whole_logits:
-            logits = each.levels[LOGITS]
-            by_chunks = max(whole_logits, logits.max() - _SPARED_BY_CHUNKS * whole_logits)
-            linear = linear - np.maximum(logits - by_chunks, 0)
-        linear = np.maximum(linear, 1.0)
-        if each is step.forward:
-            linear += gap
-        room = np.maximum(budget - each.total + each.scaling, 0)
-        # Solve `squared * scale**2 + linear * scale = room` at each time, in a form that allows squared = 0.
-        scales.append(float((2 * room / (linear + np.sqrt(linear**2 + 4 * room * squared))).min()))
-    return min(scales)
+    blocks = [*stretch.activations, *stretch.tagged(Tag.INPUT), *stretch.logits]
+    sizes = {block: block.nbytes for block in blocks}
+    if logits is not None and not logits.is_chunked:
+        sizes |= {block: min(block.nbytes, logits.stored) for block in stretch.logits}
+    largest = max(sizes.values(), default=0)
+    return np.minimum(stretch.level_of(block for block in blocks if sizes[block] == largest), largest)
+
+
+def _largest_scale(growth: _Growth, stretch: Stretch, logits: LogitsSize | None, budget: float) -> float:
+    """Return the scale that fits `budget`. If `logits` is given, the loss goes by chunks at that scale."""
+    if logits is None:
+        return growth.largest_scale(budget)
+    level = stretch.levels[LOGITS]
+    if logits.is_chunked:
+        linear = growth.linear - stretch.chunks(logits)
+    else:
+        linear = growth.linear - np.maximum(level - _held_if_chunked(stretch, logits), 0)
+    in_loss = np.zeros_like(level)
+    in_loss[slice(*stretch.phases.get("loss", (0, stretch.length)))] = 1
+    # The chunks grow with the logits up to a bound, so the lesser of the two holds.
+    growing = growth._replace(linear=linear + in_loss * int(WORKSPACE_SHARE * logits.whole))
+    bounded = growth._replace(linear=linear, fixed=growth.fixed + in_loss * MOST_WORKSPACE)
+    return max(growing.largest_scale(budget), bounded.largest_scale(budget))
+
+
+def _held_if_chunked(stretch: Stretch, logits: LogitsSize) -> int:
+    """Return the most bytes of logits that this step would have held, had its loss gone by chunks."""
+    times = stretch.backward_of_loss()
+    # The gradient cannot be written over logits that the user's code still holds.
+    is_held = any(
+        each.nbytes >= logits.stored and each.born < times.start and each.died > times.stop
+        for each in stretch.logits
+    )
+    # Logits that were shifted or cropped on their way to the loss are there twice, for a moment.
+    sizes = {each.nbytes for each in stretch.logits} - {logits.whole, logits.stored}
+    before_cropping = max(sizes, default=0)
+    return logits.stored + max(logits.stored if is_held else 0, before_cropping)

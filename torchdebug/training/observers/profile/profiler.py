@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from torchdebug._introspect.frames import frames_of
-from torchdebug._introspect.tensors import tensors_in
+from torchdebug._introspect.tensors import rows_in, tensors_in
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.autograd import CHECKPOINTING
 from torchdebug._torch_private.dispatch import WATCHING
@@ -51,6 +51,7 @@ class Profiler(Observer):
         self._checkpointing = checkpointing
         self._summary = Summary(state, checkpointing, loaders)
         self._evaluation = self._summary.evaluation
+        self._holders = self._summary.holders
         self._fields: dict[str, Any] = {}
         self._is_on = not (unavailable(WATCHING) or unavailable(CHECKPOINTING))
         self._is_due = True  # Whether to profile this step even if its input is no larger.
@@ -100,7 +101,7 @@ class Profiler(Observer):
             stretch = self._finish()
             self._summary.note_pass(stretch)
             if stretch is self._step.forward:
-                self._step.whole_logits = self._checkpointing.whole_logits
+                self._step.logits = self._checkpointing.logits
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._step.forward is not None and self._recording is None:
@@ -118,6 +119,8 @@ class Profiler(Observer):
         step = self._step
         self._step = ProfiledStep(record.step + 1)
         self._abandoned = None
+        self._evaluation.end()
+        self._holders.take_if_due()
         peak = record.peak or 0
         if step.forward is not None:
             if peak > _GROWTH * step.peak:
@@ -132,6 +135,7 @@ class Profiler(Observer):
             self._evaluation.largest_input = 0
 
     def decided(self, decision: Decision) -> None:
+        self._holders.is_due = True
         if decision.phase == EVALUATION and MOVED:
             self._evaluation.has_moved_to_host = True
 
@@ -161,6 +165,11 @@ class Profiler(Observer):
             self._finish(is_cut_short=True)
             self._summary.highest = self._step
         self._stop()
+        if shortage is not None:
+            self._holders.take(error)
+        else:
+            self._holders.is_due |= self._summary.is_near_budget
+            self._holders.take_if_due()
         self._fields = self._summary.report_fields(wanted)
 
     def report_fields(self) -> dict[str, Any]:
@@ -183,17 +192,26 @@ class Profiler(Observer):
 
     @contextmanager
     def _evaluating(self, call: Call) -> Iterator[None]:
-        size = sum(each.numel() for each in tensors_in((call.args, call.kwargs), _INPUT_DEPTH))
-        self._evaluation.is_unfinished = True
-        if size > _GROWTH * self._evaluation.largest_input:
-            self._evaluation.largest_input = size
+        evaluation = self._evaluation
+        inputs = list(tensors_in((call.args, call.kwargs), _INPUT_DEPTH))
+        size = sum(each.numel() for each in inputs)
+        self._holders.take_if_due()
+        if self._monitor.is_exact:
+            evaluation.note_call(self._monitor.allocated() + moved_bytes())
+        evaluation.is_unfinished = True
+        if size > _GROWTH * evaluation.largest_input:
+            evaluation.largest_input = size
+            evaluation.rows = rows_in(inputs)
+            evaluation.one_call = 0
             with self._monitor.measuring():
-                self._evaluation.at_rest = self._bytes_at_rest(call.module)
+                evaluation.at_rest = self._bytes_at_rest(call.module)
+                before = self._monitor.allocated()
                 yield
+                evaluation.one_call = self._monitor.meter.read().peak - before
         else:
             self._monitor.rest()
             yield
-        self._evaluation.is_unfinished = False
+        evaluation.is_unfinished = False
 
     def _marking(self, module: nn.Module) -> Around:
         if self._recording is None or self._recording.is_update:

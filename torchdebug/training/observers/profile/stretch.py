@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from torchdebug.logits.patches import LogitsSize
 from torchdebug.reports.timeline import ACTIVATIONS, GRADIENTS, KINDS, LOGITS, OTHER, STATE, WEIGHTS, Moment
 from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.profile.allocations import AllocationLog, Block, Tag
@@ -16,6 +17,7 @@ Levels = NDArray[np.int64]
 """A number of bytes for each time in a log."""
 
 _MOMENTS_A_PHASE = 100
+_LEAST_CHUNKED_PRODUCTS = 3
 _KINDS_BY_TAG = {
     Tag.INPUT: OTHER,
     Tag.OLD_OUTPUT: LOGITS,
@@ -60,7 +62,7 @@ class Stretch:
         self.backward_start = None if landmarks is None else landmarks.backward
         self._nodes = log.nodes
         self.phases = self._phases()
-        loss_end = self.phases.get("loss", (0, 0))[1]
+        loss_start, loss_end = self.phases.get("loss", (0, 0))
         kinds = {block: self._kind(block, loss_end) for block in self.blocks}
         self.levels = {
             kind: self.level_of(block for block in self.blocks if kinds[block] == kind) + resting.get(kind, 0)
@@ -70,8 +72,11 @@ class Stretch:
         scaling += self.tagged(Tag.INPUT)
         self.scaling = self.level_of(scaling)
         """The bytes that grow in proportion to the batch."""
-        self.largest_scaling_block = max((each.nbytes for each in scaling), default=0)
         self.activations = [block for block in self.blocks if kinds[block] == ACTIVATIONS]
+        self.logits = [block for block in self.blocks if kinds[block] == LOGITS]
+        products_in_loss = [time for time in log.products if time >= loss_start]
+        self.has_chunked_head = loss_end > 0 and len(products_in_loss) >= _LEAST_CHUNKED_PRODUCTS
+        """Whether the model's own loss computes the logits piece by piece, as TRL's does."""
 
     @property
     def total(self) -> Levels:
@@ -91,6 +96,16 @@ class Stretch:
             changes[max(block.born, 0)] += block.nbytes
             changes[min(block.died, self.length)] -= block.nbytes
         return changes.cumsum()[:-1]
+
+    def chunks(self, logits: LogitsSize) -> Levels:
+        """Return the bytes of the temporaries of torchdebug's loss by chunks, at each time."""
+        return self.level_of(each for each in self.logits if each.nbytes < logits.stored)
+
+    def backward_of_loss(self) -> slice:
+        """Return the times from the start of backward until it reaches the head. There is at least one."""
+        start = min(self.backward_start or 0, self.length - 1)
+        _, end = self.phases.get("loss", (0, self.length))
+        return slice(start, max(end, start + 1))
 
     def match_peak(self, measured: int) -> None:
         """Correct the peak to the allocator's. The log misses operators' own buffers, and some frees."""
@@ -167,8 +182,8 @@ class ProfiledStep:
     rows: int = 0
     unprofiled_peak: int = 0
     """The step's peak, if it lay outside the stretches, as a frozen teacher's may."""
-    whole_logits: int = 0
-    """The bytes of the logits, if they were too small for the loss to go by chunks."""
+    logits: LogitsSize | None = None
+    """The size of the logits, if their loss goes by chunks once they are large."""
     wanted: int | None = None
     """The bytes that the step failed to allocate, if it ran out of memory."""
 

@@ -10,7 +10,13 @@ from torchdebug._util.oom import chain, is_sticky, out_of_memory
 from torchdebug._util.sizes import format_size
 from torchdebug._util.text import counted
 from torchdebug.errors.losses import THE_LOSS
-from torchdebug.errors.module_stack import failed_in_loss, failing_module
+from torchdebug.errors.module_stack import (
+    calls_in,
+    failed_in_loss,
+    failing_module,
+    module_at_fault,
+    origin_of,
+)
 from torchdebug.memory.meter import Meter, meters
 from torchdebug.memory.moved import moved_bytes
 from torchdebug.reports.decision import Condition, Decision
@@ -35,19 +41,26 @@ def describe_failure(
     meter = _meter_for(state, error)
     assert memory is not None
     monitor.measure()
-    module = THE_LOSS if failed_in_loss(error) else failing_module(error)
+    path: str | None = THE_LOSS
+    module = None
+    if not failed_in_loss(error):
+        path = failing_module(error)
+        module = module_at_fault(calls_in(*origin_of(error)))
+    usage = memory.usage
     return Decision(
         step=state.steps.count + 1,
         phase=state.steps.phase,
-        module=module,
-        layer=state.models.name_at(module),
+        module=path,
+        layer=state.models.name_at(path, module),
         wanted=memory.wanted,
-        in_use=monitor.allocated(meter),
+        in_use=usage.allocated if usage else monitor.allocated(meter),
         capacity=monitor.ceiling(meter),
         conditions=(*(each for each in why_not_resumed(error) if not each.holds), *conditions),
         action="give up, and raise the original error",
         certain=memory.certain,
         rank=rank,
+        cached=usage.cached if usage else 0,
+        outside=usage.outside if usage else 0,
     )
 
 

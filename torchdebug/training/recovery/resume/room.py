@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
-from torch import UntypedStorage
+from torch import UntypedStorage, nn
 
 from torchdebug._introspect.frames import traceback_of
 from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.cuda import has_captured_graphs
 from torchdebug._torch_private.graph import running_node
 from torchdebug._torch_private.pointers import MOVING
-from torchdebug._util.oom import OutOfMemory
+from torchdebug._util.oom import OutOfMemory, Usage
 from torchdebug._util.sizes import MIB, format_size
 from torchdebug._util.text import listed
 from torchdebug.errors.losses import THE_LOSS, is_in_loss_function, is_loss_node
-from torchdebug.errors.module_stack import calls_in, origin_of, path_at_fault
+from torchdebug.errors.module_stack import calls_in, module_at_fault, origin_of, path_at_fault
 from torchdebug.memory import moved
 from torchdebug.memory.meter import Meter, meter_for
 from torchdebug.memory.reset import reset_devices
@@ -51,6 +51,8 @@ class Shortage:
     moved: Counter[str] = field(default_factory=Counter)
     remedy: str = ""
     allocated: int = 0
+    usage: Usage | None = None
+    """Like `allocated`, it is from the first failure."""
 
     def check(self, holds: bool, statement: str, reason: str = "") -> None:
         """Record, for the report, whether a condition for resuming holds."""
@@ -94,6 +96,7 @@ class RoomMaker:
             self.short_steps.append(step)
         meter = self._meter(shortage)
         shortage.allocated = meter.allocated
+        shortage.usage = shortage.memory.usage
         if handler := self._handlers.waiting():
             shortage.check(False, "nothing is waiting to catch the error", handler)
             return
@@ -127,12 +130,12 @@ class RoomMaker:
         if shortage.moved:
             what = listed([f"{format_size(size)} of {kind}" for kind, size in shortage.moved.items()])
             action = f"moved {what} to the host"
-        module = self._running_module()
+        path, module = self._running_module()
         self._decisions[key] = Decision(
             step=state.steps.count + 1,
             phase=state.steps.phase,
-            module=module,
-            layer=state.models.name_at(module),
+            module=path,
+            layer=state.models.name_at(path, module),
             wanted=shortage.memory.wanted,
             in_use=shortage.allocated,
             capacity=self._monitor.ceiling(self._meter(shortage)),
@@ -140,6 +143,8 @@ class RoomMaker:
             action=f"{action} and went on",
             retried=True,
             rank=self._rank(),
+            cached=shortage.usage.cached if shortage.usage else 0,
+            outside=shortage.usage.outside if shortage.usage else 0,
         )
         state.log.decide(self._decisions[key])
 
@@ -225,7 +230,7 @@ class RoomMaker:
             meter.release_cache()
         if not self._checkpointing.why_not_more():  # Recomputing is cheaper than moving.
             self._checkpointing.checkpoint_everything()
-            self._state.log.note(f"After step {self.last_short_step}, everything was checkpointed.")
+            self._state.log.note("Once memory had run out, everything was checkpointed.")
 
     def _within_allowance(
         self, idle: list[tuple[str, UntypedStorage]], goal: int
@@ -260,11 +265,13 @@ class RoomMaker:
         named = shortage.memory.device
         return own if named in (None, own.name) else meter_for(str(named))
 
-    def _running_module(self) -> str | None:
+    def _running_module(self) -> tuple[str | None, nn.Module | None]:
+        """Return the path of the innermost module that is running, and the module."""
         frames = self._handlers.stack()[::-1]
         if is_loss_node(running_node()) or is_in_loss_function(frames):
-            return THE_LOSS
+            return THE_LOSS, None
         error = RuntimeError().with_traceback(traceback_of(frames))
         with suppress(Exception):  # A name is not worth a failure.
-            return path_at_fault(calls_in(*origin_of(error)))
-        return None
+            calls = calls_in(*origin_of(error))
+            return path_at_fault(calls), module_at_fault(calls)
+        return None, None

@@ -12,8 +12,10 @@ from torch.nn.parameter import is_lazy
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.dispatch import has_own_dispatch, unobserved
 from torchdebug._torch_private.sharing import DATA, version
+from torchdebug._torch_private.storages import storages_of
 from torchdebug._torch_private.training import hooks_of
 from torchdebug._util.sizes import KIB, MIB
+from torchdebug.memory.tracker import UNCOUNTED
 
 Label: TypeAlias = "str | tuple[Label, Any]"
 """The way to an object: a variable, or a label with an attribute (a string) or a key (in a list)."""
@@ -70,7 +72,7 @@ class Tensors:
             if self._snapshot:
                 self._copy(label, tensor)
                 with unobserved():
-                    gradient = None if tensor.grad is None else tensor.grad.to("cpu", copy=True)
+                    gradient = None if tensor.grad is None else _copy_on_host(tensor.grad)
                 self._gradients.append((tensor, gradient))
             else:
                 self.watch(label, tensor)
@@ -173,7 +175,7 @@ class Tensors:
             self.watch(label, tensor)
         elif id(tensor) not in self._copies:
             with unobserved():  # Our copies are not the user's memory, and must not count against a limit.
-                copy = tensor.to("cpu", copy=True) if self._snapshot else tensor.clone()
+                copy = _copy_on_host(tensor) if self._snapshot else tensor.clone()
             self._copies[id(tensor)] = (tensor, copy)
             self._graphs.append((label, tensor, tensor.grad_fn))
 
@@ -191,6 +193,12 @@ class Tensors:
 
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def _copy_on_host(tensor: Tensor) -> Tensor:
+    copy = tensor.to("cpu", copy=True)
+    UNCOUNTED.update(storages_of(copy))
+    return copy
 
 
 def _is_copyable(tensor: Tensor) -> bool:
