@@ -151,3 +151,14 @@ def test_explaining_does_not_store_all_activations(loss, operation):
         optimizer.step()
     assert f"came from {operation}" in explain(caught.value).causes[0]
     assert max(counts) <= 12
+
+
+@pytest.mark.cuda
+def test_backward_is_repeated_on_the_devices_own_thread():
+    """A simulated card computes nothing, so the values only pass through it."""
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(FloatingPointError) as caught, TrainingRun(model, optimizer, check_finite=True):
+        (model(torch.ones(4, 3)) * 0).sqrt().exp().cuda().cpu().exp().sum().backward()
+        optimizer.step()
+    assert "came from SqrtBackward0" in explain(caught.value).causes[0]

@@ -13,6 +13,7 @@ from torchdebug._torch_private import unavailable
 from torchdebug._torch_private.compiler import inside_compiled_code
 from torchdebug._torch_private.dispatch import WATCHING
 from torchdebug._torch_private.graph import running_node
+from torchdebug._torch_private.sharing import CHECKPOINTING
 from torchdebug._torch_private.training import Backward
 from torchdebug._util.describe import stored_values
 from torchdebug._util.sizes import MIB
@@ -63,7 +64,7 @@ class StopIfNotFinite(Actor):
             self._drawn.forget()
 
     def around_call(self, call: Call) -> Around:
-        if unavailable(WATCHING):
+        if unavailable(WATCHING) or unavailable(CHECKPOINTING):
             return None
         if call.is_training:
             self._drop_finite_batches()
