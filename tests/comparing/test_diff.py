@@ -133,6 +133,31 @@ def test_the_eps_of_a_norm_without_weights():
     assert "candidate.0 has eps=1e-06, and the reference has 1e-05" in str(diff(model, other, X))
 
 
+def test_a_norm_on_the_wrong_side():
+    layers = {"a": nn.Linear(8, 8), "norm": nn.LayerNorm(8)}
+    model = Model(lambda self, x: self.norm(self.a(x)), **layers)
+    port = Model(lambda self, x: self.a(self.norm(x)), **layers)
+    assert "another order of calls, with a just before" in str(diff(model, port, X).differences[0])
+
+
+def test_a_merged_adapter_is_no_difference():
+    layers = {"base": nn.Linear(8, 8), "adapter": nn.Linear(8, 8, bias=False)}
+    layers["adapter"].weight.data *= 5
+    model = Model(lambda self, x: self.base(x) + self.adapter(x), **layers)
+    merged = Model(lambda self, x: self.base(x), **layers)
+    merged.base.weight.data += merged.adapter.weight.data
+    assert found(model, merged, X) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model_is_compared_by_its_output():
+    model = mlp()
+    traced = torch.jit.trace(copy.deepcopy(model), X)
+    assert str(assert_clean(model, traced, X)).startswith("No layers could be paired.")
+    transpose(model[0])
+    assert [layer for _, layer in found(model, traced, X)] == ["the output"]
+
+
 def test_a_folded_batch_norm_is_no_difference():
     model = as_if_trained(nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6), nn.ReLU(), nn.Conv1d(6, 2, 3)))
     folded = nn.Sequential(nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity(), *model[2:])
@@ -167,6 +192,12 @@ def test_overflow_in_float16():
     report = diff(model, copy.deepcopy(model).half(), 1e3 * X)
     assert [(each.kind, each.layer) for each in report.differences] == [("overflow", "candidate.2")]
     assert "<img" in report._repr_html_()
+
+
+def test_the_lower_precision_may_be_the_reference():
+    model = mlp()
+    report = assert_clean(copy.deepcopy(model).bfloat16(), model, X)
+    assert "These lose the most in bfloat16, against float32:" in str(report)
 
 
 def test_one_layer_in_another_dtype():

@@ -18,7 +18,7 @@ from torchdebug.reports.diff import Difference, DiffReport
 from torchdebug.training.watch.hooks import outside_any_run
 
 _LARGE_ERROR = 1e-2
-_CERTAIN_KINDS = ("eps", "transposed", "unloaded", "dtype")
+_CERTAIN_KINDS = ("eps", "transposed", "dtype")
 
 
 def diff(reference: nn.Module, candidate: nn.Module, /, *args: Any, **kwargs: Any) -> DiffReport:
@@ -63,8 +63,9 @@ def _cancelled(differences: list[Difference], output_error: float | None) -> lis
     if output_error is None or output_error > layer_tolerance(torch.float32):
         return []
     uncertain = [each for each in differences if each.kind not in _CERTAIN_KINDS]
-    is_large = any(each.error and each.error > _LARGE_ERROR for each in uncertain)
-    return uncertain if is_large else []
+    # An unloaded layer by itself is a fault, even where it has next to no effect yet.
+    errors = [each.error or 0.0 for each in uncertain if each.kind != "unloaded"]
+    return uncertain if max(errors, default=0.0) > _LARGE_ERROR else []
 
 
 def _names(layers: list[Layer], role: str) -> list[str]:

@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
     expected: Tensor | None
     """The reference's tensor in the candidate's layout, if the candidate should go on with it."""
     differs: bool = False
+    """For an output, by more than rounding. For an input, at all: rounding too adds up along a residual."""
 
 
 def name_of(layer: Layer, role: str) -> str:
@@ -77,7 +78,7 @@ class Judge:
             self._is_spoilt = False
         if layer.takes_indices and differs:
             return Verdict(None)  # The reference's indices may be out of this layer's range.
-        return Verdict(match.layout.to_candidate(expected), differs)
+        return Verdict(match.layout.to_candidate(expected), match.error > 0)
 
     def check_output(self, layer: Layer, actual: Tensor) -> Verdict:
         partner = self._pairing.partners[layer]
@@ -194,6 +195,15 @@ class Judge:
             return _precisions(partner.output, layer.output)
         return Cause("unknown", "its weights are the same, so compare its code and its other arguments")
 
+    def _unexplained_gap(self, partner: Layer | None) -> Cause:
+        text = "compare the code that runs there"
+        earlier = self._layers_before(self._pairing.reference, partner)
+        paired = [each for each in earlier if each in self._pairing.partners]
+        if paired and paired[-1] is not self._partner(self._previous):
+            name = name_of(paired[-1], "reference")
+            text += f". The reference has another order of calls, with {name} just before"
+        return Cause("unknown", text)
+
     def _check_gap(
         self, layer: Layer | None, expected: Tensor, actual: Tensor, match: Match, differs: bool
     ) -> None:
@@ -246,7 +256,7 @@ class Judge:
         end = "the output" if layer is None else name_of(layer, "candidate")
         partner = self._partner(layer)
         other = "the output" if partner is None else name_of(partner, "reference")
-        cause = cause or Cause("unknown", "compare the code that runs there")
+        cause = cause or self._unexplained_gap(partner)
         where = "" if other == end else f" ({other})"
         text = f"The models part ways between {start} and {end}{where}: {cause.text}."
         self._add(Difference(cause.kind, end, other, error, text, after=start))

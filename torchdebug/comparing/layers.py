@@ -87,7 +87,7 @@ def find_layers(model: nn.Module) -> dict[str, dict[str, Tensor]]:
 
 def is_attention(module: nn.Module) -> bool:
     """Whether this is `nn.MultiheadAttention`, which holds four projections and calls none as a module."""
-    return type(module).forward is nn.MultiheadAttention.forward
+    return isinstance(module, nn.MultiheadAttention) and type(module).forward is nn.MultiheadAttention.forward
 
 
 def is_plain(tensor: Tensor) -> bool:

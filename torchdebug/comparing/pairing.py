@@ -51,6 +51,7 @@ class Pairing:
         self._pair_equal(_name_and_size)
         self._pair_neighbours(_size)
         self._pair_in_order()
+        self._pair_equal(_size)
 
     def unpaired(self, layers: list[Layer]) -> list[Layer]:
         return [layer for layer in layers if layer not in self.partners]

@@ -26,6 +26,7 @@ Kind: TypeAlias = Literal[
 
 _MOST_LINES = 10
 _MOST_LOSSES = 5
+_DIGITS = {"float64": 16, "float32": 7, "float16": 3, "bfloat16": 2}
 _NUMBERS = re.compile(r"(?<=\.)\d+(?=[.\s\[):;,])|(?<=differs by )\S+")
 
 
@@ -112,13 +113,14 @@ class DiffReport(Report):
         """Return a line for each difference. Those that only repeat one in another block share its line."""
         groups: dict[str, list[Difference]] = {}
         for difference in self.differences:
-            groups.setdefault(_NUMBERS.sub("", difference.message), []).append(difference)
+            groups.setdefault(_pattern(difference), []).append(difference)
         lines = []
-        for first, *others in groups.values():
-            if len(others) > 1:
+        for difference in self.differences:
+            first, *others = groups[_pattern(difference)]
+            if len(others) < 2:
+                lines.append(str(difference))
+            elif difference is first:
                 lines.append(f"{first} Likewise at {listed([each.layer for each in others], most=2)}.")
-            else:
-                lines += map(str, (first, *others))
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = ["The rest are in `.differences`."]
         return lines
@@ -134,7 +136,8 @@ class DiffReport(Report):
         rows = [(name, f"{error:.1e}") for name, error in worst.items()][:_MOST_LOSSES]
         if not rows:
             return []
-        title = f"These lose the most in {self.dtypes[1]}, against {self.dtypes[0]}:"
+        higher, lower = sorted(self.dtypes, key=lambda name: _DIGITS.get(name, 0), reverse=True)
+        title = f"These lose the most in {lower}, against {higher}:"
         return [Text(title), Table(("layer", "error"), rows, right_aligned=("error",))]
 
     def _notes(self) -> list[str]:
@@ -147,3 +150,8 @@ class DiffReport(Report):
             if names:
                 notes.append(f"Unpaired in the {role}: {listed(names)}.")
         return notes
+
+
+def _pattern(difference: Difference) -> str:
+    """Return its message without the numbers that change from block to block."""
+    return _NUMBERS.sub("", difference.message)

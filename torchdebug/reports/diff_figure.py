@@ -8,7 +8,7 @@ from torchdebug.reports.figures import BLUE, GREY, ORANGE, RED, new_figure, to_p
 
 _FLOOR = 1e-9
 _CEILING = 1e2
-_MOST_LABELS = 3
+_MOST_LABELS = 4
 _LONGEST_LABEL = 40
 
 
@@ -35,8 +35,9 @@ def draw_diff(report: DiffReport) -> bytes:
             if number < _MOST_LABELS:
                 side = "right" if depth > len(pairs) / 2 else "left"
                 label = printable(difference.layer)[-_LONGEST_LABEL:]
-                axes.annotate(label, point, (0, 8), textcoords="offset points", ha=side, color=RED)
-        axes.set(yscale="log", ylim=(_FLOOR / 3, _CEILING * 30), xlabel="layer, in the order of calls")
+                rise = 19 if number % 2 else 8  # Neighbours would overlap at one height.
+                axes.annotate(label, point, (0, rise), textcoords="offset points", ha=side, color=RED)
+        axes.set(yscale="log", ylim=(_FLOOR / 3, _CEILING * 300), xlabel="layer, in the order of calls")
         axes.set_yticks([_FLOOR, 1e-6, 1e-3, 1], ["0", "1e-6", "1e-3", "1"])
         axes.minorticks_off()
         axes.locator_params(axis="x", integer=True)
