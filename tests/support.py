@@ -12,6 +12,8 @@ import nbformat
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
 
+from torchdebug.shell.ipython_private import forget_last_error
+
 ANSI = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 MAIN = sys.modules["__main__"]
 
@@ -52,6 +54,7 @@ class Notebook:
         atexit.unregister(shell.atexit_operations)
         # Something in IPython 7 outlives the shell, and its outputs would count in later tests' memory.
         shell.displayhook.flush()
+        forget_last_error(shell)  # Its frames can hold a loader's workers.
         shell.user_ns_hidden.clear()
         shell.user_ns.clear()
         InteractiveShell.clear_instance()

@@ -94,6 +94,17 @@ def test_frames_that_hold_little_of_their_own_stay(notebook):
     assert "TypeError" in notebook.run("%debug_shell").text
 
 
+def test_frames_that_hold_a_loaders_workers_go(notebook):
+    notebook.attempt("""
+        import multiprocessing
+        def train():
+            batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+            out_of_memory()
+        train()
+    """)
+    assert notebook.run("multiprocessing.active_children()").value == []
+
+
 @pytest.mark.parametrize("cell", ["del model", "model = None", "%%time\nmodel = torch.nn.ReLU()"])
 def test_a_model_is_freed_in_the_cell_that_drops_it(notebook, cell):
     notebook.attempt(SMALL_FAILURE)

@@ -25,7 +25,7 @@ def test_an_interrupt_during_a_release_stops_that_cell_alone(notebook, monkeypat
         raise KeyboardInterrupt
 
     original = release._release
-    notebook.attempt("import torch\ntorch.empty(1 << 50)")
+    notebook.attempt("import torch\n(lambda held: torch.empty(1 << 50))(torch.empty(1 << 24))")
     monkeypatch.setattr(release, "_release", interrupted)
     assert isinstance(notebook.attempt("ran = True").error, KeyboardInterrupt)
     assert notebook.run("'ran' in dir()").value is False

@@ -5,6 +5,7 @@ a cell, leaving out the variables that it is about to replace, and again after i
 """
 
 import ast
+import multiprocessing
 import sys
 import traceback
 from collections.abc import Collection
@@ -102,7 +103,7 @@ class _Keeper:
     def _release_if_large(self, replaced: Collection[str] = ()) -> None:
         try:
             size = held_only_by(self._failures, self._shell.user_ns, replaced)
-            if size is None or size >= _LEAST_RELEASED:
+            if size is None or size >= _LEAST_RELEASED or _has_workers():
                 print(f"torchdebug: {_release(self._shell, outputs=False)}")
         except Exception as error:
             self._failures.clear()
@@ -134,6 +135,11 @@ def release_last_error(shell: InteractiveShell) -> None:
 def _add(failures: list[BaseException], error: object) -> None:
     if isinstance(error, BaseException) and all(error is not known for known in failures):
         failures.append(error)
+
+
+def _has_workers() -> bool:
+    """A loader's workers live as long as the frame that iterates over it, and each has memory of its own."""
+    return any(child.daemon for child in multiprocessing.active_children())
 
 
 def _is_inside_a_cell() -> bool:
