@@ -114,6 +114,8 @@ OPTIONAL = {
     *("_dispatch_dump", "_dispatch_has_kernel_for_dispatch_key"),
     # Without it, a diagnosis only leaves out a size.
     "_saved_self_sym_sizes",
+    # Without it, a check stays silent.
+    "_num_workers",
 }
 
 

@@ -57,6 +57,28 @@ GAN = """for i, (x, y) in enumerate(data):
     (-critic(model(x)).mean()).backward()
     {}"""
 SCHEDULER = "scheduler = torch.optim.lr_scheduler.{}\n"
+PRICES = "data = [(x, 2e5 + 5e4 * x[:, :1]) for x, _ in data]\n"
+SORTED = """
+def ordered(*classes, size=8):
+    labels = torch.tensor(classes).repeat_interleave(24)
+    return list(zip(torch.randn(len(labels), 10).split(size), labels.split(size)))
+"""
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info().id
+        return iter({})
+data = torch.utils.data.DataLoader(Stream(), batch_size=8, num_workers=2, multiprocessing_context="fork")
+"""
+SAVED = "saved = {f'module.{key}': value for key, value in build().state_dict().items()}\n"
+NORMED = "features += 10\n" + using(
+    "nn.Sequential(nn.Linear(10, 8), nn.BatchNorm1d(8, momentum={}), nn.Linear(8, 4))"
+)
+
+
+def loading(*states):
+    return "".join(f"model.load_state_dict({state}, strict=False)\n" for state in states) + loop()
+
 
 # The name of each starts with the kind. Then come the set-up, the loop, and words of the finding.
 FAULTY = {
@@ -64,6 +86,8 @@ FAULTY = {
     "uncleared_gradients with a scaler": (SCALER.format(2.0), loop(clear="pass", **SCALED), "`opt`"),
     "cleared_gradients": ("", loop(clear="pass", step="opt.zero_grad(); opt.step()"), "`opt.step()`"),
     "cleared_gradients in place": ("", loop(step="model.zero_grad(False); opt.step()"), "before `backward"),
+    "missing_backward": ("", loop(backward="loss.backward"), "`opt` has stepped 32 times"),
+    "missing_backward for long": ("data *= 2", loop(backward="pass"), "step 50: "),
     "missing_step": ("", loop(step="opt.step"), "`opt` never steps"),
     "missing_step unused": ("", loop(clear="model.zero_grad()", step="pass"), "`opt` never steps"),
     "missing_step of a critic": (CRITIC, GAN.format("pass", "opt.step()"), "`critic_opt` never steps"),
@@ -99,6 +123,69 @@ FAULTY = {
         loop("F.binary_cross_entropy_with_logits(model(x).sigmoid()[:, 0], (y > 1).float())"),
         "applies sigmoid again",
     ),
+    "not_log_probabilities": ("", loop("F.nll_loss(model(x), y)"), "Use `cross_entropy`"),
+    "not_log_probabilities but probabilities": (
+        using("build(nn.Softmax(1))"),
+        loop("nn.NLLLoss()(model(x), y)"),
+        "`model.4` hands probabilities to `nll_loss`",
+    ),
+    "softmax_over_batch": (
+        using("build(nn.LogSoftmax(0))"),
+        loop("F.nll_loss(model(x), y)"),
+        "`model.4` runs over dimension 0 of [8, 4]",
+    ),
+    "softmax_over_batch with a logarithm": (
+        "",
+        loop("F.nll_loss((model(x).softmax(-2) + 1e-9).log(), y)"),
+        "Use `dim=-1`",
+    ),
+    "softmax_over_batch before cross-entropy": (using("build(nn.Softmax(0))"), loop(), "Remove it"),
+    "single_class": (REGRESSION, loop("F.cross_entropy(model(x), (y[:, None] > 1).float())"), "[8, 1]"),
+    "single_class before BCE": (
+        REGRESSION,
+        loop("F.binary_cross_entropy(model(x).softmax(-1)[:, 0], (y > 1).float())"),
+        "over a single class",
+    ),
+    "target_scale": (REGRESSION + PRICES, loop("F.mse_loss(model(x), y)"), "Standardise the targets"),
+    "target_scale out of bounds": (
+        using("build(nn.Sigmoid())"),
+        loop("F.l1_loss(model(x), x[:, :4].abs() * 100)"),
+        "come from a `sigmoid`",
+    ),
+    "sorted_data": (f"{SORTED}data = ordered(2, 0, 1) * 2", loop(), "the first 24 samples"),
+    "sorted_data in one pass": (f"{SORTED}data = ordered(0, 1, 2, 3, size=10)", loop(), "shuffle=True"),
+    "sorted_data of two classes": (
+        f"{SORTED}data = ordered(1, 1, 0, 0) * 2\n{REGRESSION}",
+        loop("F.binary_cross_entropy_with_logits(model(x)[:, 0], y.float())"),
+        "the same label, 1",
+    ),
+    "sorted_data of small classes": (
+        f"{SORTED}data = ordered(*range(12), size=64) * 2\n" + using("nn.Sequential(nn.Linear(10, 12))"),
+        loop(),
+        "only a few classes",
+    ),
+    "repeated_batches": (STREAM.format("zip(features, labels)"), loop(), "copy of `Stream`"),
+    "nothing_loaded": (SAVED, loading("saved"), "`key.removeprefix('module.')`"),
+    "nothing_loaded for want of a prefix": (
+        "saved = model.state_dict()\n" + using("Net(lambda m, x: m.body(x), body=model)"),
+        loading("saved"),
+        "lack the prefix `body.`",
+    ),
+    "nothing_loaded from a wrapper": (
+        "",
+        loading("{'epoch': 3, 'model': model.state_dict()}"),
+        "`['model']`",
+    ),
+    "nothing_loaded after filtering": (
+        SAVED,
+        loading("{k: saved[k] for k in saved if k[0] == '0'}"),
+        "is empty",
+    ),
+    "stale_batch_norm": (
+        NORMED.format(0.001),
+        validating(VALIDATE, before="model.eval()", after="model.train()"),
+        "`momentum=0.001`, 32 batches",
+    ),
     "broadcast": (REGRESSION, loop("(y - model(x)).abs().mean()"), "`y - model(x)` (line"),
     "broadcast in a loss": (REGRESSION, loop("F.mse_loss(model(x), y.float())"), "[8, 1] against [8]"),
     "ignored_labels": ("", loop("F.cross_entropy(model(x), y * 0 - 100)"), "the loss is NaN"),
@@ -109,6 +196,11 @@ FAULTY = {
     ),
     "eval_mode": ("", validating(VALIDATE, before="model.eval()"), "`model.train()`"),
     "train_mode": ("", validating(VALIDATE), "`model.eval()`"),
+    "train_mode in batches": (
+        "",
+        validating("eval_loss = sum(F.cross_entropy(model(a), b) for a, b in data[:2])"),
+        "`model.eval()`",
+    ),
     "raw_images": (IMAGES + using(CONVNET), loop(), "`model.0` gets images"),
     "batch_first": (
         SEQUENCES + using(f"Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), {RECURRENT})"),
@@ -139,6 +231,71 @@ HEALTHY = {
     "a GAN": (CRITIC, GAN.format("critic_opt.step()", "if i % 5 == 4: opt.step()")),
     "a critic that starts late": (CRITIC, GAN.format("if i > 25: critic_opt.step()", "opt.step()")),
     "a backbone left out": ("opt = adam(model[3])", loop(clear="model.zero_grad()")),
+    "gradients set by hand": (
+        "weights = list(model.parameters())",
+        loop(backward="for p, g in zip(weights, torch.autograd.grad(loss, weights)): p.grad = g"),
+    ),
+    "a search without gradients": (
+        "class Search(torch.optim.Optimizer):\n    def step(self): model[3].bias.data += 0.01\n"
+        "opt = Search(model.parameters(), {})",
+        loop(backward="pass"),
+    ),
+    "learning that starts late": ("", loop(backward="if i > 20: loss.backward()")),
+    "a focal loss": ("", loop("F.nll_loss((p := model(x).log_softmax(1)) * (1 - p.exp()) ** 2, y)")),
+    "cross-entropy by hand": ("", loop("F.nll_loss(z := model(x), y) + z.logsumexp(1).mean()")),
+    "nll_loss as a gather": ("", loop("(F.nll_loss(model(x), y, reduction='none') + 1).square().mean()")),
+    "a contrastive loss both ways": (
+        "",
+        loop("F.nll_loss((model(x) @ model(x + 1).T).log_softmax(0), torch.arange(8))"),
+    ),
+    "classes in dimension 0": ("", loop("F.nll_loss(model(x).T.log_softmax(0).T, y)")),
+    "attention over dimension 0": ("", loop("F.cross_entropy((z := model(x)) * z.softmax(0), y)")),
+    "a ranking of the batch": (REGRESSION, loop("F.cross_entropy(model(x)[:, 0], y.float().softmax(0))")),
+    "attention to one key": ("", loop("F.cross_entropy((z := model(x)) * z[:, :1].softmax(1), y)")),
+    "distillation": (
+        "teacher = build().requires_grad_(False)",
+        loop("F.cross_entropy(model(x) / 2, (teacher(x) / 2).softmax(1))"),
+    ),
+    "large targets that are reached": (
+        f"{REGRESSION}{PRICES}opt = torch.optim.SGD(model.parameters(), 0.05)",
+        loop("F.mse_loss(model(x), y)"),
+    ),
+    "outputs that start at zero": (
+        "nn.init.zeros_(model[3].weight); nn.init.zeros_(model[3].bias); opt = adam(model, lr=1e-6)",
+        loop("F.mse_loss(model(x), x[:, :4])"),
+    ),
+    "a time series in order": (f"{SORTED}data = ordered(0, 1, 2, 1, 3) * 2", loop()),
+    "bursts of a rare class": (f"{SORTED}data = ordered(0, 0, 1, 0, 0, 0, 1, 0) * 2", loop()),
+    "real and fake in turn": ("", loop("F.cross_entropy(model(x), y * 0 + i % 2)")),
+    "workers with their own shares": (STREAM.format("zip(features[worker::2], labels[worker::2])"), loop()),
+    "workers with constant data": (STREAM.format("[(features[0], labels[0])] * 32"), loop()),
+    "a checkpoint without the head": ("", loading("build()[:1].state_dict()")),
+    "a second try at loading": (SAVED, loading("saved", "{key[7:]: saved[key] for key in saved}")),
+    "one checkpoint for two models": (
+        "saved = model.state_dict(); other = nn.Linear(2, 2)",
+        f"other.load_state_dict(saved, strict=False)\n{loading('saved')}",
+    ),
+    "statistics that are catching up": (
+        NORMED.format(0.1) + "data = data[:18]",
+        validating(VALIDATE, before="model.eval()", after="model.train()"),
+    ),
+    "a low momentum that is enough": (
+        NORMED.format(0.04) + "data *= 2",
+        validating(VALIDATE, before="model.eval()", after="model.train()"),
+    ),
+    "the online network of Q-learning": (
+        "",
+        validating("q_eval = model(x)", "td_error = q_eval.max(1).values - 1"),
+    ),
+    "a mean over dropout masks": (
+        "",
+        validating("test_acc = (sum(model(features) for _ in range(3)).argmax(1) == labels).sum()"),
+    ),
+    "raw images into a normalisation": (
+        IMAGES
+        + using("nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(32, 4))"),
+        loop(),
+    ),
     "a head left out": ("opt = adam(model[0]); model[3] = nn.Linear(32, 4)", loop()),
     "a pooler before a second tower": (
         "text = Net(lambda m, x: (h := m.body(x), m.pool(h))[0], body=nn.Linear(10, 4), pool=nn.Linear(4, 2))"

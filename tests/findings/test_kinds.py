@@ -1,12 +1,20 @@
 import textwrap
+from itertools import product
 
 import pytest
 
-from tests.findings.programs import FAULTY, HEALTHY, SETUP
+from tests.findings import language_models, programs
+from tests.findings.programs import SETUP
 from torchdebug.training.observers.findings.runner import KINDS
 
+FAULTY = programs.FAULTY | language_models.FAULTY
+HEALTHY = programs.HEALTHY | language_models.HEALTHY
 MAGIC = "%%train_step -o report --reset never"
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+
+
+def places(anywhere, in_a_cell):
+    return [*product(anywhere, ["cell", "function"]), *product(in_a_cell, ["cell"])]
 
 
 def run(notebook, setup, loop, place):
@@ -18,8 +26,7 @@ def run(notebook, setup, loop, place):
     return notebook["report"].findings, cell.text
 
 
-@pytest.mark.parametrize("place", ["cell", "function"])
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize(("name", "place"), places(programs.FAULTY, language_models.FAULTY))
 def test_a_fault_is_found_and_shown_once(notebook, name, place):
     setup, loop, words = FAULTY[name]
     findings, text = run(notebook, setup, loop, place)
@@ -28,8 +35,7 @@ def test_a_fault_is_found_and_shown_once(notebook, name, place):
     assert text.count("Finding, step") == 1
 
 
-@pytest.mark.parametrize("place", ["cell", "function"])
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(("name", "place"), places(programs.HEALTHY, language_models.HEALTHY))
 def test_a_healthy_twin_draws_no_finding(notebook, name, place):
     assert run(notebook, *HEALTHY[name], place)[0] == ()
 

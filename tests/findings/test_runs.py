@@ -6,9 +6,11 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import torchdebug
+from tests.findings import language_models
 from tests.findings.programs import FAULTY, LOSS, SCALED, SCALER, SETUP, loop
 from tests.support import run_in_kernel, text_of
 from tests.training.faults import FailAt
@@ -103,6 +105,35 @@ def test_ignored_labels_are_found_in_a_loss_by_chunks(notebook):
     notebook.run(f"{MAGIC} --checkpoint all\n{loop(then='node = loss.grad_fn.next_functions[0][0].name()')}")
     assert "Chunked" in notebook["node"]
     assert [finding.kind for finding in notebook["report"].findings] == ["ignored_labels"]
+
+
+def test_a_language_models_faults_are_found_in_a_loss_by_chunks(notebook):
+    notebook.run(
+        SETUP + language_models.writer("fused(h, h)") + "model.out = nn.Linear(8, 8192); opt = adam(model)"
+    )
+    notebook.run("data = pairs(padded.repeat(1, 16, 1))")
+    cell = loop(language_models.LOSS, then="node = loss.grad_fn.next_functions[0][0].name()")
+    notebook.run(f"{MAGIC} --checkpoint all\n{cell}")
+    assert "Chunked" in notebook["node"]
+    assert [finding.kind for finding in notebook["report"].findings] == ["no_causal_mask", "padding_in_loss"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_watched_losses_can_be_compiled_and_scripted_in_a_run_and_after_it():
+    def losses(x: torch.Tensor, y: torch.Tensor):
+        classes = y.argmax(1)
+        distance = F.mse_loss(x, y) + F.l1_loss(x, y) + F.smooth_l1_loss(x, y) + F.huber_loss(x, y)
+        binary = F.binary_cross_entropy_with_logits(x, y) + F.binary_cross_entropy(x.sigmoid(), y)
+        return distance + binary + F.cross_entropy(x, classes) + F.nll_loss(x.log_softmax(1), classes)
+
+    x = torch.randn(4, 3, requires_grad=True)
+    y = torch.rand(4, 3)
+    expected = losses(x, y)
+    compiled = torch.compile(losses, backend="eager", fullgraph=True)
+    with torchdebug.TrainingRun():
+        results = [losses(x, y), compiled(x, y), torch.jit.script(losses)(x, y)]
+    results.append(compiled(x, y))
+    assert all(torch.equal(result, expected) for result in results)
 
 
 def test_a_second_check_is_not_confused_by_ignored_labels(notebook):

@@ -105,7 +105,9 @@ def test_a_check_receives_every_event_that_it_can_override(monkeypatch):
     with new_run() as run:
         run.state.steps.rewind(run.state.steps.mark())
         optimizer.zero_grad()
-        scaler.scale(model(torch.ones(2, 64)).mean()).backward()
+        model.load_state_dict(model.state_dict())
+        [batch] = torch.utils.data.DataLoader(torch.ones(1, 64))
+        scaler.scale(nn.functional.mse_loss(model(batch), batch)).backward()
         scaler.step(optimizer)
     assert heard == events
 

@@ -21,6 +21,9 @@ private(f"torch._C:_functions.MulBackward0.{_RAW}self", _SAVED)
 private("torch._C:_functions.MulBackward0._saved_self", _SAVED)
 private("torch._C:_functions.NllLossBackward0._saved_reduction", _SAVED)
 private("torch._C:_functions.NllLossBackward0._saved_total_weight", _SAVED)
+private("torch._C:_functions.SoftmaxBackward0._saved_dim", _SAVED)
+private("torch._C:_functions.ScaledDotProductFlashAttentionForCpuBackward0._saved_is_causal", _SAVED)
+_NO_REDUCTION = 0
 _MEAN = 1
 
 _NO_RECOMPUTING = "torchdebug is only reading the graph"
@@ -191,6 +194,24 @@ def counted_targets(outputs: Iterable[Any]) -> float | None:
     if len(losses) != 1 or unavailable(_SAVED) or losses[0]._saved_reduction != _MEAN:
         return None
     return float(losses[0]._saved_total_weight)
+
+
+def is_reduced(loss: Node) -> bool:
+    """Return whether the node of a loss is known to sum or average its terms."""
+    return bool(getattr(loss, "_saved_reduction", _NO_REDUCTION) != _NO_REDUCTION)
+
+
+def is_causal(attention: Node) -> bool:
+    """Return whether the node of a fused attention was given `is_causal`, or may have been."""
+    return bool(getattr(attention, "_saved_is_causal", True))
+
+
+def saved_dimension(node: Node) -> int | None:
+    """Return the `dim` that an operation such as softmax was given, which may be negative."""
+    dimension: int | None = getattr(node, "_saved_dim", None)
+    if dimension is not None and dimension >= 2**63:  # Torch hands it over unsigned.
+        return dimension - 2**64
+    return dimension
 
 
 def shape_before_view(node: Node) -> list[int] | None:

@@ -148,6 +148,22 @@ CROSS_ENTROPY = Attribute("torch._C:_nn", "cross_entropy_loss")
 FLOAT = Attribute("torch:Tensor", "float")
 COMPILED_CALL = Attribute("torch._dynamo.eval_frame", "_callback_from_stance")
 
+# Showing the checks what a loss is given, and what a checkpoint has loaded.
+LOSSES = {
+    "classes": (CROSS_ENTROPY, Attribute("torch._C:_nn", "nll_loss_nd")),
+    "binary": (
+        Attribute("torch._C:_nn", "binary_cross_entropy"),
+        Attribute("torch", "binary_cross_entropy_with_logits"),
+    ),
+    "regression": (
+        Attribute("torch._C:_nn", "mse_loss"),
+        Attribute("torch._C:_nn", "l1_loss"),
+        Attribute("torch._C:_nn", "smooth_l1_loss"),
+        Attribute("torch._C:_nn", "huber_loss"),
+    ),
+}
+LOAD_STATE_DICT = Attribute("torch.nn:Module", "load_state_dict")
+
 # Finding the line of a loss that broadcasts, for one forward after a suspicion.
 BROADCASTING = (
     Attribute("torch:Tensor", "__sub__"),

@@ -171,6 +171,22 @@ def watching_batches(around: Callable[[Any], AbstractContextManager[None]]) -> A
     return patches.NEXT_BATCH.wrapped(draw)
 
 
+def watching_drawn_batches(after: Callable[[object, object], None]) -> AbstractContextManager[None]:
+    """Call `after(iterator, batch)` for each batch that a DataLoader has given."""
+
+    @never_compiled
+    def draw(original: Callable[[Any], Any], iterator: Any) -> Any:
+        batch = original(iterator)
+        after(iterator, batch)
+        return batch
+
+    return nullcontext() if unavailable(_LOADERS) else patches.NEXT_BATCH.wrapped(draw)
+
+
+def workers_of(iterator: object) -> int:
+    return int(getattr(iterator, "_num_workers", 0))
+
+
 def dataset_of(iterator: object) -> object:
     return getattr(iterator, "_dataset", None)
 

@@ -5,8 +5,9 @@ do the checks see each layer's call and the whole graph, which would slow down e
 """
 
 import weakref
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +17,27 @@ from torch.optim import Optimizer
 
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.graph import number_of, roots_of, walk
+from torchdebug._torch_private.loss_calls import LossCall
 from torchdebug._torch_private.training import Backward
+from torchdebug.recompute.saved import plain_storage
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Call
-from torchdebug.training.observers.findings.graph import weights_in
+from torchdebug.training.observers.findings.graph import operation, weights_in
 from torchdebug.training.observers.findings.names import Names
 from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
+
+
+class Load(NamedTuple):
+    """A call of `load_state_dict`, and the keys that it could not match."""
+
+    module: nn.Module
+    state: Mapping[str, Any]
+    missing: list[str]
+    unexpected: list[str]
 
 
 class SampledBackward:
@@ -52,6 +64,16 @@ class SampledBackward:
 
         self.hooks.enter_context(node.register_hook(compare))
 
+    def on_gradient(self, node: Node, read: Callable[[Tensor], None]) -> None:
+        """Pass `read` the gradient of the node's first operand, when backward has computed it."""
+
+        def hook(results: Any, given: Any) -> None:
+            with suppress(RuntimeError), unobserved():  # An error here would fail the user's backward.
+                if is_readable(results[0]):
+                    read(results[0])
+
+        self.hooks.enter_context(node.register_hook(hook))
+
     def modules(self) -> list[nn.Module]:
         """Return the modules that the forward called, in order."""
         called = [call.owner() for call in self.owners.calls]
@@ -61,6 +83,17 @@ class SampledBackward:
         """Return the innermost module whose call made `node`."""
         owner = self.owners.owner_of(number_of(node))
         return None if owner is None else owner()
+
+    def describe(self, node: Node, names: Names) -> str:
+        """Return the subject of a sentence about the activation function that made `node`."""
+        activation = operation(node)
+        function = activation.replace("Log", "log_").lower()
+        module = self.module_of(node)
+        if module is None:
+            return f"A `{function}` after the model"
+        if type(module).__name__ == activation:
+            return names.module(module)
+        return f"The `{function}` in {names.module(module)}"
 
 
 class Check:
@@ -92,6 +125,15 @@ class Check:
 
     def layer_called(self, call: Call) -> None:
         """A module at any depth is about to run, in the forward of a sampled backward."""
+
+    def loss_called(self, call: LossCall) -> None:
+        """One of torch's losses is about to run, on a prediction with a graph. This comes in every step."""
+
+    def batch_drawn(self, iterator: object, batch: object) -> None:
+        """A DataLoader's iterator has given a batch."""
+
+    def state_loaded(self, load: Load) -> None:
+        """A module's `load_state_dict` has returned."""
 
     def before_backward(self, backward: Backward) -> None:
         """A backward that accumulates gradients is about to run."""
@@ -134,6 +176,14 @@ class Check:
         current = self.steps.count + 1 if self.steps.is_open else max(1, self.steps.count)
         self.finding = Finding(self.kind, step or current, message[0].upper() + message[1:])
         self.is_done = True
+
+
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
+    """Like `is_readable`, but for a tensor of any dtype, such as labels."""
+    if not isinstance(tensor, Tensor) or tensor.device.type not in ("cpu", "cuda", "mps", "xpu"):
+        return False
+    storage = plain_storage(tensor)
+    return storage is not None and storage.nbytes() > 0
 
 
 def has_nonzero_gradient(weight: Tensor) -> bool:

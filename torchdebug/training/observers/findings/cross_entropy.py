@@ -3,7 +3,13 @@
 from torch.autograd.graph import Node
 
 from torchdebug.training.observers.findings.check import Check, SampledBackward
-from torchdebug.training.observers.findings.graph import is_cross_entropy, operation, source_of
+from torchdebug.training.observers.findings.graph import (
+    first_operand,
+    is_cross_entropy,
+    is_over_batch,
+    operation,
+    source_of,
+)
 
 _BACKWARDS = 6
 _MOST_LOSSES = 16
@@ -30,14 +36,10 @@ class DoubleActivation(Check):
         source = source_of(loss)
         if self.is_done or source is None or operation(source) != activation:
             return
+        if is_over_batch(source) and first_operand(loss) is source:  # That is a finding of its own.
+            return
         name = activation.lower()
-        module = sampled.module_of(source)
-        if module is None:
-            subject = f"A `{name}` after the model"
-        elif type(module).__name__ == activation:
-            subject = self.names.module(module)
-        else:
-            subject = f"The `{name}` in {self.names.module(module)}"
+        subject = sampled.describe(source, self.names)
         self.report(
             f"{subject} hands probabilities to {words}, which applies {name} again, so the loss stays high "
             f"and the gradients are weak. Remove that {name}, and give the loss the raw logits."

@@ -2,7 +2,7 @@
 
 import weakref
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.gradients import shape_of
@@ -19,16 +19,26 @@ class RawImages(Check):
     """Images that reach the first layer with values from 0 to 255.
 
     A model may scale them itself, so it is the first layer with weights that counts, not the model's input.
+    If a normalisation comes before the next such layer, their scale does not matter.
     """
 
     kind = "raw_images"
 
+    def start(self) -> None:
+        self._message: str | None = None
+
     def layer_called(self, call: Call) -> None:
         layer = call.module
-        images = next(tensors_in(call.args, 1), None)
-        if not isinstance(layer, nn.Conv2d | nn.Linear):
-            return
-        self.is_done = True
+        if self._message is None:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                self._look(layer, next(tensors_in(call.args, 1), None))
+                self.is_done = self._message is None
+        elif "Norm" in type(layer).__name__:
+            self.is_done = True
+        elif next(layer.parameters(recurse=False), None) is not None:
+            self.report(self._message)
+
+    def _look(self, layer: nn.Conv2d | nn.Linear, images: Tensor | None) -> None:
         if isinstance(layer, nn.Conv2d):
             is_image = layer.in_channels in _IMAGE_CHANNELS
         else:
@@ -40,13 +50,15 @@ class RawImages(Check):
         # Resized photographs are not whole numbers, but other data with three channels is rare.
         is_photograph = isinstance(layer, nn.Conv2d) and layer.in_channels == 3 and high > 250
         if low >= 0 and 128 <= high <= 255 and (is_photograph or not images[0].frac().any()):
-            self.report(
+            self._message = (
                 f"{self.names.module(layer)} gets images with values from {low:.0f} to {high:.0f}, which "
                 "makes the activations and gradients far too large. Divide them by 255, or normalise them."
             )
 
-    def after_sampled_backward(self, sampled: SampledBackward) -> None:
+    def before_sampled_backward(self, sampled: SampledBackward) -> None:
         self.is_done = True
+        if self._message is not None:
+            self.report(self._message)
 
 
 class BatchFirst(Check):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchdebug._introspect.frames import Frame
 from torchdebug._introspect.module_paths import module_table
-from torchdebug._introspect.source import Function, place_of
+from torchdebug._introspect.source import Function, SourcePosition, place_of
 from torchdebug._torch_private.training import is_batch_norm
 from torchdebug._util.text import listed
 from torchdebug.training.events import Call
@@ -18,12 +18,15 @@ from torchdebug.training.observers.findings.names import line_of, users_place
 from torchdebug.training.state.models import parameters_of
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_LOOPS = (ast.For, ast.ListComp, ast.GeneratorExp)
 _UPDATES = 3
 _MOST_LOOKS = 20
-# Alone, `val` is often a value and `dev` a device.
+# Alone, `val` is often a value, `dev` a device, and `eval` the online network of Q-learning.
 _HELD_OUT = re.compile(
     r"(?i)(?<![a-z])((val|dev)(_|set|load|data)|(x|y|loss|acc|loader|dl)_?val\b"
-    r"|valid(?!ity|_mask)|eval|test|held|holdout)"
+    r"|eval(uat(?!e_action)|_?(loss|acc|set|load|data|dl|batch|step|model|epoch|loop|iter|fn))"
+    r"|(x|y|loss|acc|loader|dl|run|do)_?eval\b|(?<!_)eval\b"
+    r"|valid(?!ity|_mask)|test|held|holdout)"
 )
 _SCORED = re.compile(
     r"(?i)loss|criterion|entropy|correct|accura|(?<![a-z])accs?(?![a-z])|argmax|\.max\(|error"
@@ -141,8 +144,24 @@ def _reads_as_validation(place: Frame) -> bool:
     position = place_of(place)
     scope = position.scope if isinstance(position.scope, Function) else None
     block = next((each for each in reversed(position.blocks) if isinstance(each, ast.With)), scope)
-    if block is None:
+    if block is None or _repeats_one_call(position, block):
         return False
     loops = [ast.unparse(loop.iter) for loop in position.loops[-1:] if isinstance(loop, ast.For)]
     text = "\n".join([scope.name if scope else "", *loops, ast.unparse(block)]).replace(".eval()", "")
     return bool(_HELD_OUT.search(text) and _SCORED.search(text) and not _ON_PURPOSE.search(text))
+
+
+def _repeats_one_call(position: SourcePosition, block: ast.AST) -> bool:
+    """Return whether a loop only repeats the call with the same arguments, as Monte Carlo dropout does."""
+    call = position.node
+    loop = next((each for each in reversed(position.nodes) if isinstance(each, _LOOPS)), None)
+    if loop is None or not isinstance(call, ast.Call):
+        return False
+    is_inside_block = position.nodes.index(loop) > position.nodes.index(block)
+    if not is_inside_block and getattr(loop, "body", None) != [block]:  # It may be the loop over epochs.
+        return False
+    names = [each for each in ast.walk(loop) if isinstance(each, ast.Name)]
+    assigned = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    used = [each for argument in (*call.args, *call.keywords) for each in ast.walk(argument)]
+    draws_a_batch = any(isinstance(each, ast.Call) and isinstance(each.func, ast.Name) for each in used)
+    return not draws_a_batch and assigned.isdisjoint(each.id for each in used if isinstance(each, ast.Name))

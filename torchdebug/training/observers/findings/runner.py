@@ -1,37 +1,52 @@
 """Runs the checks that look for findings, and chooses the backwards that they look at closely."""
 
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from torchdebug._torch_private.training import Backward
+from torchdebug._torch_private import patches
+from torchdebug._torch_private.loss_calls import LossCall, watching_losses
+from torchdebug._torch_private.training import Backward, watching_drawn_batches
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Around, Call, Observer
+from torchdebug.training.observers.findings.batch_norm import StaleBatchNorm
 from torchdebug.training.observers.findings.broadcast import Broadcast
-from torchdebug.training.observers.findings.check import Check, SampledBackward
+from torchdebug.training.observers.findings.causal_mask import NoCausalMask
+from torchdebug.training.observers.findings.check import Check, Load, SampledBackward
 from torchdebug.training.observers.findings.clearing import ClearedGradients, UnclearedGradients
 from torchdebug.training.observers.findings.cross_entropy import DoubleActivation, IgnoredLabels
 from torchdebug.training.observers.findings.detached import DetachedLoss, DetachedPart
 from torchdebug.training.observers.findings.inputs import BatchFirst, RawImages
+from torchdebug.training.observers.findings.labels import PaddingInLoss, ShiftedTwice
+from torchdebug.training.observers.findings.loading import NothingLoaded
+from torchdebug.training.observers.findings.missing_backward import MissingBackward
 from torchdebug.training.observers.findings.missing_step import MissingStep
 from torchdebug.training.observers.findings.modes import EvalMode, TrainMode
 from torchdebug.training.observers.findings.nonfinite import NonfiniteLoss, ScaleCollapse
+from torchdebug.training.observers.findings.softmax import NotLogProbabilities, SingleClass, SoftmaxOverBatch
+from torchdebug.training.observers.findings.sorted_data import SortedData
+from torchdebug.training.observers.findings.target_scale import TargetScale
 from torchdebug.training.observers.findings.untrained_weights import UntrainedWeights
+from torchdebug.training.observers.findings.workers import RepeatedBatches
 from torchdebug.training.observers.findings.zero_gradients import ZeroGradients
 from torchdebug.training.observers.findings.zero_learning_rate import ZeroLearningRate
 from torchdebug.training.observers.isolation import survives
 from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
+from torchdebug.training.state.steps import BACKWARD
 
 KINDS: tuple[type[Check], ...] = (
     UnclearedGradients,
     ClearedGradients,
+    MissingBackward,
     MissingStep,
     UntrainedWeights,
     ZeroLearningRate,
@@ -39,8 +54,19 @@ KINDS: tuple[type[Check], ...] = (
     DetachedPart,
     ZeroGradients,
     DoubleActivation,
+    NotLogProbabilities,
+    SoftmaxOverBatch,
+    SingleClass,
+    TargetScale,
     Broadcast,
     IgnoredLabels,
+    ShiftedTwice,
+    PaddingInLoss,
+    NoCausalMask,
+    SortedData,
+    RepeatedBatches,
+    NothingLoaded,
+    StaleBatchNorm,
     EvalMode,
     TrainMode,
     RawImages,
@@ -67,11 +93,18 @@ class CheckRunner(Observer):
         self._listeners: dict[str, list[Check]] = {}
         self._owners: NodeOwners[weakref.ref[nn.Module]] = NodeOwners()
         self._sampled: SampledBackward | None = None
+        self._thread: int | None = None
 
     @contextmanager
     def around_run(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
         try:
-            yield
+            with (
+                watching_losses(self._loss_called),
+                watching_drawn_batches(self._batch_drawn),
+                patches.LOAD_STATE_DICT.wrapped(self._load_state_dict),
+            ):
+                yield
         finally:
             self._release_graph()
             for check in self._checks:
@@ -125,12 +158,35 @@ class CheckRunner(Observer):
         self._tell("rewound")
         self._plan(self._steps.backwards)
 
+    def forked(self) -> None:
+        self._thread = None
+
     def run_ended(self, error: BaseException | None) -> None:
         survives(self._log, "Reading the last figures", self._readback.finish)
         self._tell("run_ended", error)
 
     def report_fields(self) -> dict[str, Any]:
         return {"findings": tuple(self._log.findings), "is_checked": self._steps.backwards > 0}
+
+    def _loss_called(self, call: LossCall) -> None:
+        is_training = torch.is_grad_enabled() and call.prediction.requires_grad
+        # In backward, `torch.utils.checkpoint` is only computing a loss again.
+        if is_training and self._is_ours() and self._steps.phase != BACKWARD:
+            self._tell("loss_called", call)
+
+    def _batch_drawn(self, iterator: object, batch: object) -> None:
+        if self._is_ours():
+            self._tell("batch_drawn", iterator, batch)
+
+    def _load_state_dict(self, load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        keys = load(module, *args, **kwargs)
+        state = args[0] if args else kwargs.get("state_dict")
+        if self._is_ours() and isinstance(state, Mapping) and hasattr(keys, "missing_keys"):
+            self._tell("state_loaded", Load(module, state, keys.missing_keys, keys.unexpected_keys))
+        return keys
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread
 
     @contextmanager
     def _releasing_graph_on_failure(self) -> Iterator[None]:
