@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchdebug.comparing.compare import diff
     from torchdebug.errors.explain import explain
     from torchdebug.errors.uncaught import install, uninstall
+    from torchdebug.layer_table import layers
     from torchdebug.memory.allocator import configure_allocator
     from torchdebug.memory.report import memory_report
     from torchdebug.memory.reset import reset_caches
@@ -34,6 +35,7 @@ __all__ = [
     "explain",
     "gradient_checkpoint_scope",
     "install",
+    "layers",
     "memory_report",
     "paused",
     "post_mortem",
@@ -51,6 +53,7 @@ _HOMES = {
     "explain": "errors.explain",
     "gradient_checkpoint_scope": "recompute.scope",
     "install": "errors.uncaught",
+    "layers": "layer_table",
     "memory_report": "memory.report",
     "paused": "training.pausing.paused",
     "post_mortem": "shell.post_mortem",

@@ -1,12 +1,16 @@
 """What all figures share. None goes through pyplot, so the user's current figure and style are left alone."""
 
 import io
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import matplotlib.style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+
+Item = TypeVar("Item")
 
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
@@ -24,6 +28,12 @@ _STYLE = {
     "legend.frameon": False,
     "text.parse_math": False,
 }
+
+
+def grouped(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+    """Split `items` into at most `most` runs of neighbours."""
+    size = max(1, math.ceil(len(items) / most))
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 @contextmanager

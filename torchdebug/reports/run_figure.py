@@ -1,13 +1,15 @@
 """The picture of a run.
 
 On the left are memory and loss over the steps. On the right is one step: its memory by kind, and below that
-either its time by phase or the checkpoint modes compared.
+either its time by phase or the checkpoint modes compared. Heat maps of the layers go underneath.
+
+When something is wrong with learning, the loss and the heat maps come first, and memory gets one low row.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from torchdebug._util.sizes import format_size, unit_for
-from torchdebug.reports.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, new_figure
+from torchdebug.reports.figures import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, grouped, new_figure
+from torchdebug.reports.layer_figure import draw_layers
 from torchdebug.reports.run import RunReport
 from torchdebug.reports.run_summary import exceeds_peak, includes_host
 from torchdebug.reports.timeline import KINDS, Timeline, in_words
@@ -26,6 +29,8 @@ _MOST_MARKS = 30
 _MOST_DOTS = 40
 # A line that is higher than this many times the rest would flatten it.
 _FAR = 4
+_EXPLODED = 100
+_WIDTH = 9.6
 
 _KIND_COLOURS = BLUE, "#56b4e9", "#c4c4c4", GREEN, ORANGE, "#cc79a7"
 _TIME_COLOURS = {
@@ -41,18 +46,59 @@ _LEAST_SHARE = 0.001
 
 
 def draw_run(report: RunReport) -> Figure:
-    with new_figure(9.6, 5.2) as figure:
-        grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
-        left = figure.add_subfigure(grid[0])
-        right = figure.add_subfigure(grid[1])
-        _draw_steps(left, report)
-        upper, lower = right.subplots(2, height_ratios=(1.6 if report.comparison else 12, 1))
-        _draw_timeline(upper, report)
-        if report.comparison:
-            _draw_comparison(lower, report)
-        else:
-            _draw_times(lower, report)
+    if _is_about_learning(report):
+        with new_figure(_WIDTH, 7.4) as figure:
+            loss, layers, memory = figure.subfigures(3, height_ratios=(1.8, 3.8, 1.8))
+            _draw_learning(loss, report)
+            draw_layers(layers, report.layers, most_rows=100)
+            _draw_memory_in_a_row(memory, report)
+    elif report.layers:
+        with new_figure(_WIDTH, 7.6) as figure:
+            memory, layers = figure.subfigures(2, height_ratios=(5.1, 2.5))
+            _draw_memory_in_full(memory, report)
+            draw_layers(layers, report.layers, most_rows=50)
+    else:
+        with new_figure(_WIDTH, 5.2) as figure:
+            _draw_memory_in_full(figure, report)
     return figure
+
+
+def _is_about_learning(report: RunReport) -> bool:
+    """Return whether a finding is the run's main news. Trouble with memory keeps the picture of memory."""
+    needs_memory = report.decisions or report.comparison or report.leak
+    return bool(report.findings and report.layers) and not needs_memory
+
+
+def _draw_memory_in_full(figure: Figure | SubFigure, report: RunReport) -> None:
+    grid = figure.add_gridspec(1, 2, width_ratios=(1.1, 1))
+    left = figure.add_subfigure(grid[0])
+    right = figure.add_subfigure(grid[1])
+    _draw_steps(left, report)
+    upper, lower = right.subplots(2, height_ratios=(1.6 if report.comparison else 12, 1))
+    _draw_timeline(upper, report)
+    if report.comparison:
+        _draw_comparison(lower, report)
+    else:
+        _draw_times(lower, report)
+
+
+def _draw_learning(figure: SubFigure, report: RunReport) -> None:
+    loss, norm = figure.subplots(1, 2, width_ratios=(1.6, 1))
+    _draw_curve(loss, report, "loss")
+    _mark_events(loss, report)
+    _draw_curve(norm, report, "grad_norm")
+    for axes, title in ((loss, "Loss"), (norm, "Gradient norm")):
+        axes.set_title(title)
+        _label_steps(axes, report)
+    loss.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=3, fontsize=8, borderaxespad=0)
+
+
+def _draw_memory_in_a_row(figure: SubFigure, report: RunReport) -> None:
+    row = figure.subplots(1, 2 if report.device == "cpu" else 1, squeeze=False)[0]
+    _draw_memory(row[0], row[-1], report)
+    for axes in row:
+        _label_steps(axes, report)
+    figure.legend(loc="outside right center", fontsize=8)
 
 
 def _draw_steps(figure: SubFigure, report: RunReport) -> None:
@@ -61,19 +107,22 @@ def _draw_steps(figure: SubFigure, report: RunReport) -> None:
         heights["reserve"] = 0.8
     if any(record.loss is not None for record in report.history):
         heights["loss"] = 1.4
-    column = figure.subplots(len(heights), sharex=True, height_ratios=[*heights.values()], squeeze=False)[
-        :, 0
-    ]
-    panels = dict(zip(heights, column, strict=True))
+    grid = figure.subplots(len(heights), sharex=True, height_ratios=[*heights.values()], squeeze=False)
+    panels = dict(zip(heights, grid.flat, strict=True))
     _draw_memory(panels["tensors"], panels.get("reserve", panels["tensors"]), report)
     if "loss" in panels:
-        _draw_loss(panels["loss"], report)
+        _draw_curve(panels["loss"], report, "loss")
+        panels["loss"].set_ylabel("loss")
     _mark_events(panels.get("loss", panels["tensors"]), report)
-    last = max([report.steps, 1, *(each.step for each in report.decisions)])
-    column[-1].set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
-    column[-1].xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    column[-1].xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    _label_steps(grid.flat[-1], report)
     figure.legend(loc="outside lower center", ncols=4, columnspacing=1, fontsize=8)
+
+
+def _label_steps(axes: Axes, report: RunReport) -> None:
+    last = max([report.steps, 1, *(each.step for each in (*report.decisions, *report.findings))])
+    axes.set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
 def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
@@ -93,7 +142,7 @@ def _draw_memory(tensors: Axes, reserve: Axes, report: RunReport) -> None:
     if not report.history:
         tensors.plot(1, report.peak / scale, ".", color=ORANGE, label="peak")
     if report.evaluations:
-        groups = _grouped(report.evaluations, _MOST_MARKS)
+        groups = grouped(report.evaluations, _MOST_MARKS)
         shown = [max(group, key=lambda each: each.peak) for group in groups]
         steps = [each.step for each in shown]
         peaks = [each.peak / scale for each in shown]
@@ -132,7 +181,7 @@ def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, la
     points = [(step, size) for step, size in points if size is not None]
     if not points:
         return
-    points = [max(group, key=lambda point: point[1]) for group in _grouped(points, _MOST_POINTS)]
+    points = [max(group, key=lambda point: point[1]) for group in grouped(points, _MOST_POINTS)]
     steps = [step for step, _ in points]
     sizes = [size / scale for _, size in points]
     marker = "." if len(points) <= _MOST_DOTS else ""
@@ -142,7 +191,7 @@ def _line(axes: Axes, report: RunReport, field: str, scale: int, colour: str, la
 
 
 def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
-    resets = [group[-1] for group in _grouped(report.reset_history, _MOST_MARKS)]
+    resets = [group[-1] for group in grouped(report.reset_history, _MOST_MARKS)]
     if not resets:
         return
     steps = [reset.step for reset in resets]
@@ -154,16 +203,26 @@ def _draw_resets(axes: Axes, report: RunReport, scale: int) -> None:
     axes.plot(steps, after, "o", label="after reset", **style)
 
 
-def _draw_loss(axes: Axes, report: RunReport) -> None:
-    points = [(record.step, record.loss) for record in report.history if record.loss is not None]
-    groups = _grouped([(step, loss) for step, loss in points if math.isfinite(loss)], _MOST_POINTS)
-    losses = [sum(loss for _, loss in group) / len(group) for group in groups]
+def _draw_curve(axes: Axes, report: RunReport, field: str) -> None:
+    """Plot the loss or the gradient norm. One that explodes gets a log scale, and a NaN gets a band."""
+    points = [(record.step, getattr(record, field)) for record in report.history]
+    points = [(step, value) for step, value in points if value is not None]
+    groups = grouped([(step, value) for step, value in points if math.isfinite(value)], _MOST_POINTS)
+    values = [sum(value for _, value in group) / len(group) for group in groups]
     steps = [group[-1][0] for group in groups]
-    axes.plot(steps, losses, color="0.25", linewidth=1.2, marker="." if len(groups) < 3 else "")
-    axes.set(ylabel="loss", ymargin=0.3)
-    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 4))
+    axes.plot(steps, values, color="0.25", linewidth=1.2, marker="." if len(groups) < 3 else "")
+    axes.set_ymargin(0.3)
     if not groups:
         axes.set_yticks([])
+    elif min(values) > 0 and max(values) > _EXPLODED * values[0]:
+        axes.set(yscale="log", ymargin=0.1)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
+        axes.minorticks_off()
+    else:
+        axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 4))
+    lost = list(takewhile(lambda point: not math.isfinite(point[1]), reversed(points)))
+    if lost:
+        axes.axvspan(lost[-1][0] - 0.5, lost[0][0] + 0.5, color=RED, alpha=0.15, lw=0, label="not finite")
 
 
 def _mark_events(axes: Axes, report: RunReport) -> None:
@@ -181,12 +240,6 @@ def _mark_events(axes: Axes, report: RunReport) -> None:
             heights = [0.07 if label == "finding" else 0.93] * len(steps)
             place = axes.get_xaxis_transform()
             axes.plot(list(steps), heights, marker, color=colour, label=label, transform=place, clip_on=False)
-
-
-def _grouped(items: Sequence[Any], most: int) -> list[Sequence[Any]]:
-    """Split `items` into at most `most` runs of neighbours."""
-    size = max(1, math.ceil(len(items) / most))
-    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _draw_timeline(axes: Axes, report: RunReport) -> None:

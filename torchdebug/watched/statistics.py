@@ -4,9 +4,9 @@ Call these under `unobserved()`, so that they leave no trace in a graph or a che
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torchdebug._util.describe import sample_of
 from torchdebug.recompute.saved import plain_storage
 
 Array = np.ndarray[Any, Any]
+Key = TypeVar("Key", bound=Hashable)
 
 _DEEPEST = 3
 _MOST_VALUES = 8192
@@ -115,6 +116,17 @@ class OutputMeter:
 def is_layer(module: nn.Module) -> bool:
     """Return whether it has parameters of its own, or no children. Other modules only call layers."""
     return not children_of(module) or bool(parameters_in(module))
+
+
+def in_call_order(defined: Sequence[Key], called: Sequence[Key]) -> list[Key]:
+    """Sort the layers of a model as they were `called`. One that was not follows the one defined before it."""
+    positions = {key: position for position, key in enumerate(called)}
+    places = {}
+    position = -1
+    for key in defined:
+        position = positions.get(key, position)
+        places[key] = position
+    return sorted(defined, key=places.__getitem__)
 
 
 def parameters_in(module: nn.Module) -> list[Tensor]:

@@ -5,7 +5,7 @@ do the checks see each layer's call and the whole graph, which would slow down e
 """
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeGuard
 
@@ -28,6 +28,7 @@ from torchdebug.training.observers.findings.names import Names
 from torchdebug.training.observers.node_owners import NodeOwners
 from torchdebug.training.observers.readback import Readback, is_readable
 from torchdebug.training.state import RunState
+from torchdebug.training.state.layers import LayerSample
 from torchdebug.training.state.models import parameters_of
 
 
@@ -150,6 +151,12 @@ class Check:
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         """The optimizer is about to clear its gradients. This does not come for `model.zero_grad()`."""
 
+    def gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
+        """`clip_grad_norm_` has computed their 2-norm, and is about to clip them."""
+
+    def gradients_unscaled(self, scaler: GradScaler) -> None:
+        """An enabled GradScaler is about to unscale."""
+
     def before_scaled_step(self, scaler: GradScaler) -> None:
         """An enabled GradScaler is about to step an optimizer, or to skip it."""
 
@@ -162,6 +169,9 @@ class Check:
     def step_ended(self, record: StepRecord) -> None:
         """A training step is over."""
 
+    def layers_sampled(self, samples: Sequence[LayerSample]) -> None:
+        """The layers' statistics of another step have arrived. They are the last of `samples`."""
+
     def rewound(self) -> None:
         """A step or an epoch is about to run again."""
 
@@ -170,6 +180,10 @@ class Check:
 
     def close(self) -> None:
         """Undo any patch. This comes however the run ended."""
+
+    def has_found(self, *kinds: str) -> bool:
+        """Return whether the run has a finding of one of these kinds."""
+        return any(finding.kind in kinds for finding in self.state.log.findings)
 
     def report(self, message: str, step: int | None = None) -> None:
         """Make the check's one finding, by default for the step that is under way."""

@@ -16,11 +16,13 @@ from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.cross_entropy import IgnoredLabels
 from torchdebug.training.observers.findings.graph import operation
+from torchdebug.training.observers.findings.precision import KEEP_FLOAT32, Float16Adam, Float16Overflow
 from torchdebug.training.observers.readback import is_readable
 
 _MOST_TENSORS = 4
 _NEAREST_NODES = 4
 _WITH_TARGETS = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits"})
+_DIVERGED = 1000
 _LEAST_FALLS = 10
 _COLLAPSED_SCALE = 2**-4
 _RECENT_STEPS = 4
@@ -86,7 +88,7 @@ class NonfiniteLoss(Check):
         if self._first is None:
             return
         self.is_done = True
-        if all(each.kind != IgnoredLabels.kind for each in self.state.log.findings):
+        if not self.has_found(IgnoredLabels.kind, Float16Adam.kind, Float16Overflow.kind):
             number, step, loss = self._first
             word = "NaN" if math.isnan(loss) else "infinite"
             self.report(f"The loss is {word} for the first time. {self._cause(number, step)}", step)
@@ -94,12 +96,23 @@ class NonfiniteLoss(Check):
     def _cause(self, number: int, step: int) -> str:
         if number in self._bad:
             return f"The batch already held a NaN or an infinity, in {self._bad[number]}: clean the data."
-        weights = ((name, each) for name, each in self.state.models.parameters() if is_readable(each))
-        name = next((name for name, each in weights if not each.sum(dtype=_wide(each)).isfinite()), None)
-        if name is not None and (number == self.steps.backwards or self._had_bad_gradients(step - 1)):
+        losses = [each.loss for each in self.steps.history.records if each.step < step and each.loss]
+        if losses and losses[-1] > _DIVERGED * max(1, abs(losses[0])):
             return (
-                f"The weights already held a NaN or an infinity, first in `{name}`. Lower the learning rate "
-                "or clip the gradients; `--check-finite` stops at the update that spoils them."
+                f"It had grown from {losses[0]:.3g} to {losses[-1]:.3g}, so training diverged. Lower the "
+                "learning rate or clip the gradients."
+            )
+        weights = {name: each for name, each in self.state.models.parameters() if is_readable(each)}
+        name = next(
+            (name for name, each in weights.items() if not each.sum(dtype=_wide(each)).isfinite()), None
+        )
+        if name is not None and (number == self.steps.backwards or self._had_bad_gradients(step - 1)):
+            advice = "Lower the learning rate or clip the gradients."
+            if weights[name].dtype is torch.float16:
+                advice = f"It is float16, in which updates easily overflow. {KEEP_FLOAT32}"
+            return (
+                f"The weights already held a NaN or an infinity, first in `{name}`. {advice} "
+                "`--check-finite` stops at the update that spoils them."
             )
         if name is not None and step == 1:  # An update has been made since, so there is no telling.
             return "The model's input was finite. `--check-finite` finds the operation that made it."
@@ -132,6 +145,9 @@ class ScaleCollapse(Check):
         self._falls = 0
 
     def before_scaled_step(self, scaler: GradScaler) -> None:
+        if self.has_found(Float16Overflow.kind):
+            self.is_done = True
+            return
         # Reading the scale waits for the device, so it is done only while no step has finite gradients.
         norms = [record.grad_norm for record in self.steps.history.records[-_RECENT_STEPS:]]
         if not norms or any(norm is not None and math.isfinite(norm) for norm in norms):

@@ -2,12 +2,12 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -23,13 +23,25 @@ from torchdebug.training.observers.findings.check import Check, Load, SampledBac
 from torchdebug.training.observers.findings.clearing import ClearedGradients, UnclearedGradients
 from torchdebug.training.observers.findings.cross_entropy import DoubleActivation, IgnoredLabels
 from torchdebug.training.observers.findings.detached import DetachedLoss, DetachedPart
+from torchdebug.training.observers.findings.divergence import DivergingLoss, LargeUpdates
 from torchdebug.training.observers.findings.inputs import BatchFirst, RawImages
 from torchdebug.training.observers.findings.labels import PaddingInLoss, ShiftedTwice
+from torchdebug.training.observers.findings.layer_health import (
+    CollapsedOutput,
+    DyingUnits,
+    VanishingGradients,
+)
 from torchdebug.training.observers.findings.loading import NothingLoaded
 from torchdebug.training.observers.findings.missing_backward import MissingBackward
 from torchdebug.training.observers.findings.missing_step import MissingStep
 from torchdebug.training.observers.findings.modes import EvalMode, TrainMode
 from torchdebug.training.observers.findings.nonfinite import NonfiniteLoss, ScaleCollapse
+from torchdebug.training.observers.findings.precision import (
+    ClippedWhileScaled,
+    Float16Adam,
+    Float16Overflow,
+    RoundedUpdates,
+)
 from torchdebug.training.observers.findings.softmax import NotLogProbabilities, SingleClass, SoftmaxOverBatch
 from torchdebug.training.observers.findings.sorted_data import SortedData
 from torchdebug.training.observers.findings.target_scale import TargetScale
@@ -71,6 +83,15 @@ KINDS: tuple[type[Check], ...] = (
     TrainMode,
     RawImages,
     BatchFirst,
+    Float16Adam,
+    RoundedUpdates,
+    ClippedWhileScaled,
+    DivergingLoss,
+    LargeUpdates,
+    VanishingGradients,
+    DyingUnits,
+    CollapsedOutput,
+    Float16Overflow,
     NonfiniteLoss,
     ScaleCollapse,
 )
@@ -89,6 +110,9 @@ class CheckRunner(Observer):
         self._steps = state.steps
         self._log = state.log
         self._readback = readback
+        self._layers = state.layers
+        self._last_sample = 0
+        """The step of the latest sample of the layers that the checks have seen."""
         self._checks = [kind(state, readback) for kind in KINDS]
         self._listeners: dict[str, list[Check]] = {}
         self._owners: NodeOwners[weakref.ref[nn.Module]] = NodeOwners()
@@ -142,6 +166,12 @@ class CheckRunner(Observer):
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         self._tell("before_zero_grad", optimizer)
 
+    def gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
+        self._tell("gradients_measured", gradients, norm)
+
+    def gradients_unscaled(self, scaler: GradScaler) -> None:
+        self._tell("gradients_unscaled", scaler)
+
     def before_scaled_step(self, scaler: GradScaler) -> None:
         self._tell("before_scaled_step", scaler)
 
@@ -153,9 +183,11 @@ class CheckRunner(Observer):
 
     def step_ended(self, record: StepRecord) -> None:
         self._tell("step_ended", record)
+        self._tell_of_layers()
 
     def rewound(self) -> None:
         self._tell("rewound")
+        self._last_sample = min(self._last_sample, self._steps.count)
         self._plan(self._steps.backwards)
 
     def forked(self) -> None:
@@ -163,6 +195,7 @@ class CheckRunner(Observer):
 
     def run_ended(self, error: BaseException | None) -> None:
         survives(self._log, "Reading the last figures", self._readback.finish)
+        self._tell_of_layers()
         self._tell("run_ended", error)
 
     def report_fields(self) -> dict[str, Any]:
@@ -211,6 +244,13 @@ class CheckRunner(Observer):
         self.wants_submodules = number in _SAMPLED or any(
             check.wants_sampling and not check.is_done for check in self._checks
         )
+
+    def _tell_of_layers(self) -> None:
+        samples = self._layers.samples
+        for count, sample in enumerate(samples, 1):
+            if sample.step > self._last_sample:
+                self._last_sample = sample.step
+                self._tell("layers_sampled", samples[:count])
 
     def _tell(self, event: str, *args: object) -> None:
         """Send an event to the checks that override it, and publish what they find."""

@@ -26,6 +26,7 @@ from torchdebug.watched.statistics import (
     Measurement,
     OutputMeter,
     has_values,
+    in_call_order,
     is_layer,
     parameters_in,
 )
@@ -35,12 +36,11 @@ _MOST_LAYERS = 4000
 _LEFT_OUT = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Layer:
     record: LayerRecord
     weight_ids: list[int] = field(default_factory=list)
-    position: int | None = None
-    """How many layers had returned before its first call did."""
+    has_returned: bool = False
     is_updated: bool = False
 
 
@@ -56,7 +56,7 @@ class SampledStep:
         self._in_order: list[_Layer] = []
         """As their models define them."""
         self._called: dict[nn.Module, None] = module_table()
-        self._returns = 0
+        self._returned: list[_Layer] = []
         self._outputs: list[tuple[LayerRecord, Measurement]] = []
         self._inputs: list[tuple[LayerRecord, Tensor]] = []
         self._scaled: list[LayerRecord] = []
@@ -98,10 +98,10 @@ class SampledStep:
 
     def measure_output(self, call: Call, result: object) -> None:
         layer = self._layers.get(call.module)
-        if layer is None or layer.position is not None:
+        if layer is None or layer.has_returned:
             return
-        layer.position = self._returns
-        self._returns += 1
+        layer.has_returned = True
+        self._returned.append(layer)
         measurement = self._meter.measure(call.module, result)
         if measurement is None:
             return
@@ -206,15 +206,8 @@ class SampledStep:
                 yield layer, own
 
     def _records(self) -> list[LayerRecord]:
-        """Put the layers in the order of their calls. One whose call was not seen follows its neighbour."""
-        placed = []
-        position = -1
-        for layer in self._in_order:
-            if layer.position is not None:
-                position = layer.position
-            if layer.position is not None or layer.weight_ids:
-                placed.append((position, layer.record))
-        return [record for _, record in sorted(placed, key=lambda pair: pair[0])]
+        ordered = in_call_order(self._in_order, self._returned)
+        return [layer.record for layer in ordered if layer.has_returned or layer.weight_ids]
 
     def _request(self, tensors: Sequence[Tensor], then: Callable[[list[Array]], None]) -> None:
         self._readback.request_arrays(tensors, then, self._state.steps.backwards)
