@@ -15,7 +15,14 @@ from torchdebug._util.tensor_info import TensorInfo
 from torchdebug.reports.layers import LayerRow, LayersReport
 from torchdebug.training.watch.hooks import outside_any_run
 from torchdebug.watched.hooks import LayerCall, watching, without_graph
-from torchdebug.watched.statistics import Measurement, OutputMeter, in_call_order, is_layer, parameters_in, values_of
+from torchdebug.watched.statistics import (
+    Measurement,
+    OutputMeter,
+    in_call_order,
+    is_layer,
+    parameters_in,
+    values_of,
+)
 from torchdebug.watched.unchanged import unchanged
 
 _DEEPEST = 4

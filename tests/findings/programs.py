@@ -79,6 +79,20 @@ NORMED = "features += 10\n" + using(
 def loading(*states):
     return "".join(f"model.load_state_dict({state}, strict=False)\n" for state in states) + loop()
 
+STACK = """
+def stack(depth, activation=nn.ReLU, width=32):
+    blocks = [each for _ in range(depth) for each in (nn.Linear(width, width), activation())]
+    return nn.Sequential(nn.Linear(10, width), activation(), *blocks, nn.Linear(width, 4))
+def sgd(lr, momentum=0.9):
+    return torch.optim.SGD(model.parameters(), lr, momentum)
+"""
+SQUARES = "F.mse_loss(model(x), x[:, :4])"
+IN_FLOAT16 = f"torch.autocast('cpu', torch.float16)(lambda: {LOSS})()"
+LARGE = using("nn.Sequential(nn.Linear(10, 32), nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 4))")
+LARGE += "model[0].weight.data *= 400; model[1].weight.data *= 400\n"
+IN_BFLOAT16 = "F.cross_entropy(model(x.bfloat16()), y)"
+CLIP = "nn.utils.clip_grad_norm_(model.parameters(), {}); scaler.step(opt); scaler.update()"
+ALL_NEGATIVE = "if i == 1: model[0].bias.data[2:] -= 9"
 
 # The name of each starts with the kind. Then come the set-up, the loop, and words of the finding.
 FAULTY = {
@@ -206,6 +220,43 @@ FAULTY = {
         SEQUENCES + using(f"Net(lambda m, x: m.head(m.rnn(x)[0][:, -1]), {RECURRENT})"),
         loop(),
         "`rnn` gets [8, 5, 10]",
+    ),
+    "diverging_loss": (
+        STACK + "model = stack(1); opt = sgd(2.0); data = data[:6]",
+        loop(SQUARES, then="if loss > 1e9: break"),
+        "Lower the learning rate (now 2)",
+    ),
+    "diverging_loss slowly": (
+        STACK + "model = nn.Sequential(nn.Linear(10, 4)); opt = sgd(2.2, 0)",
+        loop(SQUARES),
+        "The loss diverges",
+    ),
+    "large_updates": (STACK + "model = stack(2); opt = adam(model, lr=1.0)", loop(), "update of step 1"),
+    "vanishing_gradients": (STACK + using("stack(12, nn.Sigmoid)"), loop(), "at each Sigmoid"),
+    "vanishing_gradients by default": (STACK + "model = stack(16); opt = sgd(0.01)", loop(), "kaiming"),
+    "dying_units": ("opt = adam(model, lr=1e-4)", loop(then=ALL_NEGATIVE), "`model.0` are dying"),
+    "dying_units of a function": (
+        using("Net(lambda m, x: m.head(F.relu(m.body(x))), body=nn.Linear(10, 32), head=nn.Linear(32, 4))"),
+        loop(then="if i == 1: model.body.bias.data[2:] -= 9"),
+        "`body` are dying",
+    ),
+    "collapsed_output": (
+        using("nn.Sequential(nn.Linear(10, 8), nn.Sigmoid(), nn.Linear(8, 4))") + "model[0].bias.data += 30",
+        loop(),
+        "`model.2` gives the same output",
+    ),
+    "float16_adam": ("model.half()", loop("F.cross_entropy(model(x.half()), y)"), "`opt` (Adam)"),
+    "float16_overflow": (LARGE + SCALER.format(8.0), loop(IN_FLOAT16, **SCALED), "`model.1` overflows"),
+    "rounded_updates": ("opt = adam(model.bfloat16(), lr=2e-5)", loop(IN_BFLOAT16), "rounded away"),
+    "rounded_updates after a warm-up": (
+        "opt = adam(model.bfloat16(), lr=2e-5)\n" + SCHEDULER.format("LambdaLR(opt, lambda i: min(1, i / 9))"),
+        loop(IN_BFLOAT16, then="scheduler.step()"),
+        "step 13",
+    ),
+    "clipped_while_scaled": (
+        SCALER.format(65536.0),
+        loop(backward=SCALED["backward"], step=CLIP.format(1.0)),
+        "scaled by 65,536",
     ),
     "nonfinite_loss input": ("features[20, 0] = torch.nan", loop(), "step 3: The loss is NaN"),
     "nonfinite_loss target": (
@@ -366,6 +417,35 @@ HEALTHY = {
     "sequence first": (
         SEQUENCES + using(f"Net(lambda m, x: m.head(m.rnn(x)[0][-1]), {RECURRENT})"),
         loop("F.cross_entropy(model(x.transpose(0, 1)), y)"),
+    ),
+    "a range test": (
+        STACK + "model = stack(1); opt = sgd(1e-3)\n" + SCHEDULER.format("ExponentialLR(opt, 1.6)"),
+        loop(SQUARES, then="scheduler.step()\n    if loss > 1e9: break"),
+    ),
+    "a penalty that is switched on": ("", loop(f"{LOSS} * (1e5 if i > 9 else 1)")),
+    "rare large rewards": ("", loop(f"{SQUARES} * (1e6 if i % 7 > 4 else 1e-4)")),
+    "tiny weights that improve": (
+        STACK + using("stack(1, nn.Tanh)") + "for p in model.parameters(): p.data *= 0.01",
+        loop(),
+    ),
+    "a deep stack under Adam": (STACK + using("stack(10)"), loop()),
+    "a head that starts tiny": (
+        STACK + "model = stack(8, nn.GELU); model[-1].weight.data *= 1e-6; opt = sgd(1e-4)",
+        loop(),
+    ),
+    "units that are silent from the start": ("model[0].bias.data[2:] -= 9", loop()),
+    "a batch of copies": ("data = [(x[:1].repeat(8, 1), y) for x, y in data]", loop()),
+    "float16 weights with a large eps": (
+        "opt = torch.optim.Adam(model.half().parameters(), eps=1e-3)",
+        loop("F.cross_entropy(model(x.half()), y)"),
+    ),
+    "bfloat16 weights with a warm-up": (
+        "model.bfloat16()\n" + SCHEDULER.format("LambdaLR(opt, lambda i: min(1, 1e-4 + i // 8 / 2))"),
+        loop(IN_BFLOAT16, then="scheduler.step()"),
+    ),
+    "clipping at the scaled limit": (
+        SCALER.format(65536.0),
+        loop(backward=SCALED["backward"], step=CLIP.format("0.05 * scaler.get_scale()")),
     ),
     "a scaler that settles": (SCALER.format(3e38), loop(f"{LOSS} * 1e4", **SCALED)),
 }

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchdebug
 from tests.findings import language_models
-from tests.findings.programs import FAULTY, LOSS, SCALED, SCALER, SETUP, loop
+from tests.findings.programs import CLIP, FAULTY, LOSS, SCALED, SCALER, SETUP, loop
 from tests.support import run_in_kernel, text_of
 from tests.training.faults import FailAt
 from torchdebug.reports.finding import Finding
@@ -50,9 +50,17 @@ def figures(report):
                 then=f"if i % 2: opt.step(); log += [total, 0.01, {NORM}]",
             ),
         ),
+        (
+            SCALER.format(1024.0),
+            loop(
+                backward=SCALED["backward"],
+                step=f"log += [loss.item(), 0.01, {NORM} / 1024]",
+                then=CLIP.format(1.0),
+            ),
+        ),
         ("del opt", loop(clear="model.zero_grad()", step=f"log += [loss.item(), None, {NORM}]")),
     ],
-    ids=["plain", "scaler", "fused", "clipped", "accumulated", "no optimizer"],
+    ids=["plain", "scaler", "fused", "clipped", "accumulated", "clipped while scaled", "no optimizer"],
 )
 def test_records_hold_the_users_own_figures(notebook, setup, cell):
     notebook.run(f"{SETUP}log = []\n{setup}")

@@ -25,7 +25,7 @@ _TITLES = {
 _UNKNOWN = "0.93"
 _LEAST_DECADES = 4
 _UPDATE_DECADES = (-7, 1)
-_ROWS_PER_LABEL = 6
+_ROWS_PER_LABEL = 4
 _MOST_STEP_LABELS = 6
 _LONGEST_NAME = 30
 # Stands for zero, which a log scale cannot show.
@@ -43,12 +43,11 @@ def draw_layers(figure: SubFigure, rows: Sequence[_Row], *, most_rows: int) -> N
     for axes, (key, grid) in zip(panels, grids.items(), strict=True):
         _draw_map(axes, key, _most_unusual(grid, groups, key))
         every = math.ceil(len(steps) / _MOST_STEP_LABELS)
-        columns = range(len(steps))[::-every]
+        columns = range(len(steps))[::every]
         axes.set_xticks(columns, [_short_number(steps[column]) for column in columns], size=8)
         axes.tick_params(length=0)
-    labelled = np.unique(np.linspace(0, len(groups) - 1, most_rows // _ROWS_PER_LABEL).round().astype(int))
-    indices = [groups[row][0] for row in labelled[:-1]] + [len(names) - 1]
-    panels[0].set_yticks(labelled, [_short_name(names[index]) for index in indices], size=7.5)
+    labelled = range(len(groups))[:: math.ceil(len(groups) * _ROWS_PER_LABEL / most_rows)]
+    panels[0].set_yticks(labelled, [_short_name(names[groups[row][0]]) for row in labelled], size=7.5)
     caption = "Layers in the order of their calls, at sampled steps."
     if len(groups) < len(names):
         caption += f" Each row shows the most unusual of {len(groups[0])} of the {len(names):,} layers."
@@ -65,7 +64,7 @@ def _names_to_show(rows: Sequence[_Row]) -> list[str]:
 
 
 def _grid(rows: Sequence[_Row], key: str, names: list[str], steps: list[int]) -> _Grid:
-    """Return the values by layer and step. NaN stands for unknown, and infinity for any that is not finite."""
+    """Return the values by layer and step. NaN stands for unknown, and infinity for not finite."""
     indices = {name: index for index, name in enumerate(names)}
     columns = {step: column for column, step in enumerate(steps)}
     grid = np.full((len(names), len(steps)), np.nan)
@@ -79,7 +78,7 @@ def _grid(rows: Sequence[_Row], key: str, names: list[str], steps: list[int]) ->
 
 
 def _most_unusual(grid: _Grid, groups: list[Sequence[int]], key: str) -> _Grid:
-    """Keep from each group of layers the highest dead share, or the value that is furthest from the median."""
+    """Keep from each group the highest dead share, or the value that is furthest from the median."""
     if key == "dead":
         oddness = grid
     else:

@@ -67,9 +67,12 @@ class LayersReport(Report):
         cells = [_cells(row) for row in shown]
         # A column with nothing in it, such as Dead where there is no ReLU, only takes up width.
         columns = [name for name in ("Layer", "Type", "Output", *_NUMBERS) if any(row[name] for row in cells)]
-        parts: list[Part] = [Table(columns, [[row[name] for name in columns] for row in cells], _NUMBERS)]
+        lines = [[row[name] for name in columns] for row in cells]
+        parts: list[Part] = [Table(columns, lines, _NUMBERS, may_fold=False)]
         if len(shown) < len(self.rows):
-            parts.append(Text(f"{counted(len(self.rows) - len(shown), 'more layer')} in `records()`.", "muted"))
+            parts.append(
+                Text(f"{counted(len(self.rows) - len(shown), 'more layer')} in `records()`.", "muted")
+            )
         share = "all" if self.trainable == self.parameters else f"{self.trainable:,}"
         parts.append(
             Text(
@@ -77,12 +80,18 @@ class LayersReport(Report):
                 f"({share} trainable) in {format_size(self.parameter_bytes)}."
             )
         )
-        tied = [f"`{_name(row.module)}` with `{_name(row.tied_to)}`" for row in self.rows if row.tied_to is not None]
+        tied = [
+            f"`{_name(row.module)}` with `{_name(row.tied_to)}`"
+            for row in self.rows
+            if row.tied_to is not None
+        ]
         if tied:
             parts.append(Text(f"Tied weights are counted once: {listed(tied)}.", "muted"))
         spoilt = next((row for row in self.rows if not math.isfinite(row.largest or 0)), None)
         if spoilt is not None:
-            parts.append(Text(f"The first output that is not finite is that of `{_name(spoilt.module)}`.", "warning"))
+            parts.append(
+                Text(f"The first output that is not finite is that of `{_name(spoilt.module)}`.", "warning")
+            )
         return parts
 
 

@@ -29,6 +29,8 @@ class Table:
     rows: Sequence[Sequence[str | Text]]
     right_aligned: Sequence[str] = ()
     """The columns that hold numbers."""
+    may_fold: bool = True
+    """Whether text folds the cells to fit the terminal. A table of many short columns reads better wide."""
 
 
 @dataclass(frozen=True)

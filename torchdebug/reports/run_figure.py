@@ -8,7 +8,6 @@ When something is wrong with learning, the loss and the heat maps come first, an
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -48,19 +47,24 @@ _LEAST_SHARE = 0.001
 def draw_run(report: RunReport) -> Figure:
     if _is_about_learning(report):
         with new_figure(_WIDTH, 7.4) as figure:
-            loss, layers, memory = figure.subfigures(3, height_ratios=(1.8, 3.8, 1.8))
+            loss, layers, memory = _rows_of(figure, 1.8, 3.8, 1.8)
             _draw_learning(loss, report)
             draw_layers(layers, report.layers, most_rows=100)
             _draw_memory_in_a_row(memory, report)
     elif report.layers:
-        with new_figure(_WIDTH, 7.6) as figure:
-            memory, layers = figure.subfigures(2, height_ratios=(5.1, 2.5))
+        with new_figure(_WIDTH, 7.8) as figure:
+            memory, layers = _rows_of(figure, 5.3, 2.5)
             _draw_memory_in_full(memory, report)
             draw_layers(layers, report.layers, most_rows=50)
     else:
         with new_figure(_WIDTH, 5.2) as figure:
             _draw_memory_in_full(figure, report)
     return figure
+
+
+def _rows_of(figure: Figure, *heights: float) -> list[SubFigure]:
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    return [figure.add_subfigure(grid[row]) for row in range(len(heights))]
 
 
 def _is_about_learning(report: RunReport) -> bool:
@@ -87,7 +91,7 @@ def _draw_learning(figure: SubFigure, report: RunReport) -> None:
     _draw_curve(loss, report, "loss")
     _mark_events(loss, report)
     _draw_curve(norm, report, "grad_norm")
-    for axes, title in ((loss, "Loss"), (norm, "Gradient norm")):
+    for axes, title in ((loss, "Loss"), (norm, "Norm of all gradients")):
         axes.set_title(title)
         _label_steps(axes, report)
     loss.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=3, fontsize=8, borderaxespad=0)
@@ -119,7 +123,8 @@ def _draw_steps(figure: SubFigure, report: RunReport) -> None:
 
 
 def _label_steps(axes: Axes, report: RunReport) -> None:
-    last = max([report.steps, 1, *(each.step for each in (*report.decisions, *report.findings))])
+    marked = [each.step for each in report.decisions] + [each.step for each in report.findings]
+    last = max([report.steps, 1, *marked])
     axes.set(xlabel="step", xlim=(-0.03 * last, 1.03 * last))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -9,6 +9,7 @@ from torchdebug.reports.parts import Heading, Part, Picture, Table, Text
 from torchdebug.reports.terminal import Console, Grid, Verbatim
 
 _LEAST_WIDTH = 110
+_UNFOLDED_WIDTH = 1000
 
 
 def to_text(parts: Iterable[Part]) -> str:
@@ -33,7 +34,7 @@ def _table(table: Table) -> str:
     for row in table.rows:
         grid.add_row(*map(_cell, row))
     stream = io.StringIO()
-    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
+    width = max(shutil.get_terminal_size().columns, _LEAST_WIDTH) if table.may_fold else _UNFOLDED_WIDTH
     Console(file=stream, width=width, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 

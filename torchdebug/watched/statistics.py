@@ -119,7 +119,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def in_call_order(defined: Sequence[Key], called: Sequence[Key]) -> list[Key]:
-    """Sort the layers of a model as they were `called`. One that was not follows the one defined before it."""
+    """Sort layers as they were `called`. One that was not follows the one that is defined before it."""
     positions = {key: position for position, key in enumerate(called)}
     places = {}
     position = -1
