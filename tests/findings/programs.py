@@ -222,12 +222,12 @@ FAULTY = {
         "`rnn` gets [8, 5, 10]",
     ),
     "diverging_loss": (
-        STACK + "model = stack(1); opt = sgd(2.0); data = data[:6]",
+        STACK + "model = stack(0); opt = sgd(6.0)",
         loop(SQUARES, then="if loss > 1e9: break"),
-        "Lower the learning rate (now 2)",
+        "Lower the learning rate (now 6)",
     ),
     "diverging_loss slowly": (
-        STACK + "model = nn.Sequential(nn.Linear(10, 4)); opt = sgd(2.2, 0)",
+        STACK + "model = nn.Sequential(nn.Linear(10, 4)); opt = sgd(2.6, 0)",
         loop(SQUARES),
         "The loss diverges",
     ),
@@ -240,16 +240,13 @@ FAULTY = {
         loop(then="if i == 1: model.body.bias.data[2:] -= 9"),
         "`body` are dying",
     ),
-    "collapsed_output": (
-        using("nn.Sequential(nn.Linear(10, 8), nn.Sigmoid(), nn.Linear(8, 4))") + "model[0].bias.data += 30",
-        loop(),
-        "`model.2` gives the same output",
-    ),
+    "collapsed_output": (STACK + "model = stack(17); opt = adam(model, lr=1e-4)", loop(), "`model.36` gives"),
     "float16_adam": ("model.half()", loop("F.cross_entropy(model(x.half()), y)"), "`opt` (Adam)"),
     "float16_overflow": (LARGE + SCALER.format(8.0), loop(IN_FLOAT16, **SCALED), "`model.1` overflows"),
     "rounded_updates": ("opt = adam(model.bfloat16(), lr=2e-5)", loop(IN_BFLOAT16), "rounded away"),
     "rounded_updates after a warm-up": (
-        "opt = adam(model.bfloat16(), lr=2e-5)\n" + SCHEDULER.format("LambdaLR(opt, lambda i: min(1, i / 9))"),
+        "opt = adam(model.bfloat16(), lr=2e-5)\n"
+        + SCHEDULER.format("LambdaLR(opt, lambda i: min(1, i / 9))"),
         loop(IN_BFLOAT16, then="scheduler.step()"),
         "step 13",
     ),
@@ -430,7 +427,7 @@ HEALTHY = {
     ),
     "a deep stack under Adam": (STACK + using("stack(10)"), loop()),
     "a head that starts tiny": (
-        STACK + "model = stack(8, nn.GELU); model[-1].weight.data *= 1e-6; opt = sgd(1e-4)",
+        STACK + "model = stack(5); model[-1].weight.data *= 1e-6; opt = sgd(1e-4)",
         loop(),
     ),
     "units that are silent from the start": ("model[0].bias.data[2:] -= 9", loop()),

@@ -19,7 +19,9 @@ def report_with(norms):
     history = tuple(StepRecord(step, 1, 0.1, 5, 9, 7, loss=1.0, grad_norm=1.0) for step in (1, 2))
     resets = (ResetRecord(2, Reading(5, 9, 7), Reading(5, 6, 7)),)
     sizes = {"capacity": 99, "peak": 7, "reserved": 9, "spared": 0, "resets": 1, "freed": 3}
-    report = RunReport("finished", "cuda:0", limit=None, checkpoint="all", steps=2, epochs=1, seconds=1, **sizes)
+    report = RunReport(
+        "finished", "cuda:0", limit=None, checkpoint="all", steps=2, epochs=1, seconds=1, **sizes
+    )
     return replace(report, history=history, reset_history=resets, layers=tuple(rows))
 
 
@@ -43,5 +45,8 @@ def test_a_finding_puts_the_loss_and_the_layers_first_and_keeps_the_resets():
     report = report_with([0.0, math.nan, math.inf, None])
     assert next(iter(panels(report.figure()))) == "Memory on cuda:0"
     found = panels(replace(report, findings=(Finding("diverging_loss", 2, "Up."),)).figure())
-    assert list(found)[0::2] == ["Loss", "Gradient norm", "Output's std"] and list(found)[-1] == "Memory on cuda:0"
+    assert (
+        list(found)[0::2] == ["Loss", "Gradient norm", "Output's std"]
+        and list(found)[-1] == "Memory on cuda:0"
+    )
     assert "after reset" in [line.get_label() for line in found["Memory on cuda:0"].lines]

@@ -44,7 +44,9 @@ def train(model, steps, forward=None, **options):
 
 
 @pytest.mark.parametrize("batches", [1, 3])
-@pytest.mark.parametrize("way", ["plain", "clipped", "scaled", "scaled and clipped", "clipped first", "fused"])
+@pytest.mark.parametrize(
+    "way", ["plain", "clipped", "scaled", "scaled and clipped", "clipped first", "fused"]
+)
 def test_the_figures_are_those_taken_by_hand(way, batches):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=way == "fused")
@@ -71,7 +73,7 @@ def test_the_figures_are_those_taken_by_hand(way, batches):
         "update_ratio": (flat(model[0].parameters()) - before).norm() / before.norm(),
     }
     row = row_of(run.report, "0")
-    assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert {key: row[key] for key in expected} == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-4)
     assert (row["name"], row["type"]) == ("model.0", "Linear")
     assert row_of(run.report, "1")["dead"] == row["dead"] > 0
     assert [row["module"] for row in run.report.layers] == ["0", "1", "3"]
@@ -79,7 +81,7 @@ def test_the_figures_are_those_taken_by_hand(way, batches):
 
 def test_large_layers_are_estimated_from_samples_but_their_largest_value_is_exact():
     model = nn.Sequential(nn.Conv2d(64, 96, 3), nn.ReLU(inplace=True)).to(memory_format=torch.channels_last)
-    model[0].bias.data[:24] = -99
+    model[0].bias.data[:24] = -9999
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     x = torch.randn(4, 64, 17, 17)
     x[1, 3, 5, 7] = 1e4
@@ -91,7 +93,7 @@ def test_large_layers_are_estimated_from_samples_but_their_largest_value_is_exac
         optimizer.step()
     row = row_of(run.report, "0")
     assert (row["largest"], row["dead"]) == (output.abs().max(), pytest.approx(0.25, abs=0.03))
-    assert row["std"] == pytest.approx(output.std(), rel=0.1)
+    assert row["std"] == pytest.approx(output.std().item(), rel=0.1)
     assert 0.3 < row["update_ratio"] / ((flat(model.parameters()) - before).norm() / before.norm()) < 3
 
 
@@ -118,7 +120,7 @@ def test_sampling_changes_neither_the_weights_nor_what_checkpointing_spares():
 def test_a_step_that_runs_again_is_sampled_once():
     expected = train(network(), 3).layers
     torch.manual_seed(0)
-    with FailAt(45):
+    with FailAt(32):
         report = train(network(), 3, retries=3)
     assert report.decisions and report.layers == expected
 

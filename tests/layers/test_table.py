@@ -40,7 +40,11 @@ def test_rows_follow_the_calls_and_count_a_tied_weight_once():
         ("head", 1),
     ]
     assert (table.parameters, table.trainable, table.parameter_bytes) == (478, 406, 478 * 4)
-    assert (rows["head"]["tied_to"], rows["head"]["shape"], rows["head"]["output_bytes"]) == ("table", [4, 12, 50], 9600)
+    assert (rows["head"]["tied_to"], rows["head"]["shape"], rows["head"]["output_bytes"]) == (
+        "table",
+        [4, 12, 50],
+        9600,
+    )
     assert rows["table"]["largest"] == model.table(ids).abs().max()
     assert rows["mix"]["dead"] == 0.25
     assert "Tied weights are counted once: `head` with `table`." in str(table)

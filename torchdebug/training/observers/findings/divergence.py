@@ -32,6 +32,8 @@ _STEADY_TOTAL = 1e3
 _LEAST_MATRICES = 3
 _LARGE_UPDATE = 2
 _WORSE = 1.1
+# A model with this many matrices has no such healthy start, so any rise of its loss will do.
+_DEEP = 8
 _STEPS_TO_WORSEN = 10
 
 
@@ -134,7 +136,8 @@ class LargeUpdates(Check):
             start = records[0].loss
             following = [each for each in records if 0 < each.step - sample.step <= _STEPS_TO_WORSEN]
             worst = max((each.loss for each in following if each.loss is not None), default=0)
-            if start is None or start <= 0 or not _WORSE * start < worst < math.inf:
+            margin = 1 if len(ratios) >= _DEEP else _WORSE
+            if start is None or start <= 0 or not margin * start < worst < math.inf:
                 continue
             if not (self.state.log.findings or is_range_test(records)):
                 self.report(

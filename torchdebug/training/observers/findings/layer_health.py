@@ -33,6 +33,7 @@ _RECENT_STEPS = 5
 
 _COLLAPSE_STEP = 30
 _COLLAPSED = 1e-6
+_NEARLY_COLLAPSED = 1e-4
 _VARIED = 1e-2
 _LEAST_BATCH = 4
 
@@ -148,6 +149,7 @@ class CollapsedOutput(Check):
     """A model that is being trained, and gives the same output for samples that differ.
 
     It looks at the last layer with weights, as a healthy sigmoid after it can round to 1 for a whole batch.
+    A head that starts at zero also gives one output for a while, but from inputs that differ.
     """
 
     kind = "collapsed_output"
@@ -179,8 +181,11 @@ def _collapse(layers: list[LayerRecord]) -> tuple[str, str] | None:
     batch = last.output.shape[0] if last.output.shape else 0
     if batch < _LEAST_BATCH or last.type == "Embedding" or not _variation(last, batch) < _COLLAPSED:
         return None
-    varied = [layer for layer in layers[: layers.index(last)] if _variation(layer, batch) > _VARIED]
-    return (varied[-1].name, last.name) if varied else None
+    earlier = [layer for layer in layers[: layers.index(last)] if layer.output is not None]
+    varied = [layer for layer in earlier if _variation(layer, batch) > _VARIED]
+    if not varied or _variation(earlier[-1], batch) > _NEARLY_COLLAPSED:
+        return None
+    return varied[-1].name, last.name
 
 
 def _variation(layer: LayerRecord, batch: int) -> float:
