@@ -73,7 +73,9 @@ def test_the_figures_are_those_taken_by_hand(way, batches):
         "update_ratio": (flat(model[0].parameters()) - before).norm() / before.norm(),
     }
     row = row_of(run.report, "0")
-    assert {key: row[key] for key in expected} == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-4)
+    assert {key: row[key] for key in expected} == pytest.approx(
+        {key: float(value) for key, value in expected.items()}, rel=1e-4
+    )
     assert (row["name"], row["type"]) == ("model.0", "Linear")
     assert row_of(run.report, "1")["dead"] == row["dead"] > 0
     assert [row["module"] for row in run.report.layers] == ["0", "1", "3"]

@@ -68,7 +68,12 @@ def fine_tune(build, folder, seed=0, **arguments):
 @pytest.mark.parametrize(("seed", "warmup"), [(0, 0), (1, 8)])
 @pytest.mark.parametrize(
     ("build", "rate", "steps", "batch"),
-    [(language_model, 5e-5, 10, 2), (lora, 1e-3, 20, 2), (classifier, 5e-5, 30, 4), (translator, 3e-4, 20, 2)],
+    [
+        (language_model, 5e-5, 10, 2),
+        (lora, 1e-3, 20, 2),
+        (classifier, 5e-5, 30, 4),
+        (translator, 3e-4, 20, 2),
+    ],
 )
 def test_a_healthy_fine_tune_draws_no_finding(tmp_path, build, rate, steps, batch, seed, warmup):
     arguments = {"learning_rate": rate, "max_steps": steps, "per_device_train_batch_size": batch}
@@ -83,5 +88,7 @@ def test_a_healthy_fine_tune_draws_no_finding(tmp_path, build, rate, steps, batc
 )
 def test_half_precision_weights_are_found(tmp_path, dtype, kind):
     arguments = {"learning_rate": 2e-5, "max_steps": 5, "per_device_train_batch_size": 1}
-    report = fine_tune(lambda: language_model(dtype=dtype), tmp_path, lr_scheduler_type="constant", **arguments)
+    report = fine_tune(
+        lambda: language_model(dtype=dtype), tmp_path, lr_scheduler_type="constant", **arguments
+    )
     assert [finding.kind for finding in report.findings] == [kind]
