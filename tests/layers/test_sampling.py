@@ -83,10 +83,10 @@ def test_the_figures_are_those_taken_by_hand(way, batches):
 
 def test_large_layers_are_estimated_from_samples_but_their_largest_value_is_exact():
     model = nn.Sequential(nn.Conv2d(64, 96, 3), nn.ReLU(inplace=True)).to(memory_format=torch.channels_last)
-    model[0].bias.data[:24] = -9999
+    model[0].bias.data[:24] = -9
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     x = torch.randn(4, 64, 17, 17)
-    x[1, 3, 5, 7] = 1e4
+    x[1, 3, 5, 7] = 200
     with torch.no_grad():
         output = model[0](x)
     before = flat(model.parameters())
@@ -96,7 +96,7 @@ def test_large_layers_are_estimated_from_samples_but_their_largest_value_is_exac
     row = row_of(run.report, "0")
     assert (row["largest"], row["dead"]) == (output.abs().max(), pytest.approx(0.25, abs=0.03))
     assert row["std"] == pytest.approx(output.std().item(), rel=0.1)
-    assert 0.3 < row["update_ratio"] / ((flat(model.parameters()) - before).norm() / before.norm()) < 3
+    assert row["update_ratio"] == pytest.approx(float((flat(model.parameters()) - before).norm() / before.norm()), rel=0.3)
 
 
 def test_few_steps_are_sampled_and_no_hook_is_put_on_a_module():
