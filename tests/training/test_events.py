@@ -97,7 +97,7 @@ def events_of(base):
 
 def test_a_check_receives_every_event_that_it_can_override(monkeypatch):
     heard = set()
-    events = events_of(Check) - {"report"}
+    events = events_of(Check) - {"report", "has_found"}
     methods = {name: lambda self, *args, name=name: heard.add(name) for name in events}
     monkeypatch.setattr(runner, "KINDS", (type("Everything", (Check,), {"kind": "all", **methods}),))
     model, optimizer = parts()
@@ -108,6 +108,7 @@ def test_a_check_receives_every_event_that_it_can_override(monkeypatch):
         model.load_state_dict(model.state_dict())
         [batch] = torch.utils.data.DataLoader(torch.ones(1, 64))
         scaler.scale(nn.functional.mse_loss(model(batch), batch)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
     assert heard == events
 
