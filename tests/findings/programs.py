@@ -79,6 +79,7 @@ NORMED = "features += 10\n" + using(
 def loading(*states):
     return "".join(f"model.load_state_dict({state}, strict=False)\n" for state in states) + loop()
 
+
 STACK = """
 def stack(depth, activation=nn.ReLU, width=32):
     blocks = [each for _ in range(depth) for each in (nn.Linear(width, width), activation())]

@@ -96,7 +96,9 @@ def test_large_layers_are_estimated_from_samples_but_their_largest_value_is_exac
     row = row_of(run.report, "0")
     assert (row["largest"], row["dead"]) == (output.abs().max(), pytest.approx(0.25, abs=0.03))
     assert row["std"] == pytest.approx(output.std().item(), rel=0.1)
-    assert row["update_ratio"] == pytest.approx(float((flat(model.parameters()) - before).norm() / before.norm()), rel=0.3)
+    assert row["update_ratio"] == pytest.approx(
+        float((flat(model.parameters()) - before).norm() / before.norm()), rel=0.3
+    )
 
 
 def test_few_steps_are_sampled_and_no_hook_is_put_on_a_module():
