@@ -135,10 +135,12 @@ def _resets(report: RunReport) -> Iterator[str]:
         yield f"{resets} freed nothing, at {format_size(after.reserved)} {reserved}."
         return
     which = "; the largest" if report.resets > 1 else ""
+    allocated = f"with {format_size(after.allocated)} allocated"
+    if format_size(before.allocated) != format_size(after.allocated):
+        allocated = f"and allocated from {format_size(before.allocated)} to {format_size(after.allocated)}"
     yield (
         f"{resets}{which} took {reserved} memory from {format_size(before.reserved)} to "
-        f"{format_size(after.reserved)}, and allocated from {format_size(before.allocated)} to "
-        f"{format_size(after.allocated)}."
+        f"{format_size(after.reserved)}, {allocated}."
     )
 
 
