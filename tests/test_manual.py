@@ -65,7 +65,9 @@ def wording(text):
     text = re.sub(r"(In\[|torch\.[\w.]+, line |full at step )[\d,]+", r"\1#", text)
     text = re.sub(r"(Loss|gradient norm) [\d.]*\d", r"\1 #", text)
     text = re.sub(r"\d+ frames in torch", "# frames in torch", text)
-    return " ".join(re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|(?<=about )\d[\d,]*", "#", text).split())
+    return " ".join(
+        re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|((?<=about )|(?<=at least ))\d[\d,]*", "#", text).split()
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,8 @@ def test_the_readmes_fine_tune(notebook):
     notebook.shell.user_ns.update(model=model, optimizer=optimizer, loader=[ids] * 6)
     notebook.run(load)
     assert before.partition(" ...")[0] in notebook.attempt(cell.partition("\n")[2]).text
-    text = notebook.run(cell).text
+    # The simulated card's values are stale bytes, in which the checks may find a NaN.
+    text = notebook.run(cell.replace("%%train_step", "%%train_step --no-checks")).text
     assert wording(after) in wording(text)
     assert gibibytes(text[text.index("6 steps") :]) == pytest.approx(gibibytes(after), rel=0.03)
 

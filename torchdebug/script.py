@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
@@ -17,6 +16,8 @@ from torch.optim import Optimizer
 from torchdebug._util.exceptions import OptionError
 from torchdebug._util.text import as_keywords
 from torchdebug.reports.run import RunReport
+from torchdebug.reports.run_summary import summary
+from torchdebug.reports.text import to_text
 from torchdebug.shell.break_prompt import BreakPrompt
 from torchdebug.training.options import Options
 from torchdebug.training.output.listener import TextListener
@@ -192,7 +193,7 @@ class _Logged(TextListener):
         super().ended()
         progress = self.run.progress()
         if progress.has_trained and not progress.rank:
-            _log(logging.INFO, str(replace(self.run.report(), findings=())))  # They have been logged.
+            _log(logging.INFO, to_text(summary(self.run.report(), lists_findings=False)))
 
 
 def _log(level: int, text: str) -> None:

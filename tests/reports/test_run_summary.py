@@ -78,6 +78,14 @@ def test_a_failed_run_is_saved_with_its_error_and_without_display_flags(notebook
     assert not data.keys() & {"is_short", "is_scripts", "could_be_faster"}
 
 
+def test_a_terminal_that_has_printed_a_finding_does_not_end_with_no_findings(notebook):
+    notebook.run("import torch; x = torch.ones(2); model = torch.nn.Linear(2, 2)")
+    notebook.run("opt = torch.optim.SGD(model.parameters())")
+    loop = "for _ in range(4):\n opt.zero_grad(); (model(x).sum() / 0).backward(); opt.step()"
+    text = notebook.run(f"%%train_step\n{loop}").text
+    assert text.count("Finding, step") == 1 and "No findings" not in text
+
+
 INTERRUPTED = """
 import os, pickle, queue, signal, sys
 from torchdebug.reports.painter import Painter

@@ -21,6 +21,8 @@ from torchdebug.notebook.pausable import PausableCell
 from torchdebug.notebook.pause_magic import stop_paused_run
 from torchdebug.notebook.release import release_last_error
 from torchdebug.notebook.replay import offer_replay
+from torchdebug.reports.run_summary import summary
+from torchdebug.reports.text import to_text
 from torchdebug.shell.break_prompt import BreakPrompt
 from torchdebug.shell.debug_shell import debug_shell
 from torchdebug.training.options import Options
@@ -131,7 +133,8 @@ class _Printed(TextListener):
     def ended(self) -> None:
         super().ended()
         if self.run.progress().steps:  # The decisions and findings have been printed as they were made.
-            print(replace(without_last_failure(self.run.report()), decisions=(), findings=()))
+            report = replace(without_last_failure(self.run.report()), decisions=())
+            print(to_text(summary(report, lists_findings=False)))
 
 
 def watching_scripts(shell: InteractiveShell, run: Run) -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1
 # These only choose the summary's words, so they are not stored.
-_DISPLAY_FLAGS = "is_short", "could_be_faster", "is_scripts"
+_DISPLAY_FLAGS = "is_short", "could_be_faster", "is_scripts", "is_checked"
 
 Ending = Literal["running", "paused", "finished", "stopped", "interrupted", "failed"]
 

@@ -27,8 +27,11 @@ _SAME = 1.03
 _LEAST_SHARE = 0.03
 
 
-def summary(report: RunReport) -> list[Part]:
-    parts: list[Part] = [Text(str(finding), "warning") for finding in report.findings]
+def summary(report: RunReport, *, lists_findings: bool = True) -> list[Part]:
+    """A listener that has printed each finding as it came leaves them out. The rest still allows for them."""
+    parts: list[Part] = []
+    if lists_findings:
+        parts += [Text(str(finding), "warning") for finding in report.findings]
     if report.leak:
         parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(f"{headline(report)} No findings." if _found_nothing(report) else headline(report)))
