@@ -41,13 +41,13 @@ def test_numbers_that_agree_by_chance_do_not_pair():
     assert_clean(Model(lambda self, x: self.f(x), f=model), port, X)
 
 
-def test_another_activation_is_named_with_its_setting():
+def test_another_activation_is_named():
     model = mlp()
     other = copy.deepcopy(model)
     other[3].approximate = "tanh"
     (difference,) = diff(model, other, X).differences
     assert (difference.after, difference.layer) == ("candidate.2", "candidate.4")
-    assert "candidate.3 has approximate='tanh'" in str(difference)
+    assert "applies GELU's tanh approximation, and the reference the exact GELU" in str(difference)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,72 @@ def test_a_reshape_for_a_transpose():
     model = Model(lambda self, x: self.b(self.a(x[0]).T), **layers)
     port = Model(lambda self, x: self.b(self.a(x[0]).reshape(6, 4)), **layers)
     assert found(model, port, X) == [("order", "b")]
+
+
+@pytest.mark.parametrize(
+    ("forward", "layer"),
+    [(lambda self, x: self.f(x.mT), "f.0"), (lambda self, x: self.f(x).mT, "the output")],
+)
+def test_height_and_width_swapped_in_a_square_image(forward, layer):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 3))
+    assert found(model, Model(forward, f=model), torch.randn(2, 3, 9, 9)) == [("order", layer)]
+
+
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_attention_by_hand_against_torchs_module(scale):
+    def by_hand(self, x):
+        return self.out(F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), scale=scale))
+
+    model = Model(lambda self, x: self.a(x, x, x)[0], a=nn.MultiheadAttention(8, 1, batch_first=True))
+    port = Model(by_hand, qkv=nn.Linear(8, 24), out=nn.Linear(8, 8))
+    port.qkv.load_state_dict({"weight": model.a.in_proj_weight, "bias": model.a.in_proj_bias})
+    port.out.load_state_dict(model.a.out_proj.state_dict())
+    gaps = [(each.kind, each.after, each.layer) for each in diff(model, port, X).differences]
+    assert gaps == ([] if scale is None else [("unknown", "qkv[16:24]", "out")])
+
+
+def test_positions_with_an_offset():
+    layers = {"positions": nn.Embedding(6, 8), "a": nn.Linear(8, 3)}
+    model = Model(lambda self, x: self.a(x + self.positions(torch.arange(4))), **layers)
+    port = Model(lambda self, x: self.a(x + self.positions(torch.arange(4) + 2)), **layers)
+    assert found(model, port, X) == [("indices", "positions")]
+
+
+def test_a_parameter_of_the_model_itself_that_was_not_loaded():
+    model = Model(lambda self, x: self.f[1:](self.f[0](x) + self.positions), f=mlp())
+    model.positions = nn.Parameter(torch.randn(4, 8))
+    other = copy.deepcopy(model)
+    other.positions.data.zero_()
+    assert found(model, other, X) == [("unloaded", "f.2")]
+
+
+def test_a_norm_of_the_first_token_only():
+    layers = {"a": nn.Linear(8, 8), "norm": as_if_trained(nn.LayerNorm(8)), "b": nn.Linear(8, 3)}
+    model = Model(lambda self, x: self.b(self.norm(self.a(x))[:, 0]), **layers)
+    layers["final"] = layers.pop("norm")
+    port = Model(lambda self, x: self.b(self.final(self.a(x)[:, 0])), **layers)
+    assert_clean(model, port, X)
+    wrong = Model(lambda self, x: self.b(self.final(self.a(x)[:, 1])), **layers)
+    assert [(each.after, each.layer) for each in diff(model, wrong, X).differences] == [("a", "b")]
+    port.final.reset_parameters()
+    assert found(model, port, X) == [("unloaded", "final")]
+
+
+def test_dropout_that_is_read_twice_is_reported_once():
+    def forward(self, x):
+        hidden = self.drop(self.a(x))
+        return self.b(hidden.tanh()), hidden
+
+    model = Model(forward, a=nn.Linear(8, 8), drop=nn.Dropout(), b=nn.Linear(8, 3))
+    assert found(model, copy.deepcopy(model).train(), X) == [("mode", "b")]
+
+
+def test_bare_parameters_are_compared_by_their_output():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
+    port = Model(lambda self, x: x @ self.w[0].T @ self.w[1].T, w=nn.ParameterList(model.parameters()))
+    assert str(diff(model, port, X)).startswith("No layers could be paired. The outputs show no difference")
+    port.w[1].data = port.w[1].data.T
+    assert found(model, port, X) == [("unknown", "the output")]
 
 
 def test_an_lstm():

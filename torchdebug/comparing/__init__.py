@@ -4,6 +4,6 @@
 2. It calls the candidate too, for its order of calls and its output. `pairing` then matches the layers.
 3. `forcing` calls the candidate again, and gives each paired layer the reference's input and output.
 
-So in the third call no error outlives the layer that made it. An input that differs was spoilt since the last
-paired layer, and an output that differs was spoilt by this one. `causes` looks for the reason.
+So in the third call no error outlives the layer that made it. If a layer's input differs, the fault lies
+since the last paired layer, and `gaps` looks for it. If its output differs, `causes` looks in the layer.
 """

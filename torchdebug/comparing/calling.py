@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchdebug._introspect.module_paths import weights_in
-from torchdebug._introspect.tensors import map_tensors
 from torchdebug.watched.hooks import Arguments
 from torchdebug.watched.unchanged import unchanged
 
@@ -47,7 +46,8 @@ class Model:
             dtype = self.dtype if tensor.dtype == other.dtype else tensor.dtype
             return tensor.detach().to(device, dtype, copy=True)
 
-        args, kwargs = _copied(arguments, convert)
+        with _Converting(convert):  # The copy is deep because a call appends to a cache of keys and values.
+            args, kwargs = copy.deepcopy(arguments)
         with unchanged(self.module), torch.no_grad(), _without_fast_path(), watcher:
             return self.module(*args, **kwargs)
 
@@ -57,9 +57,8 @@ def attention_mask(model: nn.Module, arguments: Arguments) -> Tensor | None:
     args, kwargs = arguments
     mask = kwargs.get("attention_mask")
     if mask is None and not isinstance(model, torch.jit.ScriptModule):
-        mask = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)).get(
-            "attention_mask"
-        )
+        names = inspect.signature(model.forward).parameters
+        mask = dict(zip(names, args, strict=False)).get("attention_mask")
     if not isinstance(mask, Tensor) or mask.dim() != 2:
         return None
     mask = mask.cpu()
@@ -77,21 +76,6 @@ class _Converting(TorchFunctionMode):
         if function is Tensor.__deepcopy__:
             return self._convert(args[0])
         return function(*args, **(kwargs or {}))
-
-
-def _copied(arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Arguments:
-    """The copy is deep because a call appends to a cache of keys and values."""
-    memo: dict[int, Any] = {}
-
-    def copied(value: object) -> object:
-        try:
-            with _Converting(convert):
-                return copy.deepcopy(value, memo)
-        except TypeError:  # It holds something that cannot be copied, such as a lock.
-            return map_tensors(convert, value)
-
-    args, kwargs = arguments
-    return tuple(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}
 
 
 @contextmanager

@@ -1,20 +1,17 @@
-"""Why two layers differ on the same input, or why the code between two layers does."""
+"""Why two layers differ on the same input."""
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchdebug._introspect.layer_names import layer_name
-from torchdebug._introspect.module_paths import class_name, join_path, module_at, modules_in, weights_in
-from torchdebug._torch_private.module_calls import plain_attributes_of, tensors_of
+from torchdebug._introspect.module_paths import class_name
+from torchdebug._torch_private.module_calls import plain_attributes_of
 from torchdebug._util.text import listed
-from torchdebug.comparing.layers import Layer, is_plain
+from torchdebug.comparing.layers import Layer, is_attention, is_plain
 from torchdebug.comparing.measuring import coarsest, relative_error
 from torchdebug.comparing.pairing import checksum
 from torchdebug.reports.diff import Kind
@@ -22,36 +19,11 @@ from torchdebug.reports.diff import Kind
 _EPSILON = re.compile(r"(^|_)eps(ilon)?$")
 _HARMLESS_SETTINGS = ("inplace", "momentum")
 _SAMPLE = 4096
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "no activation": lambda x: x,
-    "ReLU": F.relu,
-    "the exact GELU": F.gelu,
-    "GELU's tanh approximation": partial(F.gelu, approximate="tanh"),
-    "GELU's sigmoid approximation": lambda x: x * torch.sigmoid(1.702 * x),
-    "SiLU": F.silu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "leaky ReLU": F.leaky_relu,
-    "ReLU6": F.relu6,
-    "ELU": F.elu,
-    "Mish": F.mish,
-    "hardswish": F.hardswish,
-}
 
 
 class Cause(NamedTuple):
     kind: Kind
     text: str
-
-
-class Gap(NamedTuple):
-    """What one model ran between two paired layers."""
-
-    role: str
-    model: nn.Module
-    modules: dict[str, nn.Module]
-    unpaired: list[str]
-    is_random: bool
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -109,7 +81,7 @@ def in_weight(name: str, expected: Tensor, actual: Tensor) -> Cause | None:
         )
     if actual.numel() > 1 and actual.min() == actual.max() and expected.min() != expected.max():
         return Cause("unloaded", f"{name} is all {actual.min().item():g}, as if it was never loaded")
-    similarity = F.cosine_similarity(_sample(expected), _sample(actual), dim=0)
+    similarity = F.cosine_similarity(sample(expected), sample(actual), dim=0)
     if error > 0.5 and abs(similarity) < 0.7:
         return Cause("unloaded", f"{name} has unrelated values, as if it was never loaded")
     return Cause("weights", f"{name} differs by {error:.2g}")
@@ -122,7 +94,9 @@ def in_behaviour(reference: Layer, candidate: Layer) -> Cause | None:
     if reference.module.training != candidate.module.training and (is_random or has_statistics):
         role = "candidate" if candidate.module.training else "reference"
         return Cause("mode", f"the {role} is in train mode and the other in eval mode. Call .eval() on both")
-    cause = _in_settings("it", reference.module, candidate.module)
+    if is_attention(reference.module) != is_attention(candidate.module):
+        return None  # One side is all of the attention, and the other only its last projection.
+    cause = in_settings("it", reference.module, candidate.module)
     if cause is None and is_random:
         return Cause("mode", "it draws random numbers, as dropout does in train mode. Call .eval() on both")
     return cause
@@ -139,110 +113,8 @@ def in_range(expected: Tensor, actual: Tensor) -> Cause | None:
     return Cause("non_finite", f"the candidate gets NaN or infinite values in {dtype}")
 
 
-def in_activation(earlier: list[Tensor], expected: Tensor, actual: Tensor) -> Cause | None:
-    """Name the two activations that turn the `earlier` outputs into `expected` and `actual`, if two do."""
-    samples = [_sample(each) for each in earlier if each.shape == expected.shape]
-    if not samples or not expected.is_floating_point():
-        return None
-    results = [(name, function(each)) for each in samples for name, function in _ACTIVATIONS.items()]
-    if len(samples) == 2:  # One may gate the other, as in Llama.
-        for gate, value in (samples, samples[::-1]):
-            results += [(name, function(gate) * value) for name, function in _ACTIVATIONS.items()]
-    table = torch.stack([result for _, result in results])
-    targets = (_sample(expected), _sample(actual))
-    names = []
-    for target in targets:
-        distances = (table - target).norm(dim=1)
-        if not distances.min() < torch.dist(*targets) / 3:
-            return None
-        names.append(results[int(distances.argmin())][0])
-    if names[0] == names[1]:
-        return None
-    return Cause("activation", f"the candidate applies {names[1]}, and the reference {names[0]}")
-
-
-def in_epsilons(reference: Gap, candidate: Gap) -> Cause | None:
-    """Find a norm without weights whose `eps` differs."""
-    for name, expected, actual in _leaf_pairs(reference, candidate):
-        if epsilon := other_epsilon(expected, actual):
-            key, value, other = epsilon
-            return Cause("eps", f"{name} has {key}={value:g}, and the reference has {other:g}")
-    return None
-
-
-def in_gap(reference: Gap, candidate: Gap) -> Cause | None:
-    """Look at what the two models ran between the same two layers."""
-    return next(_in_gap(reference, candidate), None)
-
-
-def _in_gap(reference: Gap, candidate: Gap) -> Iterator[Cause]:
-    if reference.is_random != candidate.is_random:
-        yield _randomness(reference if reference.is_random else candidate)
-    yield from _in_namesakes(reference.model, candidate.modules)
-    yield from _in_loose_weights(reference.model, candidate.modules)
-    if bool(reference.unpaired) != bool(candidate.unpaired):
-        gap = reference if reference.unpaired else candidate
-        yield Cause("unpaired", f"only the {gap.role} calls {listed(gap.unpaired)} there")
-    for name, expected, actual in _leaf_pairs(reference, candidate):
-        if cause := _in_settings(name, expected, actual):
-            yield cause
-    # What a module such as a rotary embedding computes once is used in every block.
-    tables = {path: each for path, each in modules_in(candidate.model) if not list(each.parameters())}
-    tables = {path: each for path, each in tables.items() if tensors_of(each)}
-    yield from _in_namesakes(reference.model, tables)
-    if candidate.is_random:  # This comes last, as two models that draw alike get the same numbers.
-        yield _randomness(candidate)
-
-
-def _leaf_pairs(reference: Gap, candidate: Gap) -> Iterator[tuple[str, nn.Module, nn.Module]]:
-    """Pair the modules without weights by their order, if both models called as many."""
-    references = _leaves(reference.modules)
-    candidates = _leaves(candidate.modules)
-    if len(references) == len(candidates):
-        for expected, (path, actual) in zip(references.values(), candidates.items(), strict=True):
-            yield layer_name("candidate", path), expected, actual
-
-
-def _randomness(gap: Gap) -> Cause:
-    training = [path for path, module in gap.modules.items() if module.training]
-    if not training:
-        return Cause(
-            "mode", f"the {gap.role} draws random numbers in eval mode. Give dropout `self.training`"
-        )
-    dropouts = [path for path in training if "Drop" in class_name(gap.modules[path])]
-    where = f"dropout is on in {layer_name(gap.role, dropouts[0])}" if dropouts else "it draws random numbers"
-    return Cause("mode", f"the {gap.role} is in train mode, so {where}. Call .eval() on both")
-
-
-def _in_namesakes(reference: nn.Module, modules: dict[str, nn.Module]) -> Iterator[Cause]:
-    """Compare each of `modules` with the reference's module of the same path and class, innermost first."""
-    for path in sorted(modules, key=len, reverse=True):
-        actual = modules[path]
-        expected = module_at(reference, path)
-        if expected is None or class_name(expected) != class_name(actual):
-            continue
-        name = layer_name("candidate", path)
-        if cause := _in_settings(name, expected, actual):
-            yield cause
-        weights = tensors_of(expected)
-        for key, tensor in tensors_of(actual).items():
-            if key in weights and (cause := in_weight(join_path(name, key), weights[key], tensor)):
-                yield cause
-
-
-def _in_loose_weights(reference: nn.Module, modules: dict[str, nn.Module]) -> Iterator[Cause]:
-    """Find parameters outside any layer, such as a class token, that the reference has nowhere."""
-    for path, module in modules.items():
-        for key, actual in module.named_parameters(recurse=False):
-            others = [each for each in weights_in(reference) if each.numel() == actual.numel()]
-            if others and all(in_weight(key, each, actual) for each in others):
-                name = join_path(path, key)
-                yield Cause(
-                    "unloaded", f"{name} matches no weight of the reference, as if it was never loaded"
-                )
-
-
-def _in_settings(name: str, reference: nn.Module, candidate: nn.Module) -> Cause | None:
+def in_settings(name: str, reference: nn.Module, candidate: nn.Module) -> Cause | None:
+    """Compare the plain attributes of two modules, and then their classes."""
     expected = _settings(reference)
     for key, value in _settings(candidate).items():
         if key in expected and value != expected[key] and key not in _HARMLESS_SETTINGS:
@@ -270,18 +142,13 @@ def _epsilons(module: nn.Module) -> list[tuple[str, float]]:
     return [(name, value) for name, value in attributes if isinstance(value, float) and _EPSILON.search(name)]
 
 
-def _leaves(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """Return those that compute something by themselves. A dropout that draws no numbers does not."""
-    leaves = {path: each for path, each in modules.items() if not list(each.children())}
-    return {path: each for path, each in leaves.items() if not isinstance(each, nn.Identity | nn.Dropout)}
-
-
 def _extra(more: list[str], fewer: list[str]) -> str:
     is_subset = set(fewer) < set(more)
     return listed([name for name in more if name not in fewer] if is_subset else more[len(fewer) :])
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample(tensor: Tensor) -> Tensor:
+    """Return a few thousand of its values, on the host."""
     values = tensor.detach().reshape(-1)
     stride = len(values) // _SAMPLE | 1  # An odd stride visits every feature.
     return values[::stride].cpu().double()

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from torchdebug._introspect.layer_names import layer_name
 from torchdebug._introspect.module_paths import module_at
-from torchdebug.comparing import causes
-from torchdebug.comparing.causes import Cause, Gap, dtype_name
+from torchdebug.comparing import causes, gaps
+from torchdebug.comparing.causes import Cause, dtype_name
+from torchdebug.comparing.gaps import Gap
 from torchdebug.comparing.layers import Layer
 from torchdebug.comparing.measuring import (
     Match,
@@ -25,6 +26,8 @@ from torchdebug.comparing.recording import Recording
 from torchdebug.reports.diff import Difference, LayerPair
 
 _REORDERED = Cause("order", "the values are the same but in another order. Check each reshape and transpose")
+_UNEXPLAINED = Cause("unknown", "its weights are the same, so compare its code and its other arguments")
+_OTHER_INDICES = Cause("indices", "the two look up other indices")
 
 
 class Verdict(NamedTuple):
@@ -44,6 +47,8 @@ def name_of(layer: Layer, role: str) -> str:
 
 
 class Judge:
+    """Compares each activation of the candidate with the reference's, and collects the differences."""
+
     def __init__(
         self, reference: Recording, candidate: Recording, pairing: Pairing, mask: Tensor | None
     ) -> None:
@@ -55,6 +60,9 @@ class Judge:
         self._matcher = Matcher(mask)
         self._dtype = self._rounding([*reference.layers, *candidate.layers])
         self._previous: Layer | None = None
+        """The candidate's last layer whose output could be compared."""
+        self._uncompared: set[Layer] = set()
+        """The layers of both models whose outputs could not. They count as part of a gap."""
         self._input_errors: dict[Layer, float] = {}
         self._reordered_inputs: set[Layer] = set()
         self._faulty_calls: set[tuple[str, int]] = set()
@@ -71,13 +79,15 @@ class Judge:
         if differs and is_reordered(expected, actual, tolerance):
             self._reordered_inputs.add(layer)  # Its output will tell whether the layer expects that order.
             return Verdict(None)
+        if match.layout.swaps_equal_sizes:
+            self._reordered_inputs.add(layer)
         self._input_errors[layer] = match.error
-        if not self._is_spoilt:
-            self._check_gap(layer, expected, actual, match, differs)
-        if not layer.takes_indices:
-            self._is_spoilt = False
         if layer.takes_indices and differs:
+            self._add_gap(layer, _OTHER_INDICES, match.error)
+            self._faulty_calls.add((layer.path, layer.call))
             return Verdict(None)  # The reference's indices may be out of this layer's range.
+        if not layer.takes_indices:
+            self._check_gap(layer, expected, actual, match)
         return Verdict(match.layout.to_candidate(expected), match.error > 0)
 
     def check_output(self, layer: Layer, actual: Tensor) -> Verdict:
@@ -86,17 +96,22 @@ class Judge:
         if layer not in self._input_errors and not layer.takes_indices:
             tolerance = max(tolerance, gap_tolerance(self._dtype))
         match = self._matcher.match(partner.output, actual, tolerance)
+        # Ports of rotary attention reorder the features of q and k. If that is wrong, a later input differs.
         if match and match.error > tolerance and is_reordered(partner.output, actual, tolerance):
-            match = (
-                None  # Ports of rotary attention order features so. If it is wrong, a later input differs.
-            )
+            match = None
         error = None if match is None else match.error
         differs = error is not None and error > tolerance
         self._check_layer(layer, actual, error, differs)
+        if differs and self.differences and self.differences[-1].kind == "order":
+            # Go on in the reference's order, or every later layer would differ too.
+            match = self._matcher.match(partner.output, actual, tolerance, strict=True)
         names = (name_of(layer, "candidate"), name_of(partner, "reference"))
         self.pairs.append(LayerPair(*names, error, self._input_errors.get(layer), tolerance))
+        if match is None:
+            self._uncompared |= {layer, partner}
+            return Verdict(None)
         self._previous = layer
-        return Verdict(None if match is None else match.layout.to_candidate(partner.output), differs)
+        return Verdict(match.layout.to_candidate(partner.output), differs)
 
     def check_end(self, outputs: dict[str, Tensor]) -> None:
         """Compare what the candidate returned, to find a fault after its last paired layer."""
@@ -105,19 +120,18 @@ class Judge:
             if outputs or self._reference.outputs:
                 shapes = f"{_shapes(outputs)}, and the reference {_shapes(self._reference.outputs)}"
                 self._add_gap(None, Cause("shape", f"the candidate returns {shapes}"), None)
-        elif not self._is_spoilt:
-            expected, actual, match = worst
-            self._check_gap(None, expected, actual, match, match.error > gap_tolerance(self._dtype))
+        else:
+            self._check_gap(None, *worst)
 
     def output_error(self) -> float | None:
         """Return how far apart the outputs are when each model runs by itself."""
-        return max(
-            (match.error for _, _, match in self._match_outputs(self._candidate.outputs)), default=None
-        )
+        errors = [match.error for _, _, match in self._match_outputs(self._candidate.outputs)]
+        return max(errors, default=None)
 
     def _match_outputs(self, outputs: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor, Match]]:
         """Pair each tensor of the smaller output with its namesake, or else with the closest to it."""
         references = self._reference.outputs
+        tolerance = gap_tolerance(self._dtype)
         if _sizes(references) == _sizes(outputs):
             choices = [[(path, path)] for path in outputs]
         elif len(outputs) <= len(references):
@@ -127,7 +141,7 @@ class Judge:
         for paths in choices:
             found = []
             for left, right in paths:
-                match = self._matcher.match(references[left], outputs[right], gap_tolerance(self._dtype))
+                match = self._matcher.match(references[left], outputs[right], tolerance, strict=True)
                 if match is not None:
                     found.append((references[left], outputs[right], match))
             if found:
@@ -144,31 +158,31 @@ class Judge:
 
     def _check_layer(self, layer: Layer, actual: Tensor, error: float | None, differs: bool) -> None:
         partner = self._pairing.partners[layer]
-        name = name_of(layer, "candidate")
-        other = name_of(partner, "reference")
-        if other == name or not partner.path:
-            other = "the reference"
         # A layer that fuses projections is reported once. Its first fault may spoil its other outputs.
         if (layer.path, layer.call) in self._faulty_calls:
             return
+        name = name_of(layer, "candidate")
+        partner_name = name_of(partner, "reference")
+        other = "the reference" if partner_name == name or not partner.path else partner_name
         epsilon = causes.other_epsilon(partner.module, layer.module)
         if epsilon:
             key, value, expected = epsilon
             text = f"{name} has {key}={value:g}; {other} has {expected:g}."
-            self._add(Difference("eps", name, name_of(partner, "reference"), error, text))
+            self._add(Difference("eps", name, partner_name, error, text))
         cause = self._layer_cause(layer, actual, error, differs)
         if cause is None and (epsilon or not differs):
             return
         self._faulty_calls.add((layer.path, layer.call))
         if error is None:
             self._is_spoilt = True
-        if cause is None and layer not in self._input_errors:
-            cause = _REORDERED if layer in self._reordered_inputs else causes.in_gap(*self._gaps(layer))
-            self._add_gap(layer, cause, error)
-            return
-        cause = cause or self._unexplained(layer)
-        text = f"{name} differs from {other} on the same input: {cause.text}."
-        self._add(Difference(cause.kind, name, name_of(partner, "reference"), error, text))
+        if cause is None and layer in self._reordered_inputs:
+            self._add_gap(layer, _REORDERED, error)
+        elif cause is None and layer not in self._input_errors:
+            self._add_gap(layer, gaps.in_modules(*self._gaps(layer)), error)
+        else:
+            cause = cause or _UNEXPLAINED
+            text = f"{name} differs from {other} on the same input: {cause.text}."
+            self._add(Difference(cause.kind, name, partner_name, error, text))
 
     def _layer_cause(self, layer: Layer, actual: Tensor, error: float | None, differs: bool) -> Cause | None:
         partner = self._pairing.partners[layer]
@@ -186,42 +200,42 @@ class Judge:
                 return cause
         is_odd_one_out = self._reference.model.dtype == self._candidate.model.dtype
         if layer.weight.dtype != partner.weight.dtype and is_odd_one_out:
-            return _precisions(partner.weight, layer.weight)
+            dtypes = (
+                f"{dtype_name(layer.weight.dtype)}, and the reference in {dtype_name(partner.weight.dtype)}"
+            )
+            return Cause("dtype", f"it computes in {dtypes}")
         return None
-
-    def _unexplained(self, layer: Layer) -> Cause:
-        partner = self._pairing.partners[layer]
-        if layer.output.dtype != partner.output.dtype and type(layer.module) is type(partner.module):
-            return _precisions(partner.output, layer.output)
-        return Cause("unknown", "its weights are the same, so compare its code and its other arguments")
 
     def _unexplained_gap(self, partner: Layer | None) -> Cause:
         text = "compare the code that runs there"
         earlier = self._layers_before(self._pairing.reference, partner)
-        paired = [each for each in earlier if each in self._pairing.partners]
+        paired = [each for each in earlier if self._bounds_a_gap(each)]
         if paired and paired[-1] is not self._partner(self._previous):
             name = name_of(paired[-1], "reference")
             text += f". The reference has another order of calls, with {name} just before"
         return Cause("unknown", text)
 
-    def _check_gap(
-        self, layer: Layer | None, expected: Tensor, actual: Tensor, match: Match, differs: bool
-    ) -> None:
-        """Look at the code before `layer`, or before the end. Another GELU or eps can pass for rounding."""
-        if match.error <= torch.finfo(self._dtype).eps and not differs:
+    def _check_gap(self, layer: Layer | None, expected: Tensor, actual: Tensor, match: Match) -> None:
+        """Look at the code before `layer`, or before the end."""
+        if self._is_spoilt:
+            self._is_spoilt = False
             return
-        gaps = self._gaps(layer)
+        if match.error <= torch.finfo(self._dtype).eps:
+            return
+        both = self._gaps(layer)
         earlier = [each.output for each in self._layers_before(self._pairing.reference, self._partner(layer))]
-        cause = causes.in_activation(earlier[-2:], expected, match.layout.to_reference(actual))
-        if cause is not None:
-            setting = causes.in_gap(*gaps)
-            if setting is not None and setting.kind == "attribute":
-                cause = Cause(cause.kind, f"{cause.text} ({setting.text})")
-        cause = cause or causes.in_epsilons(*gaps)
-        if differs:
-            cause = cause or causes.in_range(expected, actual) or causes.in_gap(*gaps)
-        if cause or differs:
-            self._add_gap(layer, cause, match.error)
+        # Another GELU or eps can pass for rounding, so these two are sought within the tolerance too.
+        cause = gaps.in_activation(earlier[-2:], expected, match.layout.to_reference(actual))
+        cause = cause or gaps.in_epsilons(*both)
+        tolerance = gap_tolerance(self._dtype)
+        if cause is None:
+            if match.error <= tolerance:
+                return
+            if is_reordered(expected, actual, tolerance):
+                cause = _REORDERED
+            else:
+                cause = causes.in_range(expected, actual) or gaps.in_modules(*both)
+        self._add_gap(layer, cause, match.error)
 
     def _gaps(self, layer: Layer | None) -> tuple[Gap, Gap]:
         reference = self._gap(self._reference, self._pairing.reference, self._partner(layer))
@@ -234,15 +248,20 @@ class Judge:
         is_random = recording.is_random_after if end is None else end.is_random_before
         unpaired: list[str] = []
         for layer in reversed(self._layers_before(layers, end)):
-            if layer in self._pairing.partners:
+            if self._bounds_a_gap(layer):
                 break
-            unpaired.insert(0, name_of(layer, model.role))
+            if layer not in self._pairing.partners:
+                unpaired.insert(0, name_of(layer, model.role))
             modules = layer.modules_before | modules
             is_random = is_random or layer.is_random_before or layer.is_random_inside
         if end is not None:
             path = end.path.rpartition(".")[0]
             modules[path] = module_at(model.module, path) or model.module
-        return Gap(model.role, model.module, modules, list(dict.fromkeys(unpaired)), is_random)
+        end_path = "" if end is None else end.path
+        return Gap(model.role, model.module, modules, list(dict.fromkeys(unpaired)), is_random, end_path)
+
+    def _bounds_a_gap(self, layer: Layer) -> bool:
+        return layer in self._pairing.partners and layer not in self._uncompared
 
     def _partner(self, layer: Layer | None) -> Layer | None:
         return None if layer is None else self._pairing.partners[layer]
@@ -256,6 +275,8 @@ class Judge:
         end = "the output" if layer is None else name_of(layer, "candidate")
         partner = self._partner(layer)
         other = "the output" if partner is None else name_of(partner, "reference")
+        if cause is None and any(each.kind == "mode" for each in self.differences):
+            return  # What dropout changed may be read again far away, as by a decoder.
         cause = cause or self._unexplained_gap(partner)
         where = "" if other == end else f" ({other})"
         text = f"The models part ways between {start} and {end}{where}: {cause.text}."
@@ -269,13 +290,6 @@ class Judge:
                 if is_called_again or difference.kind in ("mode", "overflow"):
                     return
         self.differences.append(difference)
-
-
-def _precisions(expected: Tensor, actual: Tensor) -> Cause:
-    return Cause(
-        "dtype",
-        f"it computes in {dtype_name(actual.dtype)}, and the reference in {dtype_name(expected.dtype)}",
-    )
 
 
 def _shapes(outputs: dict[str, Tensor]) -> str:

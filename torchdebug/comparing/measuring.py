@@ -77,6 +77,11 @@ class Layout(NamedTuple):
     reference_shape: torch.Size
     candidate_shape: torch.Size
 
+    @property
+    def swaps_equal_sizes(self) -> bool:
+        """Whether dimensions change places while the shape stays, as in a square image."""
+        return self.reference_shape == self.candidate_shape and list(self.order) != sorted(self.order)
+
     def to_candidate(self, tensor: Tensor) -> Tensor:
         return tensor.squeeze().permute(self.order).reshape(self.candidate_shape)
 
@@ -99,9 +104,16 @@ class Matcher:
         self._mask = mask
         self._last_orders: dict[int, tuple[int, ...]] = {}
 
-    def match(self, expected: Tensor, actual: Tensor, tolerance: float) -> Match | None:
-        """Return the layout in which they agree, or else the likeliest. None if their shapes allow none."""
+    def match(
+        self, expected: Tensor, actual: Tensor, tolerance: float, *, strict: bool = False
+    ) -> Match | None:
+        """Return the layout in which they agree, or else the likeliest. None if their shapes allow none.
+
+        With `strict`, tensors of one shape are compared only as they are.
+        """
         layouts = list(_layouts(expected.shape, actual.shape))
+        if strict:
+            layouts = [layout for layout in layouts if not layout.swaps_equal_sizes]
         layouts.sort(key=lambda layout: layout.order != self._last_orders.get(len(layout.order)))
         best = None
         for layout in layouts:

@@ -1,6 +1,5 @@
 """Matching the candidate's layers with the reference's: by name, by weights, and then by order."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from difflib import SequenceMatcher
@@ -41,6 +40,8 @@ class Pairing:
         self._dtype = coarsest(layer.weight.dtype for layer in (*reference, *candidate))
         self._checksums: dict[Layer, tuple[int, int]] = {}
 
+        if len(reference) != len(candidate) and (_is_undivided(reference) or _is_undivided(candidate)):
+            return
         # Names that agree only in part may do so by chance, as the numbers in two `Sequential`s do.
         if set(map(_name, reference)) == set(map(_name, candidate)):
             self._pair_equal(_name)
@@ -52,6 +53,7 @@ class Pairing:
         self._pair_neighbours(_size)
         self._pair_in_order()
         self._pair_equal(_size)
+        self._pair_neighbours(_class_and_shape)  # One model may norm every token, and the other only one.
 
     def unpaired(self, layers: list[Layer]) -> list[Layer]:
         return [layer for layer in layers if layer not in self.partners]
@@ -110,7 +112,7 @@ class Pairing:
                 continue
             pieces = self._find_pieces(fused, self.unpaired(others))
             if pieces:
-                parts = _split(fused, pieces)
+                parts = [fused.projection(start, stop) for start, stop in _bounds(pieces)]
                 index = layers.index(fused)
                 layers[index : index + 1] = parts
                 for part, piece in zip(parts, pieces, strict=True):
@@ -136,7 +138,12 @@ class Pairing:
             return ()
         # No piece has the same weights. Either none was loaded, or they are interleaved and cannot be cut.
         is_interleaved = sum(self._checksum(piece)[1] for piece in groups[0]) == self._checksum(fused)[1]
-        return () if is_interleaved else tuple(sorted(groups[0], key=_place_in_qkv))
+        return () if is_interleaved else groups[0]
+
+
+def _is_undivided(layers: list[Layer]) -> bool:
+    """Whether the model holds all its weights itself, so that no one layer of another does its work."""
+    return len(layers) == 1 and not layers[0].path
 
 
 def _name(layer: Layer) -> Hashable:
@@ -149,10 +156,8 @@ def _size(layer: Layer) -> Hashable:
     return layer.weight.numel(), outputs
 
 
-def _place_in_qkv(layer: Layer) -> int:
-    """Read a name such as `wq`, `k_proj` or `to_value`."""
-    match = re.search(r"(?:^|_|^w)([qkv])", layer.path.rpartition(".")[2].lower())
-    return "qkv".index(match[1]) if match else 0
+def _class_and_shape(layer: Layer) -> Hashable:
+    return type(layer.module).__name__, layer.weight.shape
 
 
 def _name_and_size(layer: Layer) -> Hashable:
@@ -174,7 +179,3 @@ def _groups_as_large_as(fused: Layer, layers: list[Layer]) -> Iterator[tuple[Lay
 
 def _bounds(pieces: tuple[Layer, ...]) -> list[tuple[int, int]]:
     return list(pairwise(accumulate((len(piece.weight) for piece in pieces), initial=0)))
-
-
-def _split(fused: Layer, pieces: tuple[Layer, ...]) -> list[Layer]:
-    return [fused.projection(start, stop) for start, stop in _bounds(pieces)]

@@ -15,6 +15,7 @@ Kind: TypeAlias = Literal[
     "weights",
     "activation",
     "order",
+    "indices",
     "unpaired",
     "mode",
     "dtype",
