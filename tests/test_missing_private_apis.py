@@ -100,6 +100,7 @@ def test_no_private_name_of_torch_is_outside_the_fence():
 ONLY_WITH_RANKS = {"Retrying under torch.distributed", "Agreeing between ranks on a failure or a debug shell"}
 OPTIONAL = {
     *("_auto_collation", "_collate_fn", "_num_workers", "_send_idx"),  # Without them no sample is named.
+    *("_workers", "_persistent_workers"),  # Without them any older worker keeps the stop button from pausing.
     # Only some versions of torch have these, and the others need none.
     *("_accelerator_setAllocatorSettings", "_accelerator_getAllocatorSettings"),
     *("_fix_weakref", "_maybe_set_eval_frame"),

@@ -144,17 +144,34 @@ def test_a_layers_values_are_those_of_the_step(nb, precision, way):
         paused["modle.2"]
 
 
+def test_looking_at_a_layer_leaves_nothing_to_put_back_and_holds_no_memory(nb):
+    pause(nb, "%%train_step --break 2\ntrain()")
+    nb.run("run = torchdebug.paused(); run['3'];")
+    assert "_live" not in nb.run("%memory").text
+    assert "Put back" not in nb.run("%resume").text
+
+
+def test_a_layer_is_found_by_the_end_of_its_path(nb):
+    nb.run("model = nn.Sequential(nn.Sequential(model, nn.Sequential(nn.Tanh())))")
+    pause(nb, "%%train_step --break 2\ntrain()")
+    paused = torchdebug.paused()
+    assert "['0.0.0']" in str(paused) and paused["4"].output.shape == (8, 3)
+    with pytest.raises(LookupError, match=r"nearest are 0\.4"):
+        paused["0.44"]
+
+
 def test_what_was_changed_is_said_and_stays(nb):
     pause(nb, "%%train_step --break 2\nfor step in range(1):\n    train()")
     nb.run("""
         model[0].weight.data.neg_(); model[4].bias.grad.zero_(); model[1].reset_running_stats()
         torchdebug.paused().lr = 0.001
         step = 7
+        train = None
     """)
     text = pause(nb, "%resume 1").text
     assert "Changed while paused: weights (model.0.weight); gradients (model.4.bias); " in text
     assert "buffers (model.1.running_mean" in text
-    assert "the learning rate (0.01 to 0.001); the cell's variables (step)." in text
+    assert "the learning rate (0.01 to 0.001); the cell's variables (step and train)." in text
     assert nb["model"][1].num_batches_tracked == 1
 
 
@@ -182,6 +199,28 @@ def test_a_new_rate_scales_the_rest_of_the_schedule(nb, schedule):
     nb.run("%resume")
     assert nb["rates"] == pytest.approx(planned[:2] + [rate / 10 for rate in planned[2:]])
     assert [record.lr for record in nb["report"].history] == nb["rates"]
+
+
+def test_a_rate_set_at_the_start_of_a_warm_up_becomes_its_peak(nb):
+    nb.run("scheduler = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: min(step / 2, 1))")
+    pause(nb, "%%train_step --break 1\nafter_step = scheduler.step\ntrain()")
+    torchdebug.paused().lr = 0.002
+    assert nb["scheduler"].get_last_lr() == [0.002]  # What Trainer logs.
+    nb.run("%resume")
+    assert nb["rates"][:4] == [0.002, 0.001, 0.002, 0.002]
+
+
+def test_odd_models_elsewhere_in_the_notebook_do_not_break_a_pause(nb):
+    nb.run("""
+        lazy = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+        empty = nn.BatchNorm1d(2, device="meta")
+        with torch.inference_mode():
+            frozen = nn.BatchNorm1d(2)
+        sparse = nn.Embedding(3, 2, sparse=True)
+        sparse(torch.tensor([1])).sum().backward()
+    """)
+    pause(nb, "%%train_step --break 2\ntrain()")
+    assert nb.run("%resume").value == "done"
 
 
 @pytest.mark.parametrize(
@@ -236,6 +275,20 @@ def run_to_end(coroutine):
             coroutine.send(None)
     except StopIteration as end:
         return end.value
+
+
+def test_older_workers_count_as_lost_even_if_they_exit_before_the_signal_is_handled(nb):
+    nb.run("""
+        import os
+        loader = DataLoader(data, batch_size=8, num_workers=1, persistent_workers=True)
+        next(iter(loader))
+        def after_step():
+            for worker in loader._iterator._workers:
+                os.kill(worker.pid, signal.SIGINT)
+                worker.join()
+            signal.raise_signal(signal.SIGINT)
+    """)
+    assert "Not pausing" in nb.attempt("%%train_step\ntrain()").text
 
 
 def test_an_interrupt_before_any_training_interrupts(nb):
@@ -304,7 +357,8 @@ def test_the_runs_redirection_and_context_variables_stay_its_own(nb):
     cell = "with contextlib.redirect_stdout(log), np.errstate(all='ignore'):\n    train()\n    print('late')"
     pause(nb, f"%%train_step --break 2\n{cell}")
     assert nb.run("print('mine')").text == "mine\n"
-    nb.run("%resume")
+    nb.run("model.eval();")
+    assert "Put back" in nb.run("%resume").text
     assert nb["log"].getvalue() == "late\n"
 
 

@@ -154,6 +154,22 @@ def test_workers_that_are_older_than_the_run_die_so_the_button_interrupts(kernel
     succeed(kernel, "del loader; gc.collect();")
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        "batches = iter(DataLoader(data, num_workers=1)); next(batches);",
+        "%%train_step\nwants_button = False\ntrain()\ncalls.clear()",
+    ],
+    ids=["a leftover iterator", "persistent workers of an earlier run"],
+)
+def test_older_workers_that_are_unused_or_survive_do_not_prevent_a_pause(kernel, earlier):
+    succeed(kernel, f"LOADER = dict(num_workers=1, persistent_workers=True){FUNCTION}")
+    succeed(kernel, earlier)
+    assert "Paused in step 3" in train_and_press_stop(kernel).text
+    assert "8 steps" in succeed(kernel, "%resume").text
+    succeed(kernel, "batches = loader = None; gc.collect();")
+
+
 @pytest.mark.parametrize("opening", ["breaks=[3]", "shell=True"])
 def test_looking_at_a_prompt_changes_nothing(kernel, opening):
     setup = PROGRAMS["function"][0]

@@ -27,7 +27,7 @@ private("torch:Tensor._backward_hooks", ROLLBACK)
 private("torch:Tensor._post_accumulate_grad_hooks", ROLLBACK)
 _BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", _NORMS)
 _LOADERS = "Watching data loaders"
-private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
+_LoaderIterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS)
 
 
 class CallWatcher(Protocol):
@@ -187,8 +187,21 @@ def workers_of(iterator: object) -> int:
     return int(getattr(iterator, "_num_workers", 0))
 
 
+def loader_iterator_types() -> list[type]:
+    return [] if unavailable(_LOADERS) else [_LoaderIterator]
+
+
 def dataset_of(iterator: object) -> object:
     return getattr(iterator, "_dataset", None)
+
+
+def worker_processes_of(iterator: object) -> list[Any]:
+    """The worker processes of a DataLoader's iterator, including any that have exited."""
+    return getattr(iterator, "_workers", [])
+
+
+def has_persistent_workers(iterator: object) -> bool:
+    return getattr(iterator, "_persistent_workers", True)
 
 
 def length_of(iterator: Any) -> int | None:

@@ -90,9 +90,10 @@ class Cell:
         return Cell(self.shell, [once], self.filename, is_quiet=True)
 
     @property
-    def assigned(self) -> frozenset[str]:
-        """The names of the variables that the cell assigns."""
-        return self._rewritten.units[0].usage.assigned
+    def variables(self) -> frozenset[str]:
+        """The names of the variables that the cell reads or assigns."""
+        usage = self._rewritten.units[0].usage
+        return usage.read | usage.assigned
 
     def prepare(self, run: Run) -> None:
         """Tell the run what can be known before any of the cell runs."""

@@ -1,6 +1,7 @@
 """Turning the stop button into a request to pause, wherever that is safe."""
 
 import ast
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,27 +10,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from types import FrameType
+from weakref import WeakSet
 
 from torchdebug._introspect.frames import Frame, is_users
 from torchdebug._introspect.handlers import catches, handlers_around, nodes_in_scope
+from torchdebug._torch_private.training import has_persistent_workers, loader_iterator_types, worker_processes_of
+from torchdebug.memory.census import among, family
 from torchdebug.training.run import Run
 from torchdebug.training.watch.hooks import Hooks
 
 _PAUSING = "Pausing before the next update. Interrupt again to stop the run."
 
+_forked_in_a_run: WeakSet[BaseProcess] = WeakSet()
+"""These workers ignore the signal for as long as they live, which may be into a later run."""
+
 
 class Interrupts:
     """The handler of SIGINT while a cell trains. The first one asks for a pause, and the second interrupts.
 
-    A notebook sends the signal to every process of the kernel's group. Workers that are forked during the run
-    inherit this handler and ignore it. Any others die, and the run cannot go on without them.
+    A notebook sends the signal to every process of the kernel's group. Workers that are forked during a run
+    inherit this handler and ignore it. Any others die, and a run that needs them cannot go on.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._process = os.getpid()
         self._is_active = False
-        self._older_workers = {worker.pid for worker in _workers()}
+        self._older_workers: set[BaseProcess] = set()
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -37,6 +44,7 @@ class Interrupts:
         if signal.getsignal(signal.SIGINT) not in (signal.default_int_handler, self):
             yield
             return
+        self._older_workers = set(_workers())
         try:
             self._stream = sys.stderr  # Now, before the run can redirect it.
             self._is_active = True
@@ -47,6 +55,7 @@ class Interrupts:
             self._is_active = False
             if signal.getsignal(signal.SIGINT) is self:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+            _forked_in_a_run.update(filter(self._ignores_signal, _workers()))
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
@@ -76,8 +85,21 @@ class Interrupts:
         return self._is_active and not is_at_prompt and is_training and is_alone and not _is_awaited(frame)
 
     def _has_lost_workers(self) -> bool:
-        """Those that the signal has killed may not have exited yet, so go by how they were started."""
-        return any(each.pid in self._older_workers or not _was_forked(each) for each in _workers())
+        """The signal's victims may have exited by now or not, so go by how they were started."""
+        return not all(map(self._ignores_signal, self._needed_workers()))
+
+    def _ignores_signal(self, worker: BaseProcess) -> bool:
+        return worker in _forked_in_a_run or (_was_forked(worker) and worker not in self._older_workers)
+
+    def _needed_workers(self) -> set[BaseProcess]:
+        """Return all workers, except those of a leftover `iter(loader)` that the run has not used."""
+        needed = set(_workers())
+        for iterator in among(gc.get_objects(), family(*loader_iterator_types())):
+            if has_persistent_workers(iterator) or self._run.loaders.has_drawn_from(iterator):
+                needed.update(worker_processes_of(iterator))
+            else:
+                needed.difference_update(worker_processes_of(iterator))
+        return needed
 
 
 def _workers() -> list[BaseProcess]:

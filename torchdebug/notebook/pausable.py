@@ -36,17 +36,17 @@ _TOO_LATE = "The cell ended before another update, so there was nothing left to 
 
 
 class PausableCell:
-    """The host of a run's pauses. `assigned` names the variables that the cell's own code assigns."""
+    """The host of a run's pauses. `names` are those of the variables that the cell's own code uses."""
 
     run: Run
 
-    def __init__(self, shell: InteractiveShell, assigned: frozenset[str]) -> None:
+    def __init__(self, shell: InteractiveShell, names: frozenset[str]) -> None:
         self.frames: RunPaused | None = None
         """While paused: an exception whose traceback has the paused frames, for `%debug_shell`."""
         self.on_going_on: list[Callable[[], None]] = []
         """Called once, when this pause is over."""
         self._shell = shell
-        self._assigned = assigned
+        self._names = names
         self._interrupts: Interrupts | None = None
         self._streams = sys.stdout, sys.stderr
         self._context = contextvars.copy_context()
@@ -104,7 +104,7 @@ class PausableCell:
         frames = _frames_from(sys._getframe())
         baseline = Baseline(self._variables(paused, frames))
         namespace = self._shell.user_ns
-        variables = {name: namespace.get(name) for name in sorted(self._assigned)}
+        variables = {name: namespace.get(name) for name in sorted(self._names)}
         self.frames = RunPaused(paused.headline()).with_traceback(traceback_of(frames))
         try:
             paused_cells[self._shell] = self
@@ -118,7 +118,7 @@ class PausableCell:
         rebound = [name for name, value in variables.items() if namespace.get(name) is not value]
         changes = baseline.restore([f"the cell's variables ({listed(rebound)})"] if rebound else [])
         if changes:
-            print(changes)
+            print(changes, file=self._streams[0])  # The run may have redirected its own output.
 
     def _switch_in(self, switch: Callable[[], object]) -> object:
         __tracebackhide__ = True

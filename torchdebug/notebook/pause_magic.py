@@ -36,6 +36,7 @@ def install(shell: InteractiveShell, undo: ExitStack) -> None:
     )
 
     def resume(line: str) -> object:
+        __tracebackhide__ = True
         options = parser.parse_line(line)
         if options.help:
             return print(parser.format_help())

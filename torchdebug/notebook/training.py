@@ -45,7 +45,7 @@ def train(
         training.prepare(BreakPrompt() if parsed["breaks"] else None)
         with training.running():
             return training.execute()
-    host = PausableCell(shell, training.cell.assigned)
+    host = PausableCell(shell, training.cell.variables)
     training.prepare(host)
     return host.start(
         training.run, training.execute, training.running, pauses_on_interrupt=pauses_on_interrupt

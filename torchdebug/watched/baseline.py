@@ -108,13 +108,13 @@ class _Statistics:
         self._mean = module.running_mean
         self._version = version(self._mean)
         self._count = module.num_batches_tracked
-        self._count_version = version(self._count)
+        self._count_before = _fingerprint(self._count)
         with unobserved():
             self._copies = [(each, each.clone()) for each in (self._mean, module.running_var, self._count)]
 
     def was_only_called(self) -> bool:
         """Its kernel bumps no version of the mean, unlike `load_state_dict` or an edit."""
-        return version(self._count) != self._count_version and version(self._mean) == self._version
+        return _fingerprint(self._count) != self._count_before and version(self._mean) == self._version
 
     def restore(self) -> None:
         for buffer, before in self._copies:
@@ -125,7 +125,7 @@ def _keeps_statistics(module: nn.Module) -> bool:
     if not is_batch_norm(module):
         return False
     buffers = [attribute(module, name) for name in ("running_mean", "running_var", "num_batches_tracked")]
-    return all(type(buffer) is Tensor for buffer in buffers)
+    return all(type(buffer) is Tensor and not buffer.is_inference() for buffer in buffers)
 
 
 def _generators_in(variables: Mapping[str, object]) -> list[object]:
@@ -143,7 +143,7 @@ def _fingerprint(tensor: Tensor) -> object:
     """
     storage = plain_storage(tensor)
     if storage is None or not storage.nbytes() or tensor.itemsize not in _INTEGERS:
-        return version(tensor)
+        return _version(tensor)
     integers = _INTEGERS[tensor.itemsize]
     try:
         with unobserved():
@@ -151,4 +151,9 @@ def _fingerprint(tensor: Tensor) -> object:
             has_signs = tensor.is_floating_point() and tensor.itemsize > 1
             return bits, repr(tensor.sum().item()) if has_signs else None
     except RuntimeError:  # The device is broken or full, and the user must still get their prompt.
-        return version(tensor)
+        return _version(tensor)
+
+
+def _version(tensor: Tensor) -> int | None:
+    """A tensor that was made under `inference_mode` has none. Nor has a lazy layer's weight."""
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_inference() else version(tensor)

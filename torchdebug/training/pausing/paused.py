@@ -2,9 +2,10 @@
 
 import difflib
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -35,6 +36,12 @@ class Live:
     rates: RateChanges
     stop: Callable[[], None]
     clear_breakpoints: Callable[[], None]
+    modes: list[tuple[nn.Module, bool]] = field(init=False)
+    """Whether each module was in train mode when the run paused."""
+
+    def __post_init__(self) -> None:
+        modules = [module for model in self.models.values() for _, module in modules_in(model)]
+        self.modes = [(module, module.training) for module in modules]
 
 
 class Paused(Report):
@@ -51,9 +58,8 @@ class Paused(Report):
         self.grad_norm = grad_norm
         self.why = why
         """Sentences on the breakpoint that was hit or on an update that is skipped, or else ""."""
-        self._live: Live | None = live
-        modules = [module for model in live.models.values() for _, module in modules_in(model)]
-        self._modes = [(module, module.training) for module in modules]
+        # Weak, or `%memory` would name `Out[5]` as a holder of the whole run once this has been displayed.
+        self._live: weakref.ref[Live] | None = weakref.ref(live)
 
     @property
     def model(self) -> nn.Module | None:
@@ -104,7 +110,7 @@ class Paused(Report):
     def __getitem__(self, layer: str | int | nn.Module) -> "LayerValues":
         """Call the model again on this step's batch, as far as `layer`, and return what that layer saw.
 
-        `layer` is a path such as `encoder.layers.2`, or the module. If it is called twice, this is the first.
+        `layer` is a path such as `encoder.layers.2`, or the module. Of several calls, it is the first kept.
         """
         module = layer if isinstance(layer, nn.Module) else self._module_at(str(layer))
         name = type(module).__name__ if isinstance(layer, nn.Module) else str(layer)
@@ -145,7 +151,8 @@ class Paused(Report):
         rows = _rows(".batch", self.batch)
         if rows:
             parts.append(Table(("batch", "tensor", "values"), rows))
-        example = next((name for name in self._modules() if name), None)
+        leaves = (name for name, module in self._modules().items() if name and not list(module.children()))
+        example = next(leaves, None)
         if example is not None:
             parts.append(
                 Text(f"A layer's values: torchdebug.paused()[{example!r}].input or .output", "muted")
@@ -158,12 +165,12 @@ class Paused(Report):
     def close(self) -> None:
         """Let go of the run, which is about to go on or to end."""
         self._live = None
-        self._modes = []
 
     def _still_live(self) -> Live:
-        if self._live is None:
+        live = None if self._live is None else self._live()
+        if live is None:
             raise RuntimeError(_OVER.format(self.step))
-        return self._live
+        return live
 
     def _modules(self) -> dict[str, nn.Module]:
         """Return the modules by their paths, and then by their paths after their model's variable."""
@@ -183,18 +190,27 @@ class Paused(Report):
         if path in modules:
             return modules[path]
         # A wrapper, such as PEFT's, puts names of its own in front.
-        endings = [name for name in modules if name.endswith(f".{path}")]
-        if len({id(modules[name]) for name in endings}) == 1:
-            return modules[endings[0]]
-        close = endings or difflib.get_close_matches(path, modules, n=3, cutoff=0.5) or list(modules)[1:]
-        raise LookupError(printable(f"No one layer is named {typed!r}. The nearest are {listed(close[:3])}."))
+        endings: dict[int, str] = {}
+        for name, module in modules.items():
+            if name.endswith(f".{path}"):
+                endings.setdefault(id(module), name)
+        names = list(endings.values())
+        if len(names) == 1:
+            return modules[names[0]]
+        if names:
+            raise LookupError(printable(f"{typed!r} could be {len(names):,} layers: {listed(names)}."))
+        depth = path.count(".") + 1
+        tails = {".".join(name.split(".")[-depth:]) for name in modules if name}
+        close = difflib.get_close_matches(path, tails, n=3, cutoff=0)
+        raise LookupError(printable(f"No layer is named {typed!r}. The nearest are {listed(close)}."))
 
     @contextmanager
     def _in_modes_of_the_step(self) -> Iterator[None]:
         """The user may have called `model.eval()` since, which would turn dropout off."""
-        now = [(module, module.training) for module, _ in self._modes]
+        modes = self._still_live().modes
+        now = [(module, module.training) for module, _ in modes]
         try:
-            for module, mode in self._modes:
+            for module, mode in modes:
                 module.training = mode
             yield
         finally:

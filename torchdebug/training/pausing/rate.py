@@ -92,8 +92,9 @@ def _multiply(optimizer: Optimizer, schedulers: list[LRScheduler], factor: float
 
 def _replace(optimizer: Optimizer, schedulers: list[LRScheduler], rate: float) -> None:
     for scheduler in schedulers:
-        if "base_lrs" in vars(scheduler):
-            scheduler.base_lrs = [rate] * len(scheduler.base_lrs)
+        figures = vars(scheduler)
+        for name in figures.keys() & {"base_lrs", "_last_lr"}:
+            figures[name] = [rate] * len(figures[name])
     for group in optimizer.param_groups:
         for key in group.keys() & {"lr", "initial_lr", "max_lr"}:
             _assign(group, key, rate)

@@ -70,6 +70,9 @@ class LoaderPasses(Actor):
     def batch_size(self) -> int | None:
         return None if self._training is None else self._training.batch_size
 
+    def has_drawn_from(self, iterator: object) -> bool:
+        return iterator in self._passes
+
     def around_run(self) -> Around:
         return watching_batches(self._around_batch)
 
