@@ -151,6 +151,12 @@ def test_looking_at_a_layer_leaves_nothing_to_put_back_and_holds_no_memory(nb):
     assert "Put back" not in nb.run("%resume").text
 
 
+def test_memory_names_the_paused_functions_variables(nb):
+    nb.run("def outer():\n    held = torch.ones(10**6); train()")
+    pause(nb, "%%train_step --break 2\nouter()")
+    assert "held in outer()" in nb.run("%memory").text
+
+
 def test_a_layer_is_found_by_the_end_of_its_path(nb):
     nb.run("model = nn.Sequential(nn.Sequential(model, nn.Sequential(nn.Tanh())))")
     pause(nb, "%%train_step --break 2\ntrain()")

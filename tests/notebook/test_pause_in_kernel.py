@@ -143,7 +143,8 @@ def test_pause_run_cells_resume_and_end_bit_identical(kernel, name):
 def test_stopping_a_trainer_leaves_the_kernel_usable(kernel, name):
     succeed(kernel, PROGRAMS[name][0])
     train_and_press_stop(kernel)
-    assert "has ended" in succeed(kernel, "torchdebug.paused().stop()").text
+    reply = succeed(kernel, "torchdebug.paused().stop()")
+    assert "has ended" in reply.text and "(interrupted)" in str(reply.messages)
     assert succeed(kernel, "import multiprocessing; multiprocessing.active_children()").text == "[]"
 
 

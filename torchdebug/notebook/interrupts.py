@@ -14,7 +14,11 @@ from weakref import WeakSet
 
 from torchdebug._introspect.frames import Frame, is_users
 from torchdebug._introspect.handlers import catches, handlers_around, nodes_in_scope
-from torchdebug._torch_private.training import has_persistent_workers, loader_iterator_types, worker_processes_of
+from torchdebug._torch_private.training import (
+    has_persistent_workers,
+    loader_iterator_types,
+    worker_processes_of,
+)
 from torchdebug.memory.census import among, family
 from torchdebug.training.run import Run
 from torchdebug.training.watch.hooks import Hooks

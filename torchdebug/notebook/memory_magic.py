@@ -12,7 +12,7 @@ from IPython.display import Image, display
 from torchdebug._util.exceptions import OptionError, UnavailableError
 from torchdebug._util.text import printable
 from torchdebug.notebook.magics import LineParser, register
-from torchdebug.notebook.pause_magic import stop_paused_run
+from torchdebug.notebook.pause_magic import paused_frames, stop_paused_run
 from torchdebug.notebook.release import release_now
 from torchdebug.reports.memory import DeviceMemory, MemoryReport
 
@@ -102,9 +102,9 @@ def _reset(shell: InteractiveShell) -> None:
 def _report(shell: InteractiveShell) -> MemoryReport:
     if "torch" in sys.modules:
         from torchdebug.memory.report import report_on
-        from torchdebug.memory.scopes import scopes_of
+        from torchdebug.memory.scopes import locals_of, scopes_of
 
-        return report_on(scopes_of(shell.user_ns))
+        return report_on([*scopes_of(shell.user_ns), *locals_of(paused_frames(shell))])
 
     # There are no tensors yet, and importing torch would take seconds and fix the allocator's backend.
     from torchdebug.memory import host

@@ -2,6 +2,8 @@
 
 import argparse
 from contextlib import ExitStack
+from traceback import walk_tb
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -27,6 +29,12 @@ class RunPaused(BaseException):
 def stop_paused_run(shell: InteractiveShell) -> None:
     if shell in paused_cells:
         paused_cells[shell].stop()
+
+
+def paused_frames(shell: InteractiveShell) -> list[FrameType]:
+    """Return the frames of the paused run, outermost first. With no paused run there are none."""
+    pause = paused_cells[shell].frames if shell in paused_cells else None
+    return [] if pause is None else [frame for frame, _ in walk_tb(pause.__traceback__)]
 
 
 def install(shell: InteractiveShell, undo: ExitStack) -> None:

@@ -237,7 +237,9 @@ class Run:
             self._ending = "finished"
             self._end_steps(None)
             return
-        self._ending = "interrupted" if isinstance(cause, KeyboardInterrupt) else "failed"
+        # Lightning turns an interrupt into an exit.
+        origin = cause.__context__ if isinstance(cause, SystemExit) else cause
+        self._ending = "interrupted" if isinstance(origin, KeyboardInterrupt) else "failed"
         if self._ending == "failed":
             self._error = f"{type(cause).__name__}: {plain_message(cause)[:_LONGEST_ERROR]}".removesuffix(
                 ": "
