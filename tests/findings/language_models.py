@@ -43,6 +43,7 @@ FAULTY = {
     ),
     "no_causal_mask": (writer("m.layer(h)", LAYER), loop(LOSS), "`layer.self_attn` lets each position"),
     "no_causal_mask fused": (writer("fused(h, h)"), loop(LOSS), "mask(8)"),
+    "no_causal_mask in bfloat16": (writer("fused(h, h)") + "model.bfloat16()", loop(LOSS), "mask(8)"),
     "no_causal_mask by hand": (writer("by_hand(h, h, 0)"), loop(LOSS), "`model` lets"),
     "no_causal_mask facing the wrong way": (writer("by_hand(h, h, future.T)"), loop(LOSS), "later ones"),
     "no_causal_mask but one for padding": (

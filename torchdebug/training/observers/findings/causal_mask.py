@@ -21,8 +21,10 @@ from torchdebug.training.observers.findings.graph import dimension_of, operation
 from torchdebug.training.observers.findings.tokens import Alignment, TokenCheck
 
 _POSITIONS = 4
-# Of the gradient that the next few positions get. Rounding gives the first far less.
-_LEAST_SHARE = 0.05
+# What the first position must get, as a share of the gradient of the next few. In a trained encoder that can
+# be a hundredth. A fused kernel with dropout rounds its output, which in 16 bits could give as much.
+_LEAST_SHARE = 0.002
+_LEAST_SHARE_IF_ROUNDED = 0.3
 _LONGEST_CHAIN = 16
 
 
@@ -46,16 +48,17 @@ class NoCausalMask(TokenCheck):
         rows = alignment.is_counted[:, 0] & (alignment.labels[:, 0] != alignment.tokens[:, 0])
         if not self.is_done and rows.any():
             for node in attentions:
-                sampled.on_gradient(node, partial(self._measure, number_of(node), rows))
+                sampled.on_gradient(node, partial(self._measure, number_of(node), _is_fused(node), rows))
 
-    def _measure(self, number: int | None, rows: Tensor, gradient: Tensor) -> None:
+    def _measure(self, number: int | None, is_fused: bool, rows: Tensor, gradient: Tensor) -> None:
         """`gradient` is that of the scores or of the queries. Either has the positions in dimension -2."""
         precise = torch.promote_types(gradient.dtype, torch.float32)
         norms = torch.linalg.vector_norm(gradient[..., :_POSITIONS, :], dim=-1, dtype=precise).cpu()
         by_position = norms.reshape(len(rows), -1, _POSITIONS)[rows].sum((0, 1))
         others = by_position[1:].mean()
+        least = _LEAST_SHARE_IF_ROUNDED if is_fused and gradient.itemsize == 2 else _LEAST_SHARE
         if others > 0 and by_position.isfinite().all():
-            self._sees_others[number] = bool(by_position[0] > _LEAST_SHARE * others)
+            self._sees_others[number] = bool(by_position[0] > least * others)
 
     def after_sampled_backward(self, sampled: SampledBackward) -> None:
         if self.alignment is None or not self._sees_others:
