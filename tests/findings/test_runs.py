@@ -245,3 +245,18 @@ def test_on_a_gpu_steady_steps_neither_wait_nor_hold_memory():
     assert all(
         row["lr"] == 0.5 and None not in (row["loss"], row["grad_norm"]) for row in run.report.records()
     )
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_following_the_labels_of_every_batch_does_not_wait():
+    model = nn.Sequential(nn.Linear(8, 4)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    x = torch.zeros(4, 8, device="cuda")
+    labels = torch.zeros(4, dtype=torch.long, device="cuda")
+    with torchdebug.TrainingRun(checkpoint="off", reset="never") as run:
+        for number in range(30):
+            torch.cuda.set_sync_debug_mode("error" if 20 <= number < 29 else "default")
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), labels).backward()
+            optimizer.step()
+    assert not any("dropped" in note for note in run.report.notes)
