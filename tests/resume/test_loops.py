@@ -78,7 +78,8 @@ def fail_in_each_phase(monkeypatch):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_failure_in_each_phase_changes_nothing(notebook, name, fail_in_each_phase):
     setup, cell, holders = LOOPS[name]
-    report = twice(notebook, setup, cell, "--limit 4GB", holders=holders)
+    # Sampling the layers allocates too, and would take the failure that is meant for the optimizer.
+    report = twice(notebook, setup, cell, "--limit 4GB --no-checks", holders=holders)
     assert {each.phase for each in report.decisions} == {"forward", "backward", "update"}
     assert all(each.action == "reset the caches and went on" and each.repeats for each in report.decisions)
     assert f"Memory ran out in {report.steps - 1} steps." in str(report)
