@@ -426,6 +426,13 @@ HEALTHY = {
         STACK + using("stack(1, nn.Tanh)") + "for p in model.parameters(): p.data *= 0.01",
         loop(),
     ),
+    "adapters that start at zero, with a warm-up": (
+        "parts = nn.ModuleList(nn.Linear(10, 4, bias=False) for _ in range(8))\n"
+        "for each in parts: each.weight.data.zero_()\n"
+        + using("Net(lambda m, x: x[:, :4] + sum(each(x) for each in m.parts), parts=parts)")
+        + SCHEDULER.format("LinearLR(opt, 1e-8, total_iters=99)"),
+        loop(f"{LOSS} * (1 + i % 2)", then="scheduler.step()"),
+    ),
     "a deep stack under Adam": (STACK + using("stack(10)"), loop()),
     "a head that starts tiny": (
         STACK + "model = stack(5); model[-1].weight.data *= 1e-6; opt = sgd(1e-4)",

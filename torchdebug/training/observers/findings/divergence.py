@@ -8,14 +8,14 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, takewhile
-from statistics import median
+from statistics import median, median_low
 
 from torch.optim import Optimizer
 
 from torchdebug._torch_private.training import Backward
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.observers.findings.check import Check
-from torchdebug.training.state.layers import LayerSample
+from torchdebug.training.state.layers import LayerRecord, LayerSample
 
 RATE_KINDS = ("diverging_loss", "large_updates")
 
@@ -123,15 +123,19 @@ class LargeUpdates(Check):
     """Updates that are larger than the weights, after which the loss is worse than at the start.
 
     Weights that start tiny, such as the embeddings of a recommender, get such updates too, and improve.
+    Those that start at zero, as half of LoRA's do, are left out.
     """
 
     kind = "large_updates"
 
     def layers_sampled(self, samples: Sequence[LayerSample]) -> None:
         records = self.steps.history.records
+        from_zero: set[str] = set()
         for sample in samples:
-            ratios = [each.update_ratio for each in sample.layers if each.has_matrix and each.update_ratio]
-            if len(ratios) < _LEAST_MATRICES or not _LARGE_UPDATE < median(ratios) < math.inf:
+            matrices = [each for each in sample.layers if each.has_matrix and each.name not in from_zero]
+            from_zero.update(each.name for each in matrices if _is_zero(each))
+            ratios = [each.update_ratio for each in matrices if each.update_ratio is not None]
+            if len(ratios) < _LEAST_MATRICES or not _LARGE_UPDATE < median_low(ratios) < math.inf:
                 continue
             start = records[0].loss
             following = [each for each in records if 0 < each.step - sample.step <= _STEPS_TO_WORSEN]
@@ -141,12 +145,16 @@ class LargeUpdates(Check):
                 continue
             if not (self.state.log.findings or is_range_test(records)):
                 self.report(
-                    f"The update of step {sample.step:,} was {median(ratios):.2g} times as large as the "
+                    f"The update of step {sample.step:,} was {median_low(ratios):.2g} times as large as the "
                     "weights of a typical layer, where a thousandth to a tenth is usual, and the loss rose "
                     f"from {start:.3g} to {worst:.3g}. {_lower_the_rate(records)}, or warm it up.",
                     samples[-1].step,
                 )
             return
+
+
+def _is_zero(layer: LayerRecord) -> bool:
+    return layer.update_ratio is None and layer.grad_norm is not None
 
 
 def is_range_test(records: Sequence[StepRecord]) -> bool:
