@@ -106,8 +106,13 @@ def run(
     with by_hand(shell.user_ns["model"]) if variant == "by hand" else nullcontext():  # noqa: SIM117
         with redirect_stdout(io.StringIO()):
             shell.run_cell(magic + CELL.format(forward=forward)).raise_error()
-    seconds = [late - early for early, late in pairwise(starts)]
-    return statistics.mean(seconds[SETTLE:] or seconds), max(peaks)
+    seconds = dict(enumerate((late - early for early, late in pairwise(starts)), 1))
+    sampled = {row["step"] for row in shell.user_ns["report"].layers} if magic else set()
+    steady = [each for step, each in seconds.items() if step > SETTLE and step not in sampled]
+    shell.user_ns["sampled_seconds"] = [
+        each for step, each in seconds.items() if step > SETTLE and step in sampled
+    ]
+    return statistics.mean(steady or seconds.values()), max(peaks)
 
 
 def one_round(shell: Any, steps: int) -> dict[str, tuple[float, int]]:
@@ -131,6 +136,13 @@ def compare(shell: Any, name: str, rounds: int, steps: int) -> None:
     for variant in ("all", "off"):
         ratio = statistics.mean(row[f"{variant}, armed"][0] / row[variant][0] for row in table)
         print(f"  host time, {variant} when armed over when not: {ratio:.2f}x")
+
+
+def sampling(shell: Any) -> None:
+    """The steps in which the layers are measured: thirteen of the first thousand."""
+    steady, _ = run(shell, "off", 31)
+    ratio = statistics.mean(shell.user_ns["sampled_seconds"]) / steady
+    print(f"  host time, a step that samples the layers over a steady one: {ratio:.2f}x")
 
 
 def on_a_t4(shell: Any) -> None:
@@ -157,6 +169,7 @@ def main() -> None:
             on_a_t4(shell)
         else:
             compare(shell, name, options.rounds, options.steps)
+            sampling(shell)
 
 
 if __name__ == "__main__":

@@ -50,3 +50,12 @@ def test_a_finding_puts_the_loss_and_the_layers_first_and_keeps_the_resets():
         and list(found)[-1] == "Memory on cuda:0"
     )
     assert "after reset" in [line.get_label() for line in found["Memory on cuda:0"].lines]
+
+
+def test_long_names_keep_the_number_of_their_block():
+    report = report_with([1.0, 1.0])
+    rows = [
+        row | {"name": f"base_model.model.{row['name']}.attention.lora_A.default"} for row in report.layers
+    ]
+    gradients = panels(replace(report, layers=tuple(rows)).figure())["Gradient norm"]
+    assert [label.get_text() for label in gradients.get_yticklabels()] == ["0", "1"]

@@ -47,7 +47,8 @@ def draw_layers(figure: SubFigure, rows: Sequence[_Row], *, most_rows: int) -> N
         axes.set_xticks(columns, [_short_number(steps[column]) for column in columns], size=8)
         axes.tick_params(length=0)
     labelled = range(len(groups))[:: math.ceil(len(groups) * _ROWS_PER_LABEL / most_rows)]
-    panels[0].set_yticks(labelled, [_short_name(names[groups[row][0]]) for row in labelled], size=7.5)
+    labels = _short_names(names)
+    panels[0].set_yticks(labelled, [labels[groups[row][0]] for row in labelled], size=7.5)
     caption = "Layers in the order of their calls, at sampled steps."
     if len(groups) < len(names):
         caption += f" Each row shows the most unusual of {len(groups[0])} of the {len(names):,} layers."
@@ -128,6 +129,12 @@ def _short_number(step: int) -> str:
     return f"{step // 1000}k" if step % 1000 == 0 else str(step)
 
 
-def _short_name(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+def _short_names(names: list[str]) -> list[str]:
+    """Shorten long names by the words that all of them have, and then in the middle, to keep the numbers."""
+    paths = [printable(name).split(".") for name in names]
+    if len(names) > 1 and max(map(len, names)) > _LONGEST_NAME:
+        shared = set.intersection(*map(set, paths))
+        paths = [[part for part in path if part.isdigit() or part not in shared] for path in paths]
+    half = _LONGEST_NAME // 2 - 1
+    joined = [".".join(path) for path in paths]
+    return [name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}" for name in joined]

@@ -147,7 +147,8 @@ def values_of(tensor: Tensor) -> Array:
     on_host = tensor.cpu()
     if on_host.dtype is torch.bfloat16:
         on_host = on_host.float()
-    return on_host.numpy().astype(np.float64)
+    with np.errstate(invalid="ignore"):  # NumPy warns of a signalling NaN.
+        return on_host.numpy().astype(np.float64)
 
 
 def _highest_of_units(output: Tensor, dimension: int) -> Tensor:
