@@ -42,7 +42,13 @@ SHOWN = {
         "Released the failed cell's frames",
         "after 100 steps",
     ],
-    "my_loss_is_not_going_down": ["`model.head` gets gradients", "applies softmax again", "findings: 0"],
+    "my_loss_is_not_going_down": [
+        "`model.head` gets gradients",
+        "applies softmax again",
+        "findings: 0",
+        "vanishes with depth",
+        "sample 777",
+    ],
 }
 
 
