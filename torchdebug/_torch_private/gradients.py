@@ -13,9 +13,8 @@ from torchdebug._torch_private import goes_without, patches, private, unavailabl
 
 NORMS = "Recording gradient norms"
 SHAPES = "Reading the shapes in a graph"
-_SCALE = "Reading a GradScaler's scale"
 
-_get_scale_async = private("torch.amp:GradScaler._get_scale_async", _SCALE)
+_get_scale_async = private("torch.amp:GradScaler._get_scale_async", NORMS)
 _foreach_norm = private("torch:_foreach_norm", NORMS)
 private("torch.nn.utils.clip_grad:_get_total_norm", NORMS)
 private("torch._C:_functions.AddBackward0._input_metadata", SHAPES)
@@ -47,7 +46,7 @@ def _norms_by_group(gradients: Sequence[Tensor]) -> Iterator[tuple[list[Tensor],
 
 def scale_of(scaler: GradScaler) -> Tensor | None:
     """Return the scaler's factor, if it has one yet. The public `get_scale` would wait for the device."""
-    scale: Tensor | None = None if unavailable(_SCALE) else _get_scale_async(scaler)
+    scale: Tensor | None = None if unavailable(NORMS) else _get_scale_async(scaler)
     return scale
 
 
