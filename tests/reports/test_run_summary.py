@@ -37,6 +37,13 @@ def test_the_batch_estimate_is_given_only_where_it_is_of_use(fields, sentence):
     assert next((line for line in lines if "would fit" in line), None) == sentence
 
 
+def test_a_run_that_failed_for_another_reason_says_little_about_memory():
+    reading = Reading(MIB, 2 * MIB, 0)
+    failed = replace(RUN, ending="failed", resets=1, reset_history=(ResetRecord(0, reading, reading),))
+    assert str(failed) == failed.headline()
+    assert "cache reset" in str(replace(failed, is_short=True))
+
+
 @pytest.mark.parametrize(
     ("fields", "ending"),
     [

@@ -49,6 +49,27 @@ def test_a_checkpoint_left_on_the_card_is_named_in_every_report(notebook):
     assert "`del saved`" in notebook["report"].advice[0].action
 
 
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_a_list_of_outputs_with_their_graphs_is_not_called_fragmentation(notebook):
+    text = notebook.attempt("""
+        import torch
+        from torch import nn
+        model = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()) for _ in range(8)]).cuda()
+        predictions = []
+        for _ in range(100):
+            predictions.append(model(torch.zeros(2048, 1024, device="cuda")))
+    """).text
+    assert "fill `predictions` under `torch.no_grad()`" in text and "fragmented" not in text
+
+
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_a_step_that_fails_in_backward_is_not_said_to_keep_its_outputs():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).cuda()
+    with pytest.raises(torch.OutOfMemoryError), TrainingRun(checks=False) as run:
+        model(torch.zeros(100_000, 1024, device="cuda")).square().mean().backward()
+    assert "halve the batch" in advice_in(run.report) and "only the loss" not in advice_in(run.report)
+
+
 def trainer_with(rows, vocabulary, **arguments):
     data = [{"input_ids": ids, "labels": ids} for ids in torch.zeros(rows, 128, dtype=torch.long)]
     config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=1, n_head=2)

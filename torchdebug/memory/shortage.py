@@ -61,8 +61,15 @@ def large_holders(
     for (who, where), holding in attribution.holdings.items():
         if where == device or (device is None and where != "cpu"):
             variables[who._replace(name=who.variable)][who] = holding
+    results = _lists_of_results(scopes)
     holders = [
-        _describe(who, parts, knows_trained=trained is not None, is_on_cpu=device == "cpu")
+        _describe(
+            who,
+            parts,
+            knows_trained=trained is not None,
+            is_on_cpu=device == "cpu",
+            is_results=(who.function, who.variable) in results,
+        )
         for who, parts in variables.items()
     ]
     holders.sort(key=lambda each: -each.nbytes)
@@ -78,8 +85,23 @@ def _kept_by_trainer(frames: list[FrameType]) -> Iterator[RootSet]:
             yield RootSet({_PREDICTIONS: read_locals(frame).get("all_preds")})
 
 
+def _lists_of_results(scopes: list[RootSet]) -> set[tuple[str, str]]:
+    """Return the function and the name of each list that may collect a result from every batch."""
+    return {
+        (scope.function, name)
+        for scope in scopes
+        for name, value in scope.variables.items()
+        if type(value) is list and len(value) >= _LEAST_STORAGES
+    }
+
+
 def _describe(
-    variable: HolderKey, parts: dict[HolderKey, Holding], *, knows_trained: bool, is_on_cpu: bool
+    variable: HolderKey,
+    parts: dict[HolderKey, Holding],
+    *,
+    knows_trained: bool,
+    is_on_cpu: bool,
+    is_results: bool,
 ) -> LargeHolder:
     sizes: Counter[Role] = sum((each.sizes for each in parts.values()), Counter())
     nbytes = sizes.total()
@@ -92,6 +114,9 @@ def _describe(
     idle = nbytes - sizes[Role.GRAPHS] if knows_trained else sizes[Role.OTHER]
     is_collection = sum(each.storages for each in parts.values()) >= _LEAST_STORAGES
     is_users = who.tier is Tier.VARIABLE and who.function != "forward"
+    if is_results and is_users and sizes[Role.GRAPHS] > nbytes / 2:
+        remedy = f"fill {name} under `torch.no_grad()`, if its tensors need no backward"
+        return LargeHolder(name, nbytes, remedy)
     if not (is_collection and is_users and idle >= (1 - _LEAST_SHARE) * nbytes):
         return LargeHolder(name, nbytes, "")
     remedy = f"`del {as_expression(who.name)}`{where} if it is no longer needed"

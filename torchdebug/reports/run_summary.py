@@ -36,7 +36,8 @@ def summary(report: RunReport, *, lists_findings: bool = True) -> list[Part]:
         parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(f"{headline(report)} No findings." if _found_nothing(report) else headline(report)))
     is_over = report.ending not in ("running", "paused")
-    if is_over:
+    has_other_error = report.ending == "failed" and not (report.is_short or report.resuming)
+    if is_over and not has_other_error:  # Lines on memory would only push that error down.
         for sentences in (_where, _holders, _cost, _waiting, _what_fits, _other_peaks, _resets):
             parts += map(Text, sentences(report))
     if hidden := len(report.decisions[:-_DECISIONS_SHOWN]):
@@ -191,7 +192,7 @@ def _batch_estimate(report: RunReport) -> Iterator[str]:
     elif report.batch_scale is not None:
         yield f"{batch} {about} {scale:.2g} times this size {fits}."
     elif not report.is_batch_lower_bound:
-        yield f"Not even a batch of 1 {fits if report.moved else 'would fit with room to spare'}."
+        yield "Not even a batch of 1 would fit with room to spare."
 
 
 def _other_peaks(report: RunReport) -> Iterator[str]:

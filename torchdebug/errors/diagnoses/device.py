@@ -64,7 +64,7 @@ def full(failure: Failure) -> Iterator[str]:
     else:
         holders = _holders(failure, oom)
         yield from _largest(failure, oom.wanted, holders)
-        yield from _device(failure, oom)
+        yield from _device(failure, oom, holders)
         from_run = failure.run.memory if failure.run else ()
         yield from from_run
         for holder in holders:
@@ -155,7 +155,7 @@ def _bytes_of(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_meta else min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
 
-def _device(failure: Failure, oom: OutOfMemory) -> Iterator[str]:
+def _device(failure: Failure, oom: OutOfMemory, holders: list[LargeHolder]) -> Iterator[str]:
     """Say what fills the device, from the figures in CUDA's message, which date from the failure."""
     wanted = oom.wanted
     usage = oom.usage
@@ -170,9 +170,10 @@ def _device(failure: Failure, oom: OutOfMemory) -> Iterator[str]:
     # A job that fills the device has gaps too, but closing them would only put its failure off.
     has_room = usage.allocated + wanted <= USABLE_SHARE * obtainable
     is_cache_notable = usage.cached > capacity / 20
+    has_larger_cause = any(each.remedy and each.nbytes > 2 * usage.cached for each in holders)
     if wanted > capacity:
         yield f"That is more than the whole device has, {format_size(capacity)}."
-    elif has_room and is_cache_notable and not failure.run:
+    elif has_room and is_cache_notable and not (failure.run or has_larger_cause):
         yield (
             f"Memory is fragmented: {format_size(usage.cached)} is reserved but unused, in pieces "
             f"too small for this. Try `{failure.host.expandable_segments}`."

@@ -12,10 +12,12 @@ _LEAST_SHARE = 0.02
 
 def advice_for(step: ProfiledStep, *, is_checkpointed: bool) -> Iterator[Advice]:
     """Yield each change that would lower the step's peak, with the bytes that it would save."""
+    # A step that failed has not shown whether it would have kept its own outputs.
+    outputs = _kept_outputs if step.wanted is None else _old_outputs
     # Each function returns what its change would free, at each time of a stretch.
     changes: dict[str, Callable[[Stretch], Levels | int]] = {
         "pass `use_cache=False`, as training needs no key-value cache": _cache,
-        "keep only the loss, and not the model's other outputs": _kept_outputs,
+        "keep only the loss, and not the model's other outputs": outputs,
         "call `zero_grad()` before forward, and not after it": _stale_gradients,
         "run forward under `torch.autocast`, if half precision will do": _half_precision,
         "use a leaner optimizer, such as 8-bit Adam or Adafactor": _optimizer_state,
@@ -44,7 +46,11 @@ def _kept_outputs(stretch: Stretch) -> Levels:
     """Count the last step's outputs and, once backward has begun, those of this step that outlive it."""
     kept = stretch.level_of(each for each in stretch.tagged(Tag.OUTPUT) if each.died >= stretch.length)
     kept[: stretch.backward_start or stretch.length] = 0
-    return kept + stretch.level_of(stretch.tagged(Tag.OLD_OUTPUT))
+    return kept + _old_outputs(stretch)
+
+
+def _old_outputs(stretch: Stretch) -> Levels:
+    return stretch.level_of(stretch.tagged(Tag.OLD_OUTPUT))
 
 
 def _stale_gradients(stretch: Stretch) -> Levels | int:
