@@ -36,8 +36,7 @@ def summary(report: RunReport, *, lists_findings: bool = True) -> list[Part]:
         parts.append(Text(str(report.leak), "warning"))
     parts.append(Text(f"{headline(report)} No findings." if _found_nothing(report) else headline(report)))
     is_over = report.ending not in ("running", "paused")
-    has_other_error = report.ending == "failed" and not (report.is_short or report.resuming)
-    if is_over and not has_other_error:  # Lines on memory would only push that error down.
+    if is_over:
         for sentences in (_where, _holders, _cost, _waiting, _what_fits, _other_peaks, _resets):
             parts += map(Text, sentences(report))
     if hidden := len(report.decisions[:-_DECISIONS_SHOWN]):
@@ -99,8 +98,13 @@ def includes_host(total: int, report: RunReport) -> bool:
     return report.moved > 0 and exceeds_peak(total, report)
 
 
+def _has_other_error(report: RunReport) -> bool:
+    """Return whether the run failed with memory to spare, so that lines on memory would be in the way."""
+    return report.ending == "failed" and not (report.is_short or report.resuming)
+
+
 def _where(report: RunReport) -> Iterator[str]:
-    if report.peak_place is None or report.timeline is None:
+    if report.peak_place is None or report.timeline is None or _has_other_error(report):
         return
     total = sum(report.breakdown.values())
     has_failed = report.timeline.wanted is not None
@@ -128,7 +132,7 @@ def _waiting(report: RunReport) -> Iterator[str]:
 
 
 def _resets(report: RunReport) -> Iterator[str]:
-    if not report.reset_history:
+    if not report.reset_history or _has_other_error(report):
         return
     largest = max(reversed(report.reset_history), key=lambda each: each.before.reserved - each.after.reserved)
     resets = counted(report.resets, "cache reset")
