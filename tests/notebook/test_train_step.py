@@ -205,7 +205,7 @@ def test_in_a_real_kernel():
 def test_time_at_the_prompt_is_not_the_runs(notebook, monkeypatch):
     now, hours = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: now() + 3600 * len(hours))
-    monkeypatch.setattr("torchdebug.shell.debug_shell.debug_shell", lambda *_: hours.append(1))
+    monkeypatch.setattr("torchdebug.notebook.training.debug_shell", lambda *_: hours.append(1))
     assert both_ways(notebook, LOOPS["plain"], "--shell").seconds < 3600 and hours
 
 
