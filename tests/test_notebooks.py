@@ -31,7 +31,7 @@ SHOWN = {
         "The output of body.",
         "Paused in step",
         "Changed while paused: the learning rate",
-        "200 steps in 10 epochs",
+        "200 steps on cpu",
     ],
     "my_cell_crashed": [
         "got 512 features from head.0",
