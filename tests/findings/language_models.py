@@ -16,6 +16,7 @@ def fused(x, keys, **options):
 """
 LOSS = "F.cross_entropy(model(x).flatten(0, 1), y.flatten())"
 PADDED = "data = pairs(padded)\n"
+TWO_ROWS = "text[:] = torch.arange(2, 11); data = pairs(text[:, :2])\n"
 LAYER = "layer=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)"
 RECURRENT = "rnn=nn.GRU(8, 8, batch_first=True)"
 TRANSLATOR = "net=nn.Transformer(8, 2, 1, 1, 8, batch_first=True)"
@@ -28,6 +29,8 @@ def writer(body, parts=""):
 
 
 CAUSAL = writer("m.layer(h, future)", LAYER)
+# As in Hugging Face's eager attention, a position that is masked from all attends to all.
+LEFT_PADDED = writer("by_hand(h, h, future.masked_fill(x[:, None] == 0, -1e30).clamp(min=-1e30))")
 
 FAULTY = {
     "shifted_twice": (
@@ -45,6 +48,11 @@ FAULTY = {
     "no_causal_mask fused": (writer("fused(h, h)"), loop(LOSS), "mask(8)"),
     "no_causal_mask in bfloat16": (writer("fused(h, h)") + "model.bfloat16()", loop(LOSS), "mask(8)"),
     "no_causal_mask by hand": (writer("by_hand(h, h, 0)"), loop(LOSS), "`model` lets"),
+    "no_causal_mask in small batches": (
+        writer("by_hand(h, h, 0)") + TWO_ROWS,
+        loop(LOSS),
+        "later ones",
+    ),
     "no_causal_mask facing the wrong way": (writer("by_hand(h, h, future.T)"), loop(LOSS), "later ones"),
     "no_causal_mask but one for padding": (
         writer("m.layer(h, src_key_padding_mask=x == 0)", LAYER) + PADDED,
@@ -72,6 +80,8 @@ HEALTHY = {
         loop(LOSS),
     ),
     "causal by a large number": (writer("by_hand(h, h, future.clamp(min=-1e4))"), loop(LOSS)),
+    "padding on the left": (LEFT_PADDED + "text[:, ::2, 0] = 0", loop(LOSS)),
+    "padding on the left of a whole small batch": (LEFT_PADDED + TWO_ROWS + "text[0, :, 0] = 0", loop(LOSS)),
     "a translator": (writer("m.net(m.embed(x.flip(0)), h, tgt_mask=future)", TRANSLATOR), loop(LOSS)),
     "a recurrent decoder that attends to its source": (
         writer("by_hand(m.rnn(h)[0], m.layer(m.embed(x.flip(0))), 0)", f"{RECURRENT}, {LAYER}"),

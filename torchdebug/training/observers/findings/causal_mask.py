@@ -5,7 +5,8 @@ position attends only to itself, whatever its scores are, and so they and its qu
 
 An encoder, and attention to an encoder, need no mask. So no attention of this length may be causal, and the
 keys of one must come from the tokens that are being predicted. A prefix language model lets its first
-position see others, but gives it no label.
+position see others, but gives it no label. Padding on the left is masked from itself too, and then may attend
+to everything, so every row that is judged must agree.
 """
 
 from functools import partial
@@ -25,6 +26,9 @@ _POSITIONS = 4
 # be a hundredth. A fused kernel with dropout rounds its output, which in 16 bits could give as much.
 _LEAST_SHARE = 0.002
 _LEAST_SHARE_IF_ROUNDED = 0.3
+# Under a mask it gets nothing at all, or a rounding error.
+_LEAST_SHARE_IN_A_ROW = 1e-5
+_LEAST_ROWS = 3
 _LONGEST_CHAIN = 16
 
 
@@ -35,6 +39,8 @@ class NoCausalMask(TokenCheck):
         super().start()
         self._sees_others: dict[int | None, bool] = {}
         """For each attention, by its node's number: whether its first position attends to others."""
+        self._rows = 0
+        """How many rows have been judged."""
 
     def before_sampled_backward(self, sampled: SampledBackward) -> None:
         self._sees_others = {}
@@ -47,6 +53,7 @@ class NoCausalMask(TokenCheck):
         # A row that starts with padding has nothing to attend to, which kernels treat in different ways.
         rows = alignment.is_counted[:, 0] & (alignment.labels[:, 0] != alignment.tokens[:, 0])
         if not self.is_done and rows.any():
+            self._rows += int(rows.sum())
             for node in attentions:
                 sampled.on_gradient(node, partial(self._measure, number_of(node), _is_fused(node), rows))
 
@@ -54,18 +61,23 @@ class NoCausalMask(TokenCheck):
         """`gradient` is that of the scores or of the queries. Either has the positions in dimension -2."""
         precise = torch.promote_types(gradient.dtype, torch.float32)
         norms = torch.linalg.vector_norm(gradient[..., :_POSITIONS, :], dim=-1, dtype=precise).cpu()
-        by_position = norms.reshape(len(rows), -1, _POSITIONS)[rows].sum((0, 1))
+        by_row = norms.reshape(len(rows), -1, _POSITIONS)[rows].sum(1)
+        is_masked = by_row[:, 0] < _LEAST_SHARE_IN_A_ROW * by_row[:, 1:].mean(1)
+        by_position = by_row.sum(0)
         others = by_position[1:].mean()
         least = _LEAST_SHARE_IF_ROUNDED if is_fused and gradient.itemsize == 2 else _LEAST_SHARE
         if others > 0 and by_position.isfinite().all():
-            self._sees_others[number] = bool(by_position[0] > least * others)
+            self._sees_others[number] = bool(by_position[0] > least * others and not is_masked.any())
 
     def after_sampled_backward(self, sampled: SampledBackward) -> None:
         if self.alignment is None or not self._sees_others:
             return
-        self.is_done = True
         if not all(self._sees_others.values()):
+            self.is_done = True
             return
+        if self._rows < _LEAST_ROWS:
+            return
+        self.is_done = True
         unmasked = [node for node in reversed(sampled.nodes) if number_of(node) in self._sees_others]
         node = next((each for each in unmasked if _attends_to_tokens(each, self.alignment)), None)
         if node is None:
