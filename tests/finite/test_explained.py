@@ -210,6 +210,24 @@ def loss_of(x, y):
     assert max(notebook["alive"]) <= 3
 
 
+def test_a_data_set_and_its_collator_are_not_kept_alive(notebook):
+    notebook.run(SETUP)
+    notebook.run("""%%train_step --check-finite
+import gc, weakref
+class Samples(torch.utils.data.TensorDataset):
+    def collate(self, samples):
+        return torch.stack([x for x, in samples])
+samples = Samples(torch.ones(4, 2))
+model = nn.Linear(2, 1)
+for x in torch.utils.data.DataLoader(samples, 2, collate_fn=samples.collate):
+    model(x).sum().backward()
+samples = weakref.ref(samples)
+gc.collect()
+is_alive = samples() is not None
+""")
+    assert not notebook["is_alive"]
+
+
 def test_a_failure_of_the_explanation_leaves_the_error(notebook):
     changes = "X[:] = torch.nan; once = iter([1]); model = net(Apply(lambda x: x * next(once)))"
     text = stop(notebook, changes)

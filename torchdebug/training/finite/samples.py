@@ -4,8 +4,11 @@ Trainers fetch ahead and copy each batch to the device, so neither order nor ide
 DataLoader's batches a model was given. They are matched by an excerpt of their values.
 """
 
+import inspect
 import threading
+import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -29,7 +32,11 @@ _LEAST_INTEGERS = 16
 
 
 class _Batch(NamedTuple):
-    draw: Draw
+    """A `Draw` that keeps nothing alive: a data set may be on the device, and a collator may hold a model."""
+
+    dataset: Callable[[], Any]
+    indices: tuple[int, ...]
+    collate: Callable[[], Any]
     excerpts: list[Tensor]
 
 
@@ -53,7 +60,10 @@ class DrawnBatches:
 
     def draw_of(self, data: list[Tensor]) -> Draw | None:
         """Return the samples of the one batch that has the most tensors in common with `data`."""
-        scores = [(_matches(batch, data), batch.draw) for batch in self._batches]
+        scores = [
+            (_matches(batch, data), Draw(batch.dataset(), batch.indices, batch.collate()))
+            for batch in self._batches
+        ]
         if len({id(draw.dataset) for score, draw in scores if score}) > 1:
             return None  # The step uses two loaders, and a row is in a batch of each.
         most = max((score for score, _ in scores), default=0)
@@ -65,7 +75,18 @@ class DrawnBatches:
             return
         with unobserved():
             tensors = with_rows(list(tensors_in(batch, _DEEPEST)), len(draw.indices))
-            self._batches.append(_Batch(draw, [_excerpt(each).clone() for each in tensors[:_MOST_TENSORS]]))
+            excerpts = [_excerpt(each).clone() for each in tensors[:_MOST_TENSORS]]
+        self._batches.append(
+            _Batch(_reference(draw.dataset), draw.indices, _reference(draw.collate), excerpts)
+        )
+
+
+def _reference(value: object) -> Callable[[], Any]:
+    """Return a weak reference, or a strong one to what allows none, such as a list."""
+    try:
+        return weakref.WeakMethod(value) if inspect.ismethod(value) else weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def with_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
@@ -77,6 +98,8 @@ def with_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
 def sample_in_row(draw: Draw, row: int, data: list[Tensor]) -> str:
     """Return words such as `sample 77 of the dataset`, or "" if the `collate_fn` may have moved the row."""
     index = draw.indices[row]
+    if draw.dataset is None:  # It has been freed, and may have been a Subset.
+        return ""
     if not (len(draw.indices) == 1 or _keeps_order(draw.collate) or _is_in_row(draw, row, data)):
         return ""
     dataset = draw.dataset
@@ -97,7 +120,7 @@ def _excerpt(tensor: Tensor) -> Tensor:
 
 def _matches(batch: _Batch, data: list[Tensor]) -> int:
     """Count the batch's tensors that are in `data`, even if flattened, moved or cast."""
-    given = [_excerpt(each).cpu() for each in with_rows(data, len(batch.draw.indices))]
+    given = [_excerpt(each).cpu() for each in with_rows(data, len(batch.indices))]
     matches = 0
     for excerpt in batch.excerpts:
         if _is_telling(excerpt) and any(_are_equal(excerpt.to(each), each) for each in given):
