@@ -162,6 +162,11 @@ FAULTY = {
         "over a single class",
     ),
     "target_scale": (REGRESSION + PRICES, loop("F.mse_loss(model(x), y)"), "Standardise the targets"),
+    "target_scale before the end": (
+        REGRESSION + PRICES + "data *= 32",
+        loop("F.mse_loss(model(x), y)"),
+        "after 1,000 batches",
+    ),
     "target_scale out of bounds": (
         using("build(nn.Sigmoid())"),
         loop("F.l1_loss(model(x), x[:, :4].abs() * 100)"),
@@ -232,6 +237,11 @@ FAULTY = {
         loop(SQUARES),
         "The loss diverges",
     ),
+    "diverging_loss between sampled steps": (
+        STACK + "model = nn.Sequential(nn.Linear(10, 4)); opt = sgd(0.01, 0); data *= 3",
+        loop(SQUARES, then="if i == 52: opt.param_groups[0]['lr'] = 2.6"),
+        "The loss diverges",
+    ),
     "large_updates": (STACK + "model = stack(2); opt = adam(model, lr=1.0)", loop(), "update of step 1"),
     "vanishing_gradients": (STACK + using("stack(12, nn.Sigmoid)"), loop(), "at each Sigmoid"),
     "vanishing_gradients by default": (STACK + "model = stack(16); opt = sgd(0.01)", loop(), "kaiming"),
@@ -269,6 +279,16 @@ FAULTY = {
 
 BY_HAND = "for p in model.parameters(): p.data -= 0.1 * p.grad"
 HEALTHY = {
+    "prices that are reached in time": (
+        STACK
+        + PRICES
+        + "model = nn.Sequential(stack(1), nn.Linear(4, 1)); opt = adam(model, lr=0.02); data *= 4",
+        loop("F.mse_loss(model(x), y)"),
+    ),
+    "a growing series in order": (
+        REGRESSION + "data = [(x * 1.2**i, x[:, :1] * 1.2**i) for i, (x, _) in enumerate(data)]",
+        loop("F.mse_loss(model(x), y)"),
+    ),
     "accumulation": ("", loop(clear="pass", step="if i % 8 == 7: opt.step(); opt.zero_grad()")),
     "one long accumulation": ("", loop(clear="pass", step="if i == 31: opt.step()")),
     "cleared through data": (

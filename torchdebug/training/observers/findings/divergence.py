@@ -1,7 +1,8 @@
 """Checks for a learning rate that is far too high.
 
 Healthy losses rise too: in reinforcement learning, in a GAN, at an odd batch, or when a term is switched on.
-They do not multiply step after step. A range test raises the rate until the loss diverges, on purpose.
+They do not multiply step after step, unless the data does, as a series that is read in order may; and then
+the updates stay small. A range test raises the rate until the loss diverges, on purpose.
 """
 
 import math
@@ -28,6 +29,7 @@ _SUDDEN_RISE = 10
 _SUDDEN_TOTAL = 1e4
 _STEADY_RISE = 2
 _STEADY_TOTAL = 1e3
+_UNSTABLE_UPDATE = 0.1
 
 _LEAST_MATRICES = 3
 _LARGE_UPDATE = 2
@@ -73,6 +75,7 @@ class DivergingLoss(Check):
     def _restart(self) -> None:
         self._seen = self.steps.count
         self._losses: deque[tuple[int, float]] = deque()
+        self._has_asked_for_sample = False
         self._usual = 1.0
         """The highest loss that has left the window. It is at least 1, as small losses jump about."""
 
@@ -83,8 +86,12 @@ class DivergingLoss(Check):
         if loss < _STEADY_TOTAL * self._usual:
             return
         losses = [each for _, each in self._losses]
-        if not (_rises_suddenly(losses, self._usual) or _rises_steadily(losses, self._usual)):
-            return
+        if not _rises_suddenly(losses, self._usual):
+            if not _rises_steadily(losses, self._usual):
+                return
+            if _has_small_updates(self.state.layers.samples):
+                self._ask_for_sample()
+                return
         if self.state.log.findings or is_range_test(self.steps.history.records):
             self.is_done = True
             return
@@ -95,6 +102,19 @@ class DivergingLoss(Check):
             "the gradients.",
             step,
         )
+
+    def _ask_for_sample(self) -> None:
+        """The latest one may be older than the rise. The forward of the next step may have begun already."""
+        if not self._has_asked_for_sample:
+            self._has_asked_for_sample = True
+            self.state.layers.ask_for(self.steps.count + 2)
+
+
+def _has_small_updates(samples: Sequence[LayerSample]) -> bool:
+    """Return whether the latest sample shows updates, and all of them small beside the weights."""
+    layers = samples[-1].layers if samples else []
+    ratios = [each.update_ratio for each in layers if each.has_matrix and each.update_ratio is not None]
+    return bool(ratios) and all(ratio < _UNSTABLE_UPDATE for ratio in ratios)
 
 
 def _rises_suddenly(losses: list[float], usual: float) -> bool:

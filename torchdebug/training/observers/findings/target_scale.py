@@ -1,8 +1,11 @@
 """Regression targets that are orders of magnitude larger than the predictions.
 
-Every model starts with small outputs, and plain SGD reaches large targets in a few steps. So the targets must
-be large in themselves, and the gap must last, unless the model ends in a function that bounds its output.
+Every model starts with small outputs, and many reach large targets in a few hundred steps. So the targets
+must be large in themselves, and the gap must last, unless the model ends in a function that bounds it.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,37 +18,75 @@ from torchdebug.training.observers.readback import is_readable
 _BOUNDED = frozenset({"Sigmoid", "Tanh"})
 _FAR_OUT_OF_BOUNDS = 10
 _LARGE = 1000
-# For the number of a backward, the ratio of targets to predictions that is too high by then.
-_TOO_HIGH = {16: 1000, 64: 100}
+_LEAST_BACKWARDS = 16
+# The ratios of targets to predictions that are too high when a run ends, and late in one.
+_WIDE = 10
+_VERY_WIDE = 100
+_LATE = 1000
+
+
+class _Gap(NamedTuple):
+    """The mean magnitudes in the loss of one backward."""
+
+    backward: int
+    target: float
+    prediction: float
 
 
 class TargetScale(Check):
     kind = "target_scale"
 
+    def start(self) -> None:
+        self._gap = _Gap(0, 0, 0)
+        """The latest one that was wide."""
+
     def loss_called(self, call: LossCall) -> None:
         number = self.steps.backwards
-        self.is_done = number > max(_TOO_HIGH)
-        if call.family != "regression" or not call.counts_all or number not in (0, *_TOO_HIGH):
-            return
-        if call.target.requires_grad or not (is_readable(call.prediction) and is_readable(call.target)):
+        gap = self._gap
+        if gap.backward >= _LATE and gap.target > _VERY_WIDE * gap.prediction:
+            self._report()
+        elif number > gap.backward + _LEAST_BACKWARDS:
+            self.is_done = True
+        elif call.family == "regression" and call.counts_all and not call.target.requires_grad:
+            self._measure(call, number)
+
+    def run_ended(self, error: BaseException | None) -> None:
+        is_whole = error is None and not self.steps.is_stopped
+        if is_whole and _LEAST_BACKWARDS <= self.steps.backwards <= self._gap.backward + 1:
+            self._report()
+
+    def _measure(self, call: LossCall, number: int) -> None:
+        if not (is_readable(call.prediction) and is_readable(call.target)):
             return
         target = _magnitude(call.target)
-        prediction = _magnitude(call.prediction)
         last = operation(past_rearranging(call.prediction.grad_fn))
-        if last in _BOUNDED and _FAR_OUT_OF_BOUNDS < target < float("inf"):
+        if number == 0 and last in _BOUNDED and _FAR_OUT_OF_BOUNDS < float(target) < math.inf:
             self.report(
-                f"The targets are about {target:,.0f} in size, but the predictions come from a "
+                f"The targets are about {float(target):,.0f} in size, but the predictions come from a "
                 f"`{last.lower()}` and cannot pass 1. Scale the targets to its range, or remove it."
             )
-        elif number in _TOO_HIGH and max(_LARGE, _TOO_HIGH[number] * prediction) < target < float("inf"):
-            self.report(
-                f"The targets are about {target:,.0f} in size and the predictions only {prediction:,.3g}, so "
-                "training is spent on reaching their scale. Standardise the targets: subtract their mean, "
-                "and divide by their standard deviation."
-            )
+            return
+
+        def arrive(magnitudes: list[float]) -> None:
+            gap = _Gap(number, *magnitudes)
+            if max(_LARGE, _WIDE * gap.prediction) < gap.target < math.inf and math.isfinite(gap.prediction):
+                self._gap = gap
+
+        self.readback.request([target, _magnitude(call.prediction)], arrive, number)
+
+    def _report(self) -> None:
+        gap = self._gap
+        prediction = f"{gap.prediction:,.0f}" if gap.prediction >= 1 else f"{gap.prediction:.2g}"
+        self.report(
+            f"The targets are about {gap.target:,.0f} in size, and after {gap.backward:,} batches the "
+            f"predictions only {prediction}, so training is spent on reaching their scale. Standardise the "
+            "targets: subtract their mean, and divide by their standard deviation."
+        )
 
 
-def _magnitude(values: Tensor) -> float:
-    """Return the mean of the absolute values. This waits for the device."""
-    total = torch.linalg.vector_norm(values, 1, dtype=torch.promote_types(values.dtype, torch.float32))
-    return float(total) / max(1, values.numel())
+def _magnitude(values: Tensor) -> Tensor:
+    """Return the mean of the absolute values."""
+    total: Tensor = torch.linalg.vector_norm(
+        values, 1, dtype=torch.promote_types(values.dtype, torch.float32)
+    )
+    return total / max(1, values.numel())
