@@ -43,7 +43,7 @@ SHOWN = {
         "after 100 steps",
     ],
     "my_loss_is_not_going_down": [
-        "`model.head` gets gradients",
+        "`head` gets gradients",
         "applies softmax again",
         "findings: 0",
         "vanishes with depth",
