@@ -75,6 +75,15 @@ def update_by_buckets():
         torch.optim.Adam([weight], foreach=True).step()
 
 
+def meet_a_nan():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with suppress(FloatingPointError), torchdebug.TrainingRun(reset="never", check_finite=True):
+        for x in DataLoader(torch.tensor([[1.0], [torch.nan]]), batch_size=2):
+            model(x).sum().backward()
+            optimizer.step()
+
+
 def misfit(wrap=lambda model: model):
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(2, 2))
     model[1].register_forward_pre_hook(lambda *_: None)
@@ -93,6 +102,8 @@ def use_everything():
         lambda: list(DataLoader([torch.ones(1), torch.ones(2)], batch_size=2)),
         lambda: train(limit="1000B"),
         update_by_buckets,
+        meet_a_nan,
+        lambda: torchdebug.layers(nn.Linear(2, 2), torch.ones(2)),
         lambda: train(fails_at=range(9), retries=4, split=True),
     )
     for use in uses:

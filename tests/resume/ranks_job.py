@@ -46,9 +46,9 @@ def train(wrap, fault=None):
     layer.register_forward_hook(in_layer)
     optimizer.register_step_pre_hook(lambda *_: reach("update"))
     most = limit(4 if is_faulty and fault == "limit" else 1000)
-    with (
-        torchdebug.TrainingRun(limit=most, checkpoint="off", reset="never") if fault else nullcontext() as run
-    ):
+    # With checks on, sampling the layers would take the failure that is meant for the step.
+    options = {"limit": most, "checkpoint": "off", "reset": "never", "checks": False}
+    with torchdebug.TrainingRun(**options) if fault else nullcontext() as run:
         for _ in range(4):
             x = torch.randn(512, 128)
             loss = F.mse_loss(model(x), x)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from torchdebug._torch_private import patches, private, unavailable
+from torchdebug._torch_private import goes_without, patches, private
 from torchdebug._torch_private.compiler import never_compiled
 
 _SAMPLES = "Naming a batch's samples"
@@ -23,7 +23,7 @@ class Draw(NamedTuple):
 @contextmanager
 def watching_draws(on_batch: Callable[[object, Draw | None], None]) -> Iterator[None]:
     """Call `on_batch` with each batch of a DataLoader, and with its samples if they are known for certain."""
-    if unavailable(_SAMPLES):
+    if goes_without(_SAMPLES, "A NaN is traced to its row of the batch only."):
         yield
         return
     # Workers are sent indices ahead of time, in numbered tasks. With no workers there is one task at a time.

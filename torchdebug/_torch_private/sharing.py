@@ -84,7 +84,8 @@ def is_in_use(storage: UntypedStorage) -> bool:
 def references_to_storage(tensor: Tensor) -> tuple[int, int]:
     """Count the references to a tensor's storage from C++ and from Python, this call's own included."""
     storage: Any = tensor.untyped_storage()
-    return _use_count(storage._cdata), sys.getrefcount(storage)
+    count = torch._C._storage_Use_Count  # Each caller probes for it, under the name of its own feature.
+    return count(storage._cdata), sys.getrefcount(storage)
 
 
 def any_storage(value: object) -> UntypedStorage | None:
