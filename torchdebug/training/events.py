@@ -2,8 +2,8 @@
 
 An `Actor` changes what the run does: it opens checkpoint scopes, frees memory, or prevents an update. An
 `Observer` only reads. Each event goes to all actors before any observer, so an observer always sees the run
-as the actors have left it. Within a kind, no class may count on coming before another. Where order matters
-there are separate events, as around an update.
+as the actors have left it. Within a kind, no class may count on getting an event before another. Where that
+order matters there are separate events, as around an update.
 """
 
 from collections.abc import Iterator, Sequence

@@ -241,9 +241,9 @@ class Run:
         origin = cause.__context__ if isinstance(cause, SystemExit) else cause
         self._ending = "interrupted" if isinstance(origin, KeyboardInterrupt) else "failed"
         if self._ending == "failed":
-            self._error = f"{type(cause).__name__}: {plain_message(cause)[:_LONGEST_ERROR]}".removesuffix(
-                ": "
-            )
+            message = plain_message(cause)[:_LONGEST_ERROR]
+            name = type(cause).__name__
+            self._error = f"{name}: {message}" if message else name
         try:
             self._end_steps(cause)
         except Exception as ours:

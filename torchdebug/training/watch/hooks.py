@@ -7,7 +7,6 @@ No event is published while something else traces or transforms. See Note [Stepp
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
@@ -15,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -27,7 +25,6 @@ from torchdebug._torch_private.compiler import COMPILED, never_compiled
 from torchdebug._torch_private.dispatch import (
     last_failure,
     outlasting_inference_mode,
-    unobserved,
     without_our_modes,
 )
 from torchdebug._torch_private.formulas import with_plain_derivatives, with_plain_operators
@@ -39,6 +36,7 @@ from torchdebug.training.events import Call, Subscriber, Subscribers
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
 from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
+from torchdebug.training.watch.scaling import ScalerHooks
 
 _Returned = Callable[[Any], Any]
 
@@ -65,8 +63,7 @@ class Hooks:
         self._thread: int | None = None
         self._in_call = False
         self._in_backward = False
-        self._scaled: list[tuple[weakref.ref[Tensor], Tensor]] = []
-        """Each loss that a GradScaler has scaled and backward has not had yet, with its value before."""
+        self._scaler_hooks = ScalerHooks(state.steps, subscribers, self._is_ours)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -82,9 +79,7 @@ class Hooks:
             stack.enter_context(fence.watching_backward(self._around_backward))
             stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
             stack.enter_context(patches.OPTIMIZER_HOOKS.applied(self._hooking_optimizers))
-            stack.enter_context(patches.SCALER_STEP.wrapped(self._scaled_step))
-            stack.enter_context(patches.SCALER_UNSCALE.wrapped(self._unscale))
-            stack.enter_context(patches.SCALER_SCALE.wrapped(self._scale))
+            stack.enter_context(self._scaler_hooks.installed())
             stack.enter_context(watching_clipping(self._gradients_measured))
             stack.enter_context(patches.ZERO_GRAD.replaced(self._watched_zero_grad))
             yield
@@ -238,8 +233,7 @@ class Hooks:
             self._steps.begin()
         if backward.accumulates:
             self._models.note_backward(backward.roots)
-        if self._scaled:
-            self._undo_scaling(backward)
+        self._scaler_hooks.undo_scaling(backward)
         for each in self._subscribers:
             each.before_backward(backward)
         self._steps.enter(BACKWARD)
@@ -322,43 +316,6 @@ class Hooks:
             each.after_update(optimizer)
         for actor in self._subscribers.actors:
             actor.check_weights(optimizer)
-
-    def _scaled_step(self, step: Callable[..., Any], scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        if not (self._is_ours() and scaler.is_enabled()):
-            return step(scaler, *args, **kwargs)
-        for each in self._subscribers:
-            each.before_scaled_step(scaler)
-        activity = self._steps.activity
-        result = step(scaler, *args, **kwargs)
-        if self._steps.activity == activity:
-            optimizer = args[0] if args else kwargs["optimizer"]
-            for actor in self._subscribers.actors:
-                actor.update_skipped(optimizer)
-        self._steps.update_ended()
-        return result
-
-    def _unscale(self, unscale: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-        if self._is_ours() and scaler.is_enabled():
-            for each in self._subscribers:
-                each.gradients_unscaled(scaler)
-        unscale(scaler, *args, **kwargs)
-
-    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if not is_transformed() and self._is_ours() and scaled is not outputs:
-            self._scaled = [pair for pair in self._scaled if pair[0]() is not None]
-            for after, before in zip(tensors_in(scaled, 1), tensors_in(outputs, 1), strict=False):
-                with unobserved():
-                    self._scaled.append((weakref.ref(after), before.detach()))
-        return scaled
-
-    def _undo_scaling(self, backward: fence.Backward) -> None:
-        """Give `backward.losses` the values from before a GradScaler multiplied them."""
-        roots = set(map(id, backward.roots))
-        # None is a root if the scaled loss was worked on further, as in `scaler.scale(loss) / 4`.
-        own = [pair for pair in self._scaled if id(pair[0]()) in roots] or self._scaled
-        backward.losses = [loss for _, loss in own]
-        self._scaled = [pair for pair in self._scaled if not any(pair is each for each in own)]
 
     def _gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
         if self._is_ours():
