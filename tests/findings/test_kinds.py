@@ -1,5 +1,4 @@
 import textwrap
-from itertools import product
 
 import pytest
 
@@ -14,7 +13,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
 
 def places(anywhere, in_a_cell):
-    return [*product(anywhere, ["cell", "function"]), *product(in_a_cell, ["cell"])]
+    in_cells = [(name, "cell") for name in (*anywhere, *in_a_cell)]
+    in_functions = [pytest.param(name, "function", marks=pytest.mark.long) for name in anywhere]
+    return in_cells + in_functions
 
 
 def run(notebook, setup, loop, place):

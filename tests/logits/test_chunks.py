@@ -178,7 +178,11 @@ def evaluate(loss, precision, mode, **options):
 @pytest.mark.parametrize("form", ["mean", "sum", "none", "module", "shifted float", "smoothing"])
 @pytest.mark.parametrize(
     ("precision", "mode"),
-    [("float32", torch.no_grad), ("bfloat16", torch.inference_mode), ("autocast", torch.no_grad)],
+    [
+        ("bfloat16", torch.inference_mode),
+        pytest.param("float32", torch.no_grad, marks=pytest.mark.long),
+        pytest.param("autocast", torch.no_grad, marks=pytest.mark.long),
+    ],
 )
 def test_an_evaluations_loss_has_torchs_bits(form, precision, mode):
     case = (CHUNKED | LEFT_TO_TORCH)[form], precision, mode
