@@ -166,4 +166,5 @@ def test_fine_tuning_distilgpt2(notebook, adapter):
 def test_fine_tuning_distilgpt2_with_its_own_checkpointing(notebook, reentrant):
     own = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     report = twice(notebook, PRETRAINED + trainer(batch=2, **own), TRAIN, holders=HOLDERS)
-    assert report.steps == 2 and has_note(report, "own gradient checkpointing is on")
+    assert report.steps == 2
+    assert not has_note(report, "leaves little for ours to save")  # The loss still goes by chunks.
