@@ -1,7 +1,6 @@
 """Real processes under torchrun, on gloo over loopback."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from tests.shell.terminal import Terminal
+from tests.torchrun import LOOPBACK, launcher
 
 pytestmark = [
     pytest.mark.long,
@@ -17,7 +17,6 @@ pytestmark = [
 ]
 
 TIMEOUT = 2
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 START = f"""
 import datetime, sys, time
 import torch, torch.distributed as dist
@@ -53,14 +52,11 @@ finally:
 
 def torchrun(tmp_path, body):
     (tmp_path / "train.py").write_text(START + body)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    return f"{launcher} -m torchdebug --post-mortem train.py".split()
+    return [*launcher(2), "-m", "torchdebug", "--post-mortem", "train.py"]
 
 
 def test_one_rank_gets_the_prompt_while_the_other_waits(tmp_path):
-    with Terminal(*torchrun(tmp_path, STOPS), home=tmp_path, **ENVIRONMENT) as terminal:
+    with Terminal(*torchrun(tmp_path, STOPS), home=tmp_path, **LOOPBACK) as terminal:
         opening = terminal.wait_for_prompt()
         assert opening.count("On rank") == 1 and "On rank 0 of 2" in opening
         time.sleep(TIMEOUT + 1)
@@ -75,7 +71,7 @@ def test_one_rank_gets_the_prompt_while_the_other_waits(tmp_path):
 
 
 def test_a_rank_that_only_lost_its_peer_waits_for_it(tmp_path):
-    with Terminal(*torchrun(tmp_path, FAILS_ALONE), home=tmp_path, **ENVIRONMENT) as terminal:
+    with Terminal(*torchrun(tmp_path, FAILS_ALONE), home=tmp_path, **LOOPBACK) as terminal:
         assert "On rank 1 of 2" in terminal.wait_for_prompt()
         time.sleep(TIMEOUT + 1)
         assert "Out[1]: 101" in terminal.type("rank + 100")
@@ -87,7 +83,7 @@ def test_with_no_terminal_every_rank_prints_its_table_and_goes_on(tmp_path):
     done = subprocess.run(
         [sys.executable, *torchrun(tmp_path, STOPS)],
         cwd=tmp_path,
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | LOOPBACK,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

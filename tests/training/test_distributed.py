@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +10,17 @@ from pathlib import Path
 import pytest
 
 from tests.test_manual import samples_in
+from tests.torchrun import LOOPBACK, launcher
 from tests.training.ranks_job import FAULTY, SCENARIOS
 
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[2]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 RECOVERED = ["forward 1", "forward 3", "backward 1", "backward 2", "backward 4", "clipped 2", "snapshot"]
 
 
 def torchrun(ranks, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = (
-        f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    )
-    return python(*launcher.split(), *arguments)
+    return python(*launcher(ranks), *arguments)
 
 
 def python(*arguments):
