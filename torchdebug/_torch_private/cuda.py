@@ -26,6 +26,11 @@ def has_context(index: int) -> bool:
     return torch.cuda.max_memory_reserved(index) > 0
 
 
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured. Asking starts nothing."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def device_fault() -> str | None:
     """Return the error that has made a GPU of this process unusable, or None if all of them still work.
 

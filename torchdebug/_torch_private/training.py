@@ -52,8 +52,9 @@ class Backward:
 
     @property
     def is_scaled(self) -> bool:
-        """Whether a GradScaler has multiplied the loss, and so the gradients."""
-        return bool(self.losses) and not any(self.losses[0] is root for root in self.roots)
+        """Whether a GradScaler has multiplied a loss, and so the gradients."""
+        roots = set(map(id, self.roots))
+        return any(id(loss) not in roots for loss in self.losses)
 
 
 @contextmanager

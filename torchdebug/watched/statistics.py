@@ -17,7 +17,7 @@ from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.graph import number_of, roots_of, walk
 from torchdebug._torch_private.module_calls import children_of, tensors_of
 from torchdebug._util.describe import sample_of
-from torchdebug.recompute.saved import plain_storage
+from torchdebug.watched.readable import is_readable
 
 Array = np.ndarray[Any, Any]
 Key = TypeVar("Key", bound=Hashable)
@@ -82,7 +82,7 @@ class OutputMeter:
     def measure(self, module: nn.Module, output: object) -> Measurement | None:
         """Measure the first tensor in `output`. Return None if it has no floating-point values to read."""
         tensor = next(tensors_in(output, _DEEPEST), None)
-        if tensor is None or not has_values(tensor):
+        if tensor is None or not is_readable(tensor):
             return None
         has_weights = bool(parameters_in(module))
         if has_weights:
@@ -132,14 +132,6 @@ def in_call_order(defined: Sequence[Key], called: Sequence[Key]) -> list[Key]:
 def parameters_in(module: nn.Module) -> list[Tensor]:
     """Return the module's own parameters, without those of its children."""
     return [each for each in tensors_of(module).values() if isinstance(each, nn.Parameter)]
-
-
-def has_values(tensor: Tensor) -> bool:
-    """Return whether it is a dense floating-point tensor in memory, on which reductions work."""
-    storage = plain_storage(tensor)
-    if storage is None or not storage.nbytes():
-        return False
-    return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
 
 
 def values_of(tensor: Tensor) -> Array:

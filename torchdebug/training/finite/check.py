@@ -18,7 +18,7 @@ class FiniteCheck:
     def add_losses(self, losses: Iterable[object]) -> None:
         """Note the losses of one backward. Only their largest magnitude is kept, and no graph."""
         for loss in losses:
-            if is_tensor(loss) and has_values(loss):
+            if is_tensor(loss) and has_elements(loss):
                 earlier = self._largest_loss.get(loss.device)
                 self._largest_loss[loss.device] = largest([loss] if earlier is None else [loss, earlier])
 
@@ -31,7 +31,7 @@ class FiniteCheck:
         losses = list(self._largest_loss.values())
         self._largest_loss = {}
         found = ((name, stored_values(each.grad)) for name, each in parameters if each.grad is not None)
-        gradients = {name: gradient for name, gradient in found if has_values(gradient)}
+        gradients = {name: gradient for name, gradient in found if has_elements(gradient)}
         if math.isfinite(read_largest([*losses, *gradients.values()])):
             return
         loss = read_largest(losses)
@@ -45,7 +45,7 @@ class FiniteCheck:
         raise FloatingPointError(f"{subject} {word_for(bad.values())}{though}; stopped before the update")
 
 
-def has_values(tensor: torch.Tensor) -> bool:
+def has_elements(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.is_meta
 
 

@@ -22,7 +22,7 @@ from torchdebug.errors.trace_result import TraceResult
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Actor, Around, Call
 from torchdebug.training.finite.buffers import BufferCopies, is_plain_float
-from torchdebug.training.finite.check import FiniteCheck, has_values, largest, read_largest, word_for
+from torchdebug.training.finite.check import FiniteCheck, has_elements, largest, read_largest, word_for
 from torchdebug.training.finite.explaining import Batch, explain_into, named_tensors
 from torchdebug.training.finite.recording import Recorder
 from torchdebug.training.finite.samples import DrawnBatches
@@ -78,11 +78,10 @@ class StopIfNotFinite(Actor):
         if not backward.accumulates:
             return
         recording = self._recorder.finish(backward.roots, backward.gradients)
-        losses = [largest([loss]) for loss in backward.losses if has_values(loss)]
+        losses = [largest([loss]) for loss in backward.losses if has_elements(loss)]
         self._check.add_losses(losses)
         self._accumulated += 1
-        pairs = zip(backward.losses, backward.roots, strict=False)
-        self._is_scaled = any(loss is not root for loss, root in pairs)
+        self._is_scaled = backward.is_scaled
         if not self._has_culprit:
             self._batches.append(Batch(self._accumulated, recording, losses))
             if recording is not None:
@@ -182,7 +181,7 @@ class StopIfNotFinite(Actor):
         tensors = [loss for batch in self._batches for loss in batch.losses]
         if not self._is_scaled:
             gradients = [each.grad for _, each in self._models.parameters() if each.grad is not None]
-            tensors += filter(has_values, map(stored_values, gradients))
+            tensors += filter(has_elements, map(stored_values, gradients))
         self._has_culprit = not math.isfinite(read_largest(tensors))
         if not self._has_culprit:
             self._batches = []

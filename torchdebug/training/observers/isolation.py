@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
-
+from torchdebug._torch_private.cuda import is_capturing
 from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._util.oom import out_of_memory
 from torchdebug._util.text import plain_message
@@ -17,7 +16,7 @@ def survives(log: DecisionLog, name: str, action: Callable[..., object], *args: 
     """
     try:
         # Nothing may be read while a CUDA graph is being captured.
-        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if not is_capturing():
             with unobserved():
                 action(*args)
     except Exception as error:

@@ -3,15 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchdebug.recompute.saved import plain_storage
 from torchdebug.watched.statistics import Array, values_of
-
-_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class _Request(NamedTuple):
@@ -84,13 +81,3 @@ class Readback:
     def _deliver(self) -> None:
         request = self._queue.popleft()
         request.then(request.copies)
-
-
-def is_readable(tensor: object) -> TypeGuard[Tensor]:
-    """Return whether it is an ordinary dense tensor of real floating-point values that are in memory."""
-    if not isinstance(tensor, Tensor):
-        return False
-    storage = plain_storage(tensor)
-    if storage is None or not storage.nbytes():
-        return False
-    return tensor.is_floating_point() and (tensor.is_cuda or tensor.device.type in _DEVICES)

@@ -15,9 +15,10 @@ from torchdebug._torch_private.training import Backward
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Observer
 from torchdebug.training.observers.isolation import survives
-from torchdebug.training.observers.readback import Readback, is_readable
+from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import parameters_of
+from torchdebug.watched.readable import is_readable
 
 
 class _Figures:

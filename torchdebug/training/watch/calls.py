@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch.optim import Optimizer
 
 from torchdebug._introspect.tensors import tensors_in
+from torchdebug._torch_private.cuda import is_capturing
 from torchdebug._torch_private.training import Backward
 from torchdebug._util.sizes import MIB
 from torchdebug.reports.run import StepRecord
@@ -44,8 +44,7 @@ class StepCalls(Observer):
             self._forget()
 
     def around_call(self, call: Call) -> None:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if not (call.is_outermost and call.is_training) or is_capturing:
+        if not (call.is_outermost and call.is_training) or is_capturing():
             return
         if self._has_had_backward:
             self._forget()

@@ -15,7 +15,7 @@ from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.training import is_batch_norm
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check, SampledBackward
-from torchdebug.training.observers.readback import is_readable
+from torchdebug.watched.readable import is_readable
 
 _LOW_MOMENTUM = 0.05
 _FIRST_BACKWARD = 16

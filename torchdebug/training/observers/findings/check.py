@@ -7,7 +7,7 @@ do the checks see each layer's call and the whole graph, which would slow down e
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +19,17 @@ from torchdebug._torch_private.dispatch import unobserved
 from torchdebug._torch_private.graph import number_of, roots_of, walk
 from torchdebug._torch_private.loss_calls import LossCall
 from torchdebug._torch_private.training import Backward
-from torchdebug.recompute.saved import plain_storage
 from torchdebug.reports.finding import Finding
 from torchdebug.reports.run import StepRecord
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.graph import operation, weights_in
 from torchdebug.training.observers.findings.names import Names
 from torchdebug.training.observers.node_owners import NodeOwners
-from torchdebug.training.observers.readback import Readback, is_readable
+from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 from torchdebug.training.state.layers import LayerSample
 from torchdebug.training.state.models import parameters_of
+from torchdebug.watched.readable import is_readable
 
 
 class Load(NamedTuple):
@@ -190,14 +190,6 @@ class Check:
         current = self.steps.count + 1 if self.steps.is_open else max(1, self.steps.count)
         self.finding = Finding(self.kind, step or current, message[0].upper() + message[1:])
         self.is_done = True
-
-
-def is_plain(tensor: object) -> TypeGuard[Tensor]:
-    """Like `is_readable`, but for a tensor of any dtype, such as labels."""
-    if not isinstance(tensor, Tensor) or tensor.device.type not in ("cpu", "cuda", "mps", "xpu"):
-        return False
-    storage = plain_storage(tensor)
-    return storage is not None and storage.nbytes() > 0
 
 
 def has_nonzero_gradient(weight: Tensor) -> bool:

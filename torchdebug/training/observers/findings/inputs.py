@@ -9,7 +9,7 @@ from torchdebug._torch_private.gradients import shape_of
 from torchdebug._torch_private.graph import number_of
 from torchdebug.training.events import Call
 from torchdebug.training.observers.findings.check import Check, SampledBackward
-from torchdebug.training.observers.readback import is_readable
+from torchdebug.watched.readable import is_readable
 
 _IMAGE_CHANNELS = (1, 3, 4)
 _FLAT_IMAGE_SIZES = (28 * 28, 32 * 32, 3 * 32 * 32, 64 * 64, 3 * 64 * 64)

@@ -17,7 +17,7 @@ from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.cross_entropy import IgnoredLabels
 from torchdebug.training.observers.findings.graph import operation
 from torchdebug.training.observers.findings.precision import KEEP_FLOAT32, Float16Adam, Float16Overflow
-from torchdebug.training.observers.readback import is_readable
+from torchdebug.watched.readable import is_readable
 
 _MOST_TENSORS = 4
 _NEAREST_NODES = 4

@@ -15,10 +15,10 @@ from torchdebug.reports.run import StepRecord
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.divergence import RATE_KINDS
 from torchdebug.training.observers.layers.weights import samples_of
-from torchdebug.training.observers.readback import is_readable
 from torchdebug.training.state.layers import LayerRecord, LayerSample
 from torchdebug.training.state.models import parameters_of
-from torchdebug.watched.statistics import Array, has_values, values_of
+from torchdebug.watched.readable import is_readable
+from torchdebug.watched.statistics import Array, values_of
 
 KEEP_FLOAT32 = (
     "Keep the trained weights in float32, and use autocast with a GradScaler (`fp16=True` in Trainer)."
@@ -186,7 +186,7 @@ def _some_weights(optimizer: Optimizer) -> list[Tensor]:
         for weight in parameters_of(optimizer)
         if weight.dtype is torch.bfloat16 and weight.dim() > 1 and weight.grad is not None
     ]
-    weights = [each for each in weights if has_values(each) and is_readable(each.grad)]
+    weights = [each for each in weights if is_readable(each) and is_readable(each.grad)]
     return weights[:: math.ceil(len(weights) / _MOST_WEIGHTS) or 1]
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from torchdebug._torch_private.loss_calls import LossCall
-from torchdebug.training.observers.findings.check import Check, is_plain
+from torchdebug.training.observers.findings.check import Check
+from torchdebug.watched.readable import is_plain
 
 _LEAST_BATCHES = 4
 _LEAST_SAMPLES = 64

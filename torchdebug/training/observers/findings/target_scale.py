@@ -13,7 +13,7 @@ from torch import Tensor
 from torchdebug._torch_private.loss_calls import LossCall
 from torchdebug.training.observers.findings.check import Check
 from torchdebug.training.observers.findings.graph import operation, past_rearranging
-from torchdebug.training.observers.readback import is_readable
+from torchdebug.watched.readable import is_readable
 
 _BOUNDED = frozenset({"Sigmoid", "Tanh"})
 _FAR_OUT_OF_BOUNDS = 10

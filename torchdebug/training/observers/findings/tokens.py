@@ -11,7 +11,8 @@ from torchdebug._torch_private.graph import next_number
 from torchdebug._torch_private.loss_calls import LossCall
 from torchdebug._torch_private.training import Backward
 from torchdebug.training.events import Call
-from torchdebug.training.observers.findings.check import Check, is_plain
+from torchdebug.training.observers.findings.check import Check
+from torchdebug.watched.readable import is_plain
 
 _LAST_BACKWARD = 64
 _LONGEST_SHIFT = 2

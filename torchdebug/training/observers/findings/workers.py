@@ -11,7 +11,8 @@ from torch.utils.data import IterableDataset
 
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private.training import batches_yielded, dataset_of, workers_of
-from torchdebug.training.observers.findings.check import Check, is_plain
+from torchdebug.training.observers.findings.check import Check
+from torchdebug.watched.readable import is_plain
 
 _DEEPEST = 4
 _MOST_PASSES = 8

@@ -21,11 +21,11 @@ from torchdebug.training.observers.readback import Readback
 from torchdebug.training.state import RunState
 from torchdebug.training.state.layers import LayerRecord, LayerSample
 from torchdebug.training.state.models import parameters_of
+from torchdebug.watched.readable import is_readable
 from torchdebug.watched.statistics import (
     Array,
     Measurement,
     OutputMeter,
-    has_values,
     in_call_order,
     is_layer,
     parameters_in,
@@ -108,7 +108,7 @@ class SampledStep:
         self._outputs.append((layer.record, measurement))
         if measurement.tensors[0].dtype is torch.float16:
             given = next(tensors_in(call.args, 1), None)
-            if given is not None and has_values(given):
+            if given is not None and is_readable(given):
                 self._inputs.append((layer.record, torch.stack([given.amax(), given.amin()])))
 
     def send_outputs(self, backward: Backward) -> None:
@@ -120,7 +120,7 @@ class SampledStep:
         if not outputs:
             return
         self._meter.find_relus(backward.roots)
-        losses = [each for each in backward.losses if has_values(each) and each.numel() == 1]
+        losses = [each for each in backward.losses if is_readable(each) and each.numel() == 1]
         tensors = [tensor for _, measurement in outputs for tensor in measurement.tensors]
         tensors += [ends for _, ends in inputs]
 
@@ -144,7 +144,7 @@ class SampledStep:
             if layer.weight_ids and not layer.is_updated:
                 for weight in parameters_in(module):
                     gradient = weight.grad
-                    if gradient is not None and weight.requires_grad and has_values(gradient):
+                    if gradient is not None and weight.requires_grad and is_readable(gradient):
                         gradients.append((layer.record, gradient))
         by_id = norms_of([gradient for _, gradient in gradients])
         if not by_id:
@@ -201,7 +201,7 @@ class SampledStep:
     def _updated_by(self, optimizer: Optimizer) -> Iterator[tuple[_Layer, list[Tensor]]]:
         weights = {id(weight): weight for weight in parameters_of(optimizer)}
         for layer in self._in_order:
-            own = [weights[key] for key in layer.weight_ids if key in weights and has_values(weights[key])]
+            own = [weights[key] for key in layer.weight_ids if key in weights and is_readable(weights[key])]
             if own:
                 yield layer, own
 
