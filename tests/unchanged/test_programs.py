@@ -1,9 +1,6 @@
 """By default a cell gives the same values, errors and live objects as without us, in no more memory."""
 
 import gc
-import os
-import subprocess
-import sys
 import textwrap
 from dataclasses import dataclass
 
@@ -19,10 +16,6 @@ from torchdebug._torch_private.storages import gradient_of
 from torchdebug._util.sizes import KIB
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-# Late in a worker of the whole suite, this one's peak can be higher by one gradient, for an unknown reason.
-IN_A_FRESH_PROCESS = {"a weight that is used twice"}
-IS_FRESH = "TORCHDEBUG_TEST_FRESH"
 
 
 @dataclass
@@ -65,15 +58,7 @@ def run(notebook, name, steps, magic):
 # Our dispatch modes are active in the first steps, and most of them are gone in later ones.
 @pytest.mark.parametrize("steps", [1, pytest.param(6, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_as_without_the_magic(notebook, name, steps, request):
-    if name in IN_A_FRESH_PROCESS and IS_FRESH not in os.environ:
-        command = [sys.executable, "-m", "pytest", "-m", "", request.node.nodeid]
-        environment = os.environ | {IS_FRESH: "1"}
-        finished = subprocess.run(
-            command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True
-        )
-        assert "1 passed" in finished.stdout and finished.returncode == 0, finished.stdout
-        return
+def test_as_without_the_magic(notebook, name, steps):
     if "jit." in PROGRAMS[name] and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
     plain = run(notebook, name, steps, "")

@@ -144,7 +144,7 @@ class _SummingInPlace(OperationMode):
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.overload is _ADD and _is_dense(args[0]) and _is_dense(args[1]):
-            self.latest = _holders(args[0])
+            self.latest = _holders_of_first(args)
             if self.latest == self._unshared and _fills_its_storage(args[0]):
                 return args[0].add_(args[1])
         return operator.function(*args, **kwargs)
@@ -165,8 +165,13 @@ def _holders_of_unshared_gradient() -> _Holders | None:
     return probe.latest
 
 
-def _holders(tensor: Tensor) -> _Holders:
-    return _use_count(tensor), sys.getrefcount(tensor), *references_to_storage(tensor)
+def _holders_of_first(args: tuple[Tensor, ...]) -> _Holders:
+    """Count the references to `args[0]`.
+
+    The tensor is neither an argument nor a variable here. Those hold one reference or two, depending on
+    whether dynamo or a debugger is following Python's frames at the moment.
+    """
+    return _use_count(args[0]), sys.getrefcount(args[0]), *references_to_storage(args[0])
 
 
 def _is_dense(value: object) -> bool:

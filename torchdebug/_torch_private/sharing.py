@@ -83,9 +83,9 @@ def is_in_use(storage: UntypedStorage) -> bool:
 
 def references_to_storage(tensor: Tensor) -> tuple[int, int]:
     """Count the references to a tensor's storage from C++ and from Python, this call's own included."""
-    storage: Any = tensor.untyped_storage()
     count = torch._C._storage_Use_Count  # Each caller probes for it, under the name of its own feature.
-    return count(storage._cdata), sys.getrefcount(storage)
+    # The storage is in no variable, of which a debugger might have a copy.
+    return count(tensor.untyped_storage()._cdata), sys.getrefcount(tensor.untyped_storage())
 
 
 def any_storage(value: object) -> UntypedStorage | None:
