@@ -9,6 +9,8 @@ import weakref
 from dataclasses import dataclass
 
 import nbformat
+import pytest
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
 
@@ -16,6 +18,10 @@ from torchdebug.shell.ipython_private import forget_last_error
 
 ANSI = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 MAIN = sys.modules["__main__"]
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 @dataclass

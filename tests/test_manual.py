@@ -65,6 +65,7 @@ def wording(text):
     text = re.sub(r"(In\[|torch\.[\w.]+, line |full at step )[\d,]+", r"\1#", text)
     text = re.sub(r"(Loss|gradient norm) [\d.]*\d", r"\1 #", text)
     text = re.sub(r"\d+ frames in torch", "# frames in torch", text)
+    text = text.replace("addmm: mat1", "mat1")  # Torch 2.16 names the operator.
     return " ".join(
         re.sub(r"\d[\d.,]* ([KMG]iB|B|s)\b|((?<=about )|(?<=at least ))\d[\d,]*", "#", text).split()
     )

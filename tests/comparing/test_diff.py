@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.comparing.support import as_if_trained, assert_clean, found, transpose
+from tests.support import needs_torchscript
 from torchdebug import diff
 from torchdebug.memory import host
 
@@ -215,6 +216,7 @@ def test_a_merged_adapter_is_no_difference():
     assert found(model, merged, X) == []
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_model_is_compared_by_its_output():
     model = mlp()

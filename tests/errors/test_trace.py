@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import needs_torchscript
 from torchdebug import TrainingRun, _torch_private, explain, gradient_checkpoint_scope
 from torchdebug._torch_private.graph import ORDER
 from torchdebug._util.exceptions import UnavailableError
@@ -199,7 +200,7 @@ def test_an_operation_without_a_diagnosis_is_shown_with_its_operands():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 def test_a_scripted_modules_error_keeps_its_message():
     model = torch.jit.script(nn.Sequential(nn.Conv2d(8, 2, 1)))
     with pytest.raises(RuntimeError) as plain:

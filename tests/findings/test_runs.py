@@ -139,7 +139,9 @@ def test_watched_losses_can_be_compiled_and_scripted_in_a_run_and_after_it():
     expected = losses(x, y)
     compiled = torch.compile(losses, backend="eager", fullgraph=True)
     with torchdebug.TrainingRun():
-        results = [losses(x, y), compiled(x, y), torch.jit.script(losses)(x, y)]
+        results = [losses(x, y), compiled(x, y)]
+        if hasattr(torch.jit, "script"):  # Newer versions of torch have no TorchScript.
+            results.append(torch.jit.script(losses)(x, y))
     results.append(compiled(x, y))
     assert all(torch.equal(result, expected) for result in results)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.real_work.twice import has_note, outcome, twice
+from tests.support import needs_torchscript
 
 SETUP = """
 def block():
@@ -252,7 +253,7 @@ def test_a_model_compiled_without_graph_breaks(notebook, backend):
     assert ("CompiledFunction" in notebook.run("model(x).grad_fn.name()").value) == (backend == "inductor")
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_model(notebook):
     report = twice(notebook, SETUP + "model = torch.jit.script(model)", LOOP)

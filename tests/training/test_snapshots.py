@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
+from tests.support import needs_torchscript
 from tests.training.faults import LOOPS, SETUP, frozen
 from tests.training.test_remedies import DEEP, with_drill
 from torchdebug import snapshots
@@ -93,7 +94,11 @@ writer.write(dict(model=model), [], 2, 2)
         (lambda path: torch.save(nn.Linear(1, 1), path), r"holds Python objects \(.*Linear\).*whole model"),
         (lambda path: torch.save({"w": torch.ones(1)}, path, pickle_protocol=4), "pickle protocol 4"),
         (lambda path: save_file({"w": torch.ones(1)}, path), "is a safetensors file"),
-        (lambda path: torch.jit.script(nn.Linear(1, 1)).save(path), "is a TorchScript file"),
+        pytest.param(
+            lambda path: torch.jit.script(nn.Linear(1, 1)).save(path),
+            "is a TorchScript file",
+            marks=needs_torchscript,
+        ),
         (lambda path: torch.save(torch.load(SAMPLE) | {"version": 2}, path), "upgrade torchdebug"),
     ],
 )
