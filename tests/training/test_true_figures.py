@@ -70,6 +70,15 @@ def test_a_step_that_fails_in_backward_is_not_said_to_keep_its_outputs():
     assert "halve the batch" in advice_in(run.report) and "only the loss" not in advice_in(run.report)
 
 
+@pytest.mark.cuda(memory="1GiB", devices=1)
+def test_the_run_itself_is_not_named_as_a_holder():
+    model = nn.TransformerEncoderLayer(256, 4, 256, device="cuda")
+    model.linear2.register_forward_pre_hook(lambda *_: torch.empty(2**40, device="cuda"))
+    with pytest.raises(torch.OutOfMemoryError) as failure, TrainingRun(retries=0) as run:
+        run.step(lambda: model(torch.zeros(64, 256, 256, device="cuda")).sum().backward())
+    assert "run._" not in f"{torchdebug.explain(failure.value)} {run.report}"
+
+
 def trainer_with(rows, vocabulary, **arguments):
     data = [{"input_ids": ids, "labels": ids} for ids in torch.zeros(rows, 128, dtype=torch.long)]
     config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=1, n_head=2)

@@ -24,6 +24,7 @@ _MOST_TENSORS = 50_000  # More could not be named in time.
 _PROBE_DEPTH = 5
 _PROBE_WIDTH = 64 * _BATCH
 _EXHAUSTED = object()
+_TRAINING_RUN = "<class 'torchdebug.script.TrainingRun'>"
 _ATOMS = frozenset(map(id, (NoneType, bool, int, float, str, bytes, CodeType)))
 
 
@@ -139,6 +140,8 @@ def _members(item: Any) -> list[Any]:
         base, dtype = (vars(numpy.ndarray)[field].__get__(item) for field in ("base", "dtype"))
         # `tensor.numpy()` keeps the tensor as its base, and a DataFrame's column can hold any object.
         return [base, numpy.ndarray.tolist(item) if dtype.kind == "O" else None]
+    if type.__repr__(type(item)) == _TRAINING_RUN:  # What it has is not for the user to delete.
+        return []
     return gc.get_referents(item)
 
 
