@@ -28,6 +28,12 @@ UNDONE = {
         "config.n += 1",
         "log.append(config.n)",
     ),
+    "dataclass with a callable": (
+        "import dataclasses, collections.abc\n@dataclasses.dataclass\n"
+        "class Config: n: int; act: collections.abc.Callable[[int], int]\nconfig = Config(0, abs)",
+        "config.n += 1",
+        "log.append(config.act(config.n))",
+    ),
     "closure": (
         "def counter(n=0):\n    def tick():\n        nonlocal n; n += 1; return n\n    return tick\n"
         "tick = counter()",

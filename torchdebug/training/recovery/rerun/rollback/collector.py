@@ -38,6 +38,8 @@ _PROPERTIES = (property, cached_property)
 _WRAPPED_PARTS = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
 # What `abc` and `namedtuple` put in a class.
 _CLASS_PLUMBING = ("_abc_data", "_tuplegetter")
+# What using an instance does not call. From Python 3.14 a class computes its annotations in a function.
+_NOT_CALLED = ("__init__", "__annotate_func__")
 
 
 class StateCollector:
@@ -179,7 +181,7 @@ class StateCollector:
             if kinds.is_users_module(base.__module__):
                 for name, member in self.journal.save_attributes(base).items():
                     is_special = name.startswith("__") or type(member).__name__ in _CLASS_PLUMBING
-                    if not is_special or (type(member) is FunctionType and name != "__init__"):
+                    if not is_special or (type(member) is FunctionType and name not in _NOT_CALLED):
                         self._reach((base.__name__, name), member)
 
     def _function(self, label: Label, function: FunctionType) -> None:
