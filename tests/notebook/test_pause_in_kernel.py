@@ -9,9 +9,10 @@ pytestmark = pytest.mark.long
 
 COMMON = """
 %load_ext torchdebug
-import gc, hashlib, os, sys, time, torch, torchdebug, torch.nn.functional as F
+import gc, hashlib, multiprocessing, os, sys, time, torch, torchdebug, torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
+multiprocessing.set_start_method("fork", force=True)  # Only forked workers survive the button.
 stdout = sys.stdout  # Lightning's progress bar redirects it.
 
 def ask_for_the_button(module, args):
@@ -145,11 +146,19 @@ def test_stopping_a_trainer_leaves_the_kernel_usable(kernel, name):
     train_and_press_stop(kernel)
     reply = succeed(kernel, "torchdebug.paused().stop()")
     assert "has ended" in reply.text and "(interrupted)" in str(reply.messages)
-    assert succeed(kernel, "import multiprocessing; multiprocessing.active_children()").text == "[]"
+    assert succeed(kernel, "multiprocessing.active_children()").text == "[]"
 
 
-def test_workers_that_are_older_than_the_run_die_so_the_button_interrupts(kernel):
-    succeed(kernel, f"LOADER = dict(num_workers=1, persistent_workers=True){FUNCTION}next(iter(loader));")
+@pytest.mark.parametrize(
+    "setup",
+    [
+        f"LOADER = dict(num_workers=1, persistent_workers=True){FUNCTION}next(iter(loader));",
+        f"LOADER = dict(num_workers=1, multiprocessing_context='spawn'){FUNCTION}",
+    ],
+    ids=["older than the run", "spawned"],
+)
+def test_where_workers_die_the_button_interrupts(kernel, setup):
+    succeed(kernel, setup)
     reply = train_and_press_stop(kernel)
     assert "Not pausing" in reply.text and "KeyboardInterrupt" in reply.text
     succeed(kernel, "del loader; gc.collect();")
