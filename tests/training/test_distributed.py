@@ -113,7 +113,8 @@ def test_a_dead_rank_is_named(job):
 @pytest.mark.parametrize("retries", [0, 3])
 def test_sigterm_ends_a_rank_and_the_other_raises(retries, tmp_path):
     finished = python("tests/training/ended_job.py", retries, tmp_path / "store")
-    assert finished.stdout.split() == ["1", str(-signal.SIGTERM)], finished.stderr
+    exit_codes = finished.stdout.split()[-2:]  # On torch 2.8, gloo prints a few lines first.
+    assert exit_codes == ["1", str(-signal.SIGTERM)], finished.stderr
     # Without retries there are no votes, so the error is gloo's own.
     assert ("PeerFailedError: rank 1 died without a word" in finished.stderr) == (retries > 0)
 
