@@ -9,19 +9,17 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchdebug._introspect.scripted import restore_message
 from torchdebug._introspect.tensors import tensors_in
 from torchdebug._torch_private import patches, unavailable
 from torchdebug._torch_private import training as fence
-from torchdebug._torch_private.compiler import COMPILED, never_compiled
+from torchdebug._torch_private.compiler import COMPILED
 from torchdebug._torch_private.dispatch import (
     last_failure,
     outlasting_inference_mode,
@@ -35,7 +33,8 @@ from torchdebug._torch_private.transforms import aside_from_tracing, is_transfor
 from torchdebug.training.events import Call, Subscriber, Subscribers
 from torchdebug.training.state import RunState
 from torchdebug.training.state.models import devices_of, is_stateless
-from torchdebug.training.state.steps import BACKWARD, FORWARD, REST, UPDATE, Update
+from torchdebug.training.state.steps import BACKWARD, FORWARD, REST
+from torchdebug.training.watch.optimizers import OptimizerHooks
 from torchdebug.training.watch.scaling import ScalerHooks
 
 _Returned = Callable[[Any], Any]
@@ -63,6 +62,7 @@ class Hooks:
         self._thread: int | None = None
         self._in_call = False
         self._in_backward = False
+        self._optimizer_hooks = OptimizerHooks(state, subscribers, self._is_ours, self._is_watching)
         self._scaler_hooks = ScalerHooks(state.steps, subscribers, self._is_ours)
 
     @contextmanager
@@ -71,17 +71,18 @@ class Hooks:
             self._state.log.note(reason)
         with ExitStack() as stack:
             stack.callback(self._deactivate)
-            Hooks.active, self.wants_calls, self._thread = self, True, threading.get_ident()
+            Hooks.active = self
+            self.wants_calls = True
+            self._thread = threading.get_ident()
             stack.enter_context(aside_from_tracing())
             stack.enter_context(outlasting_inference_mode())
             stack.enter_context(with_plain_operators())
             stack.enter_context(fence.watching_calls(self))
             stack.enter_context(fence.watching_backward(self._around_backward))
             stack.enter_context(fence.watching_data(self._data_taken, self._data_replaced))
-            stack.enter_context(patches.OPTIMIZER_HOOKS.applied(self._hooking_optimizers))
+            stack.enter_context(self._optimizer_hooks.installed())
             stack.enter_context(self._scaler_hooks.installed())
             stack.enter_context(watching_clipping(self._gradients_measured))
-            stack.enter_context(patches.ZERO_GRAD.replaced(self._watched_zero_grad))
             yield
 
     @contextmanager
@@ -90,7 +91,7 @@ class Hooks:
 
         On another thread than the run's it does nothing, as the run goes on meanwhile.
         """
-        if not (self._is_ours() or self._in_backward):
+        if not self._is_watching():
             yield
             return
         thread = self._thread
@@ -170,7 +171,8 @@ class Hooks:
             restore_message(error, last_failure())
             raise
         finally:
-            self._in_call, self.wants_calls = False, self._is_ours()
+            self._in_call = False
+            self.wants_calls = self._is_ours()
 
     @contextmanager
     def _inner(self, call: Call) -> Iterator[_Returned]:
@@ -192,7 +194,7 @@ class Hooks:
     def _around_backward(self, backward: fence.Backward) -> Iterator[None]:
         is_nested = self._in_backward
         wanted = self.wants_calls
-        if is_transformed() or not (is_nested or self._is_ours()):
+        if is_transformed() or not self._is_watching():
             yield
             return
         if not is_nested:
@@ -238,99 +240,10 @@ class Hooks:
             each.before_backward(backward)
         self._steps.enter(BACKWARD)
 
-    @contextmanager
-    def _hooking_optimizers(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(self._before_step),
-            register_optimizer_step_post_hook(self._after_step),
-        ):
-            yield
-
-    @never_compiled
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if is_transformed() or not (self._is_ours() or self._in_backward):
-            return None
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        update = self._steps.update
-        # A subclass that calls super().step() fires the hooks twice.
-        is_same = update is not None and update.optimizer is optimizer
-        if is_same and (self._steps.writing is optimizer or closure is not None):
-            return None
-        update = Update(optimizer)
-        self._steps.update = update
-        if not callable(closure):
-            self._start_update(update)
-            return None
-        closure = self._followed_by_update(closure, update)
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": closure}
-        return (args[0], closure, *args[2:]), kwargs
-
-    def _followed_by_update(self, closure: Callable[[], Any], update: Update) -> Callable[[], Any]:
-        """Lightning and L-BFGS run forward and backward inside `step`: the update begins only afterwards."""
-
-        def run_closure() -> Any:
-            try:
-                update.in_closure = True
-                loss = closure()
-            except BaseException:
-                self._steps.update = update if update.is_writing else None
-                raise
-            finally:
-                update.in_closure = False
-            self._start_update(update)
-            return loss
-
-        return run_closure
-
-    def _start_update(self, update: Update) -> None:
-        steps = self._steps
-        optimizer = update.optimizer
-        steps.activity += 1
-        steps.enter(UPDATE)
-        if update.is_writing:  # L-BFGS comes here after each evaluation.
-            return
-        self._models.note_update(optimizer)
-        steps.open()
-        steps.update = None  # A subscriber may yet prevent it.
-        for each in self._subscribers:
-            each.before_update(optimizer)
-        for actor in self._subscribers.actors:
-            actor.check_update(optimizer)
-        for actor in self._subscribers.actors:
-            actor.confirm_update(optimizer)
-        steps.update = update
-        update.is_writing = True
-        for actor in self._subscribers.actors:
-            actor.update_started(optimizer)
-
-    @never_compiled
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        steps = self._steps
-        if torch.compiler.is_compiling() or steps.update is None or steps.update.optimizer is not optimizer:
-            return
-        steps.update = None
-        steps.update_ended()
-        steps.enter(REST)
-        for each in self._subscribers:
-            each.after_update(optimizer)
-        for actor in self._subscribers.actors:
-            actor.check_weights(optimizer)
-
     def _gradients_measured(self, gradients: Sequence[Tensor], norm: Tensor) -> None:
         if self._is_ours():
             for each in self._subscribers:
                 each.gradients_measured(gradients, norm)
-
-    def _watched_zero_grad(self, original: Callable[..., None]) -> Callable[..., None]:
-        @never_compiled
-        def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            if not is_transformed() and self._is_ours():
-                for each in self._subscribers:
-                    each.before_zero_grad(optimizer)
-            original(optimizer, *args, **kwargs)
-
-        return wraps(original)(zero_grad)
 
     def _data_taken(self, tensor: Tensor, data: Tensor) -> None:
         for actor in self._subscribers.actors:
@@ -366,9 +279,14 @@ class Hooks:
         self.wants_calls = False
         self._thread = None
         self._subscribers = Subscribers()
+        self._optimizer_hooks.deactivate()
 
     def _is_ours(self) -> bool:
         return threading.get_ident() == self._thread
+
+    def _is_watching(self) -> bool:
+        """Return whether this is the run's thread or its backward, which torch may run on other threads."""
+        return self._is_ours() or self._in_backward
 
 
 def _is_training(module: nn.Module, inputs: object) -> bool:
